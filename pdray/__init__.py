@@ -1,0 +1,1 @@
+"""pdray: an LLM inference engine for RL rollouts."""

@@ -1,0 +1,1 @@
+"""The handle through which programs use an engine."""

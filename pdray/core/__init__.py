@@ -1,0 +1,1 @@
+"""The deterministic state machines, with no device, network or clock inside."""

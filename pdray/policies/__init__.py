@@ -1,0 +1,1 @@
+"""Decisions, each a small value that is tested as a table."""

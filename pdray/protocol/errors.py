@@ -1,0 +1,46 @@
+"""The errors that pdray raises on purpose."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class PdrayError(Exception):
+    """The base of every error below."""
+
+
+class InvalidRequestError(PdrayError, ValueError):
+    """A request was refused before it ran. The message names the field and its limit."""
+
+
+class LaunchError(PdrayError):
+    """The engine could not start, and nothing of it is left running."""
+
+
+class SettingsError(LaunchError, ValueError):
+    """A setting is unknown or out of range."""
+
+
+class EngineUnavailableError(PdrayError):
+    """The engine cannot be reached, or cannot do what was asked with the nodes that it has."""
+
+
+class WeightUpdateError(PdrayError):
+    """An update was refused. The previous weights go on serving."""
+
+
+_QUOTER = reprlib.Repr()
+_QUOTER.maxstring = 200
+
+
+def quote(value: object) -> str:
+    """A user's value as it goes into a message: escaped, and cut if it is long."""
+    return _QUOTER.repr(value)
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """A message for a misspelt name that gives its nearest match."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name)[:100].lower(), names, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    return f"unknown {kind} {quote(name)}; {hint}"

@@ -1,0 +1,67 @@
+"""What the scheduler tells the runner for one step, and what it hears back."""
+
+from msgspec import Struct
+
+PENDING_TOKEN = -1
+"""Stands for the token that the same slot sampled in the previous step, which only the device has yet."""
+
+
+class Sampling(Struct, frozen=True):
+    """How one sequence picks its tokens. Every value has been validated."""
+
+    seed: int = 0  # in [0, 2**64)
+    temperature: float = 1.0  # 0 is greedy, and anything else is at least 1e-6
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off, and anything else is below the vocabulary's size
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_new_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # cannot be sampled before min_new_tokens
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+class SlotSetup(Struct, frozen=True):
+    """Hands a slot's sampler state to a sequence, before the first step in which it samples."""
+
+    slot: int
+    sampling: Sampling
+    sample_index: int
+    num_prompt_tokens: int
+    history: list[int]  # the prompt and the output so far; empty unless the sequence has penalties
+
+
+class PageGrant(Struct, frozen=True):
+    """Sets a slot's page table from entry `first` on."""
+
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class StepPlan(Struct):
+    """One forward pass, as plain data whose size does not grow with the length of the contexts.
+
+    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Rows of one token come
+    first. `token_ids` joins the rows' tokens; only a row of one token can hold `PENDING_TOKEN`.
+    """
+
+    setups: list[SlotSetup] = []
+    grants: list[PageGrant] = []
+    slots: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    token_ids: list[int] = []
+    sampled_rows: list[int] = []  # ascending; each samples the token after its last one
+
+
+class StepResult(Struct, frozen=True):
+    """One entry for each of a plan's `sampled_rows`. The logprob is NaN if the logits were not finite."""
+
+    token_ids: list[int]
+    logprobs: list[float]

@@ -1,0 +1,35 @@
+"""Chooses how a device runs the decoder."""
+
+from dataclasses import dataclass
+
+from pdray.model.graphs import Capture, CudaCapture
+from pdray.model.kernels import torch_attention, torch_ops
+from pdray.model.kernels.interface import Kernels
+from pdray.protocol.geometry import Device
+
+
+@dataclass(frozen=True)
+class Backend:
+    kernels: Kernels
+    capture: Capture | None
+
+
+def backend_for(device: Device) -> Backend:
+    return Backend(triton_kernels(), CudaCapture()) if device == "cuda" else Backend(torch_kernels(), None)
+
+
+def torch_kernels() -> Kernels:
+    return Kernels(
+        torch_ops.add_rms_norm, torch_ops.rotate_and_store, torch_ops.silu_mul, torch_attention.TorchAttention
+    )
+
+
+def triton_kernels() -> Kernels:
+    from pdray.model.kernels import triton_attention, triton_ops  # torch for CPUs comes without Triton
+
+    return Kernels(
+        triton_ops.add_rms_norm,
+        triton_ops.rotate_and_store,
+        triton_ops.silu_mul,
+        triton_attention.TritonAttention,
+    )

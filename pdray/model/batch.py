@@ -1,0 +1,34 @@
+"""A step's tokens in the form that the decoder takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pdray.protocol.plan import StepPlan
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows' tokens, joined. Each tensor is on the device and has an entry for each token."""
+
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    counts: Integers  # tokens in each row, on the host; rows of one token come first
+
+    @classmethod
+    def from_table(cls, table: Tensor, counts: Integers) -> "Batch":
+        token_ids, positions, slots = table.unbind()
+        return cls(token_ids, positions, slots, counts)
+
+
+def token_table(plan: StepPlan) -> Integers:
+    """A plan's token ids, positions and slots as one array, so that they travel in one copy."""
+    counts = np.array(plan.counts)
+    first_tokens = counts.cumsum() - counts
+    positions = np.arange(len(plan.token_ids)) + np.repeat(plan.starts - first_tokens, counts)
+    return np.stack([np.array(plan.token_ids), positions, np.repeat(plan.slots, counts)])

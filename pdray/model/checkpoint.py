@@ -1,0 +1,97 @@
+"""Access to safetensors checkpoints, in a folder or on the Hub."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pdray.protocol.errors import LaunchError, WeightUpdateError, quote
+from pdray.protocol.weight_layout import Entry, WeightLayout
+
+_INDEX_FILE = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def find_metadata(model: str) -> Path:
+    """The folder with the model's config and tokenizer. No weights are downloaded."""
+    return Path(model).resolve() if Path(model).is_dir() else _download(model, _METADATA_FILES)
+
+
+def find_checkpoint(model: str) -> Path:
+    """The folder with the model's config, tokenizer and weights."""
+    folder = find_metadata(model)
+    try:
+        if not Path(model).is_dir():
+            folder = _download(model, _METADATA_FILES + list(_shards(folder)))
+        _require_files(folder)
+    except WeightUpdateError as error:
+        raise LaunchError(str(error)) from error
+    return folder
+
+
+def read_tensors(folder: Path, layout: WeightLayout) -> Iterator[tuple[Entry, Tensor]]:
+    """Each tensor that the model uses, as it is stored, with its name, shape and kind checked."""
+    _require_files(folder)
+    for file, names in _shards(folder).items():
+        for name, tensor in _read_shard(folder / file, names):
+            entry = layout.locate(name, tensor.shape)
+            if entry is None:
+                continue
+            if not tensor.is_floating_point():
+                raise WeightUpdateError(f"tensor {name!r} is {tensor.dtype}, not a floating-point type")
+            yield entry, tensor
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    # The extremes show any NaN or infinity, without the tensor-sized temporaries of `isfinite`.
+    if not torch.stack(tensor.aminmax()).isfinite().all():
+        raise WeightUpdateError(f"tensor {name!r} has values that are not finite in {tensor.dtype}")
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # the Hub's client raises from several unrelated hierarchies
+        reason = str(error).strip().partition("\n")[0]
+        raise LaunchError(
+            f"model {quote(model)} is not a folder, and cannot be had from the Hugging Face Hub: {reason}"
+        ) from error
+
+
+def _shards(folder: Path) -> dict[str, list[str] | None]:
+    """The files of a checkpoint, each with the tensors to take from it, or None for all."""
+    index = folder / _INDEX_FILE
+    # Saving one file over a sharded checkpoint can leave the index behind. transformers ignores it too.
+    if (folder / _SINGLE_FILE).is_file() or not index.is_file():
+        return {_SINGLE_FILE: None}
+    try:
+        files = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
+    except (OSError, msgspec.DecodeError) as error:
+        raise WeightUpdateError(f"cannot read {index}: {error}") from error
+    return {file: [name for name in files if files[name] == file] for file in sorted(set(files.values()))}
+
+
+def _require_files(folder: Path) -> None:
+    if not folder.is_dir():
+        raise WeightUpdateError(f"there is no checkpoint folder {quote(str(folder))}")
+    for file in _shards(folder):
+        if not (folder / file).is_file():
+            raise WeightUpdateError(f"{folder} has no {file}; weights are read only from safetensors files")
+
+
+def _read_shard(path: Path, names: list[str] | None) -> Iterator[tuple[str, Tensor]]:
+    try:
+        with safe_open(path, framework="pt") as shard:
+            for name in names or shard.keys():
+                yield name, shard.get_tensor(name)
+    except (OSError, SafetensorError) as error:
+        raise WeightUpdateError(f"cannot read {path}: {error}") from error

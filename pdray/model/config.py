@@ -1,0 +1,20 @@
+"""The settings of one runner."""
+
+from dataclasses import dataclass
+
+from pdray.protocol.geometry import Device, DType
+from pdray.protocol.model_spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class RunnerConfig:
+    spec: ModelSpec
+    device: Device
+    dtype: DType
+    max_sequences: int
+    max_step_tokens: int
+    context_length: int
+    memory_bytes: int  # this node's whole share of the device
+    kv_tokens: int | None  # None sizes the pool from that share
+    threads: int
+    decodes: bool  # False on a prefill node, which never samples

@@ -1,0 +1,37 @@
+"""The operations on single tokens, in PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdray.model.kernels.interface import HeadNorm, Placement
+
+
+def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the normed sum, and the sum as the next residual."""
+    residual = residual + update
+    return F.rms_norm(residual, weight.shape, weight, eps), residual
+
+
+def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: Placement, layer_kv: Tensor) -> Tensor:
+    """Applies RoPE to `qkv` [token, head, dimension], caches its keys and values, and returns its queries.
+
+    `qkv` may be overwritten.
+    """
+    kv_heads, head_dim = layer_kv.shape[1], qkv.shape[2]
+    heads = qkv.shape[1] - 2 * kv_heads
+    queries, rotated = qkv[:, :heads], qkv[:, : heads + kv_heads]
+    if norm is not None:
+        for part, weight in (queries, norm.query_weight), (rotated[:, heads:], norm.key_weight):
+            part.copy_(F.rms_norm(part, weight.shape, weight, norm.eps))
+    swapped = rotated.roll(head_dim // 2, dims=2)
+    rotated.mul_(placement.cos).addcmul_(swapped, placement.sin)
+    keys_and_values = qkv[:, heads:].view(-1, 2, kv_heads, head_dim)
+    layer_kv.permute(0, 3, 2, 1, 4).index_put_((placement.pages, placement.offsets), keys_and_values)
+    return queries
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """The SiLU of each row's first half, times its second half."""
+    gate, up = torch.chunk(gate_up, 2, dim=1)
+    return F.silu(gate).mul_(up)

@@ -1,0 +1,117 @@
+"""Runs the scheduler's plans on one device."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdray.model.backend import Backend, backend_for
+from pdray.model.batch import Batch, token_table
+from pdray.model.config import RunnerConfig
+from pdray.model.decoder import Decoder
+from pdray.model.graphs import DecodeGraphs
+from pdray.model.kv_cache import KVCache
+from pdray.model.sampling.sampler import Sampler
+from pdray.model.sizing import size_pool
+from pdray.model.upload import upload
+from pdray.model.weights import Weights
+from pdray.protocol.plan import PENDING_TOKEN, Sampling, SlotSetup, StepPlan, StepResult
+from pdray.protocol.weight_layout import WeightLayout
+
+__all__ = ["Runner", "RunnerConfig"]
+
+
+@dataclass(frozen=True)
+class _LaunchedStep:
+    """Host tensors, which may be read once `done` has passed. On a CPU they are ready at once."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+    done: torch.cuda.Event | None
+
+
+class Runner:
+    """Owns the weights, the KV pool and each slot's state. Use it only from the thread that built it."""
+
+    def __init__(self, config: RunnerConfig, backend: Backend | None = None) -> None:
+        spec, dtype = config.spec, getattr(torch, config.dtype)
+        self.geometry = size_pool(config)
+        self._device = torch.device(config.device)
+        torch.set_num_threads(config.threads)
+        if config.device == "cuda":
+            # UCX cannot share expandable segments between processes, and silently takes a far slower path.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        backend = backend or backend_for(config.device)
+
+        self.weights = Weights(WeightLayout(spec), dtype, self._device)
+        self._cache = KVCache(config, self.geometry)
+        self.kv = self._cache.pool
+        self._decoder = Decoder(spec, self.weights.tensors, self._cache, backend.kernels)
+        self._sampler = Sampler(config.max_sequences, spec.vocab_size, self._device)
+        self._last_tokens = torch.zeros(config.max_sequences + 1, dtype=torch.int64, device=self._device)
+        self._launched: deque[_LaunchedStep] = deque()
+        self._graphs = None
+        if backend.capture and config.decodes:
+            outputs = self.kv.new_empty(config.max_sequences, spec.hidden_size)
+            self._graphs = DecodeGraphs(self._forward, backend.capture, outputs, self._cache.padding_slot)
+        self._warm_up(config)
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> None:
+        """Starts a step. On a GPU this only queues work, and waits for none of it."""
+        self._cache.grant(plan.grants)
+        for setup in plan.setups:
+            self._sampler.set_up(setup)
+        token_ids = logprobs = torch.empty(0)
+        if plan.slots:
+            hidden = self._compute(plan)
+            if plan.sampled_rows:
+                token_ids, logprobs = (
+                    part.to("cpu", non_blocking=True) for part in self._sample(plan, hidden)
+                )
+        done = None
+        if self._device.type == "cuda":
+            done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            done.record()
+        self._launched.append(_LaunchedStep(token_ids, logprobs, done))
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest step that has been launched. Its KV is then complete in memory."""
+        step = self._launched.popleft()
+        if step.done is not None:
+            step.done.synchronize()
+        return StepResult(step.token_ids.tolist(), step.logprobs.tolist())
+
+    def _compute(self, plan: StepPlan) -> Tensor:
+        table, counts = token_table(plan), np.array(plan.counts)
+        if self._graphs and self._graphs.covers(counts):
+            return self._graphs.run(table)
+        return self._forward(Batch.from_table(upload(table, self._device), counts))
+
+    def _forward(self, batch: Batch) -> Tensor:
+        pending = batch.token_ids == PENDING_TOKEN
+        token_ids = torch.where(pending, self._last_tokens[batch.slots], batch.token_ids)
+        return self._decoder.forward(replace(batch, token_ids=token_ids))
+
+    def _sample(self, plan: StepPlan, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        rows = np.stack([plan.slots, np.add(plan.starts, plan.counts), np.cumsum(plan.counts) - 1])
+        rows = rows.take(plan.sampled_rows, axis=1)
+        slots, positions, _ = rows
+        device_slots, _, last_of_row = upload(rows, self._device).unbind()
+        token_ids, logprobs = self._sampler.sample(
+            self._decoder.logits(hidden[last_of_row]), slots, positions
+        )
+        self._last_tokens[device_slots] = token_ids
+        return token_ids, logprobs
+
+    def _warm_up(self, config: RunnerConfig) -> None:
+        """Compiles kernels before a request has to wait for that. Slot 0 still has only the padding page."""
+        chunk = min(config.max_step_tokens, config.context_length) if config.device == "cuda" else 2
+        for count, sampling in (chunk, Sampling(top_p=0.5)), (1, Sampling(temperature=0)):
+            plan = StepPlan(slots=[0], starts=[0], counts=[count], token_ids=[0] * count)
+            if config.decodes:
+                plan.setups, plan.sampled_rows = [SlotSetup(0, sampling, 0, count, [])], [0]
+            self.launch(plan)
+            self.collect()

@@ -1,0 +1,57 @@
+"""Divides a node's share of memory, to find how large its KV pool can be."""
+
+from pdray.model.config import RunnerConfig
+from pdray.protocol.errors import LaunchError
+from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
+from pdray.protocol.weight_layout import WeightLayout
+
+MIB, GIB = 1 << 20, 1 << 30
+
+_SCRATCH_BYTES = {"cpu": MIB, "cuda": 32 * MIB}
+_RUNTIME_BYTES = {"cpu": 256 * MIB, "cuda": 1536 * MIB}  # libraries' workspaces; the CUDA context and graphs
+_SAMPLER_BYTES_PER_LOGIT = {"cpu": 40, "cuda": 64}  # with every table in use and every row sorted
+_MAX_CPU_POOL_BYTES = 4 * GIB
+_MIN_POOL_TOKENS = 1024
+
+
+def size_pool(config: RunnerConfig) -> PoolGeometry:
+    spec, itemsize = config.spec, DTYPE_BYTES[config.dtype]
+    page_bytes = spec.num_kv_heads * spec.num_layers * 2 * PAGE_TOKENS * spec.head_dim * itemsize
+    scratch_pages = max(1, _SCRATCH_BYTES[config.device] // page_bytes)
+    weight_bytes = WeightLayout(spec).numel * itemsize
+    working_bytes = _working_bytes(config) + (1 + scratch_pages) * page_bytes
+    room = config.memory_bytes - weight_bytes - working_bytes
+
+    needed = pages_for(config.kv_tokens or min(config.context_length, _MIN_POOL_TOKENS))
+    if needed * page_bytes > room:
+        advice = "lower kv_tokens" if config.kv_tokens and room > 0 else "use a smaller model"
+        raise LaunchError(
+            f"a node has {config.memory_bytes / GIB:.2f} GiB of {config.device} memory but needs "
+            f"{weight_bytes / GIB:.2f} for weights, {working_bytes / GIB:.2f} to work in and "
+            f"{needed * page_bytes / GIB:.2f} for {needed * PAGE_TOKENS:,} tokens of KV cache; "
+            f"{advice}, or put fewer nodes on the device"
+        )
+    if config.kv_tokens:
+        return PoolGeometry(needed, page_bytes, scratch_pages)
+
+    context_pages = pages_for(config.context_length)
+    most = config.max_sequences * context_pages
+    if config.device == "cpu":
+        most = min(most, _MAX_CPU_POOL_BYTES // page_bytes)
+    # Room for a staged copy of the weights is given up only if keeping it would shorten the context.
+    if (room - weight_bytes) // page_bytes >= min(context_pages, most):
+        room -= weight_bytes
+    return PoolGeometry(min(room // page_bytes, most), page_bytes, scratch_pages)
+
+
+def _working_bytes(config: RunnerConfig) -> int:
+    """An upper estimate of all that a runner holds besides weights and KV."""
+    spec, itemsize = config.spec, DTYPE_BYTES[config.dtype]
+    qkv_size = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+    token_bytes = (6 * spec.hidden_size + 3 * qkv_size + 4 * spec.intermediate_size) * itemsize
+    total = _RUNTIME_BYTES[config.device] + config.max_step_tokens * token_bytes
+    if config.decodes:
+        total += config.max_sequences * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT[config.device]
+    if config.device == "cpu" and spec.tied_embeddings:
+        total += spec.vocab_size * spec.hidden_size * itemsize  # the head is a packed copy of the embedding
+    return total

@@ -1,0 +1,56 @@
+"""A checked copy of new weights that waits beside those being served."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pdray.model.checkpoint import read_tensors, require_finite
+from pdray.model.hardware import free_gpu_bytes
+from pdray.protocol.geometry import DTYPE_BYTES, Device, DType
+from pdray.protocol.weight_layout import WeightLayout
+
+_GPU_HEADROOM_BYTES = 2 << 30  # left to the steps that run meanwhile
+
+
+class Staging:
+    """One flat buffer in the layout's order. It may be built and filled on any one thread while steps run."""
+
+    def __init__(self, layout: WeightLayout, dtype: DType, device: Device) -> None:
+        self._layout = layout
+        self.names: set[str] = set()
+        self._own_stream: AbstractContextManager[None]
+        if device == "cuda":
+            self.buffer = _allocate_for_gpu(layout.numel, dtype)
+            self._own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        else:
+            self.buffer = torch.empty(layout.numel, dtype=getattr(torch, dtype))
+            self._own_stream = nullcontext()
+
+    def read_checkpoint(self, folder: str | Path) -> None:
+        for entry, stored in read_tensors(Path(folder), self._layout):
+            with self._own_stream:
+                self.buffer[entry.span].copy_(stored.view(-1))
+            self.accept([entry.name])
+
+    def accept(self, names: Iterable[str]) -> None:
+        """Marks tensors that have been written into the buffer as staged, if all of them are finite."""
+        entries = [entry for name in names if (entry := self._layout.find(name))]
+        # These writes replaced whatever was staged under the same names before.
+        self.names -= {entry.name for entry in entries}
+        with self._own_stream:
+            for entry in entries:
+                require_finite(entry.name, self.buffer[entry.span])
+        self.names |= {entry.name for entry in entries}
+
+
+def _allocate_for_gpu(numel: int, dtype: DType) -> Tensor:
+    spare = free_gpu_bytes() + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if spare < numel * DTYPE_BYTES[dtype] + _GPU_HEADROOM_BYTES:
+        return torch.empty(numel, dtype=getattr(torch, dtype), pin_memory=True)
+    buffer = torch.empty(numel, dtype=getattr(torch, dtype), device="cuda")
+    # The block may come from a step that is still queued, and will be written from outside that stream.
+    torch.cuda.current_stream().synchronize()
+    return buffer

@@ -1,0 +1,29 @@
+"""What a node needs to know of a model before it sees the weights."""
+
+from msgspec import Struct
+
+from pdray.protocol.geometry import DType
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A decoder of the Llama, Qwen2 or Qwen3 family."""
+
+    architecture: str
+    vocab_size: int
+    context_length: int
+    eos_token_ids: tuple[int, ...]
+    checkpoint_dtype: DType
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied_embeddings: bool
+    rope_frequencies: tuple[float, ...]  # radians a position for each pair of dimensions, after any scaling
+    rope_amplitude: float  # multiplies the cosines and sines; 1 except under YaRN

@@ -1,0 +1,105 @@
+"""Drives a runner the way a scheduler does, for tests."""
+
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from pdray.model.backend import Backend
+from pdray.model.description import describe
+from pdray.model.runner import Runner, RunnerConfig
+from pdray.protocol.geometry import pages_for
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, Sampling, SlotSetup, StepPlan
+from tests.models import Oracle
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def runner_config(spec, **overrides) -> RunnerConfig:
+    defaults = {
+        "device": "cpu",
+        "dtype": "float32",
+        "max_sequences": 8,
+        "max_step_tokens": 512,
+        "context_length": spec.context_length,
+        "memory_bytes": 8 << 30,
+        "kv_tokens": 2048,
+        "threads": 1,
+        "decodes": True,
+    }
+    return RunnerConfig(spec, **(defaults | overrides))
+
+
+def load_runner(folder: Path, backend: Backend | None = None, **overrides) -> Runner:
+    """A runner whose pages are full of NaN, as an earlier request may have left them."""
+    runner = Runner(runner_config(describe(str(folder)).spec, **overrides), backend)
+    runner.weights.load(folder, lambda fraction: None)
+    runner.kv[: runner.geometry.num_pages] = float("nan")
+    return runner
+
+
+def random_prompts(*lengths: int) -> list[list[int]]:
+    rng = random.Random(0)
+    return [[rng.randrange(3, 500) for _ in range(length)] for length in lengths]
+
+
+@dataclass
+class Output:
+    prompt: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampling):
+    """Prompts in chunks beside the decodes of those that are done, on scattered pages."""
+    free = random.Random(0).sample(range(num_pages), num_pages)
+    computed = dict.fromkeys(range(len(prompts)), 0)
+    while computed:
+        plan = StepPlan()
+        rows = {
+            slot: prompts[slot][start : start + chunk] or [PENDING_TOKEN] for slot, start in computed.items()
+        }
+        for row, slot in enumerate(sorted(rows, key=lambda slot: len(rows[slot]) > 1)):
+            prompt, start = prompts[slot], computed[slot]
+            end = computed[slot] = start + len(rows[slot])
+            pages = [free.pop() for _ in range(pages_for(start), pages_for(end))]
+            plan.grants.append(PageGrant(slot, pages_for(start), pages))
+            plan.slots.append(slot)
+            plan.starts.append(start)
+            plan.counts.append(end - start)
+            plan.token_ids += rows[slot]
+            if end == len(prompt):
+                plan.setups.append(
+                    SlotSetup(slot, sampling, 0, end, prompt if sampling.has_penalties else [])
+                )
+            if end >= len(prompt):
+                plan.sampled_rows.append(row)
+            if end == len(prompt) + new_tokens - 1:
+                del computed[slot]
+        yield plan
+
+
+def generate(
+    runner: Runner, prompts, new_tokens=6, chunk=512, sampling: Sampling | None = None
+) -> list[Output]:
+    """Launches each step before it collects the previous one."""
+    outputs = [Output(prompt) for prompt in prompts]
+    steps = list(plans(prompts, new_tokens, chunk, runner.geometry.num_pages, sampling or Sampling()))
+    runner.launch(steps[0])
+    for plan, following in zip(steps, [*steps[1:], None], strict=True):
+        if following is not None:
+            runner.launch(following)
+        result = runner.collect()
+        for row, token, logprob in zip(plan.sampled_rows, result.token_ids, result.logprobs, strict=True):
+            outputs[plan.slots[row]].token_ids.append(token)
+            outputs[plan.slots[row]].logprobs.append(logprob)
+    return outputs
+
+
+def assert_matches_transformers(outputs: list[Output], folder: Path, tolerance: float = 2e-3) -> None:
+    oracle = Oracle(folder)
+    for output in outputs:
+        assert output.logprobs == pytest.approx(
+            oracle.logprobs(output.prompt, output.token_ids), abs=tolerance
+        )

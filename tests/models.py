@@ -1,0 +1,56 @@
+"""Small random checkpoints, with transformers as the oracle for them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+_SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_FAMILY = {"llama": {"attention_bias": True, "mlp_bias": True}, "qwen2": {}, "qwen3": {"head_dim": 32}}
+
+
+def save_random_model(folder: str | Path, family: str = "llama", seed: int = 0, **config_overrides) -> Path:
+    """Saves a float32 model with no tokenizer, in which every tensor visibly affects the logits."""
+    config = AutoConfig.for_model(family, **(_SMALL | _FAMILY[family] | config_overrides))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 2:
+            parameter.data = noise * 1.5 / parameter.shape[1] ** 0.5
+        else:
+            parameter.data = noise * 0.2 + ("norm" in name)
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+class Oracle:
+    """A checkpoint in transformers, in float32."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+    @torch.inference_mode()
+    def logprobs(
+        self, prompt_ids: Sequence[int], output_ids: Sequence[int], temperature: float = 1.0
+    ) -> list[float]:
+        """The logprob of each output token; at temperature 0, from the raw logits."""
+        logits = self.model(
+            torch.tensor([[*prompt_ids, *output_ids]]), logits_to_keep=len(output_ids) + 1
+        ).logits
+        logprobs = (logits[0, :-1] / (temperature or 1.0)).log_softmax(-1)
+        return logprobs[range(len(output_ids)), list(output_ids)].tolist()

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from tqdm import tqdm
 
 from pdray.protocol.errors import LaunchError, WeightUpdateError, quote
 from pdray.protocol.weight_layout import Entry, WeightLayout
@@ -19,6 +21,13 @@ _METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+class _DownloadBar(tqdm):  # type: ignore[type-arg]
+    """Shows only on a terminal, and not for files that are in the cache."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **(kwargs | {"disable": None, "delay": 1}))
 
 
 def find_metadata(model: str) -> Path:
@@ -59,7 +68,7 @@ def require_finite(name: str, tensor: Tensor) -> None:
 
 def _download(model: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_DownloadBar))
     except Exception as error:  # the Hub's client raises from several unrelated hierarchies
         reason = str(error).strip().partition("\n")[0]
         raise LaunchError(

@@ -10,13 +10,35 @@ from pdray.model.backend import Backend
 from pdray.model.description import describe
 from pdray.model.runner import Runner, RunnerConfig
 from pdray.protocol.geometry import pages_for
+from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, Sampling, SlotSetup, StepPlan
 from tests.models import Oracle
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def runner_config(spec, **overrides) -> RunnerConfig:
+def model_spec(head_dim: int = 16, **overrides) -> ModelSpec:
+    """A small spec, for tests that need no checkpoint."""
+    defaults = {
+        "architecture": "LlamaForCausalLM",
+        "vocab_size": 512,
+        "context_length": 2048,
+        "eos_token_ids": (2,),
+        "checkpoint_dtype": "float32",
+        "num_layers": 2,
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "rms_norm_eps": 1e-6,
+        "rope_frequencies": (1.0,) * (head_dim // 2),
+        "rope_amplitude": 1.0,
+    }
+    features = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied_embeddings"], False)
+    return ModelSpec(head_dim=head_dim, **(defaults | features | overrides))
+
+
+def runner_config(spec: ModelSpec, **overrides) -> RunnerConfig:
     defaults = {
         "device": "cpu",
         "dtype": "float32",

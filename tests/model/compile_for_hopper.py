@@ -1,0 +1,49 @@
+"""Launches steps on a stand-in for Triton's driver, so each kernel compiles for an H100 but never runs."""
+
+from types import SimpleNamespace
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from pdray.model.backend import Backend, triton_kernels
+from pdray.model.runner import Runner
+from tests.model.driver import generate, model_spec, random_prompts, runner_config
+
+HOPPER_SHARED_BYTES = 227 << 10
+MODELS = {
+    "bfloat16": model_spec(num_heads=32, num_kv_heads=8, head_dim=128, qk_norm=True),
+    "float32": model_spec(num_heads=9, num_kv_heads=3, head_dim=80),
+}
+
+
+def main() -> None:
+    hopper = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    driver.set_active(hopper)
+    compiled = {}
+
+    def compile_only(function, grid):
+        def launch(*args, **kwargs):
+            kernel = function.warmup(*args, grid=grid, **kwargs)
+            compiled[kernel.hash] = kernel
+
+        return launch
+
+    JITFunction.__getitem__ = compile_only
+    for dtype, spec in MODELS.items():
+        config = runner_config(spec, dtype=dtype, max_sequences=128)
+        runner = Runner(config, Backend(triton_kernels(), capture=lambda run: run() or run))
+        at_start = set(compiled)
+        generate(runner, random_prompts(1, 2, 16, 17, 45), chunk=16)
+        assert set(compiled) == at_start, "a kernel was compiled while serving"
+
+    for kernel in compiled.values():
+        assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
+        print(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""How a node's memory is divided."""
+
+import pytest
+
+from pdray.model.sizing import GIB, MIB, size_pool
+from pdray.protocol.errors import LaunchError
+from pdray.protocol.geometry import PAGE_TOKENS
+from tests.model.driver import model_spec, runner_config
+
+QWEN3_8B = model_spec(  # 15.26 GiB of weights, and 2.25 MiB a page
+    vocab_size=151936,
+    context_length=40960,
+    num_layers=36,
+    hidden_size=4096,
+    intermediate_size=12288,
+    num_heads=32,
+    num_kv_heads=8,
+    head_dim=128,
+)
+
+
+def pool(gib: float, **overrides):
+    defaults = {
+        "device": "cuda",
+        "dtype": "bfloat16",
+        "max_sequences": 256,
+        "max_step_tokens": 8192,
+        "kv_tokens": None,
+    }
+    return size_pool(runner_config(QWEN3_8B, memory_bytes=int(gib * GIB), **(defaults | overrides)))
+
+
+@pytest.mark.parametrize(
+    ("share", "overrides", "expected"),
+    [
+        pytest.param(72, {}, 72 - 2 * 15.26 - 5.26, id="keeps room for staging"),
+        pytest.param(38, {}, 38 - 15.26 - 5.26, id="gives that up to hold a whole context"),
+        pytest.param(22, {}, 22 - 15.26 - 5.26, id="holds less than a context"),
+        pytest.param(72, {"decodes": False}, 72 - 2 * 15.26 - 2.94, id="prefill needs no sampler"),
+        pytest.param(72, {"max_sequences": 2}, 11.25, id="no more than its sequences can fill"),
+        pytest.param(500, {"device": "cpu"}, 4, id="capped on a CPU"),
+    ],
+)
+def test_gibibytes_of_pool(share, overrides, expected):
+    geometry = pool(share, **overrides)
+    assert geometry.num_pages * geometry.page_bytes / GIB == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize(("asked", "given"), [(1, 16), (32, 32), (33, 48), (350_000, 350_000)])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_kv_tokens_is_only_rounded_up(device, asked, given):
+    assert pool(72, device=device, kv_tokens=asked).num_pages * PAGE_TOKENS == given
+
+
+def test_scratch_is_at_least_one_page():
+    assert pool(72).num_scratch_pages == 32 * MIB // pool(72).page_bytes
+    assert pool(72, device="cpu").num_scratch_pages == 1
+
+
+@pytest.mark.parametrize(
+    ("share", "kv_tokens", "message"),
+    [
+        (16, None, "has 16.00 GiB .* 15.26 for weights.* smaller model"),
+        (20.6, None, "1,024 tokens"),
+        (72, 400_000, "54.93 for 400,000 tokens.* lower kv_tokens"),
+    ],
+)
+def test_pool_that_cannot_fit_is_refused_with_figures(share, kv_tokens, message):
+    with pytest.raises(LaunchError, match=message):
+        pool(share, kv_tokens=kv_tokens)

@@ -1,0 +1,34 @@
+"""Checks the Triton kernels on a CPU, in subprocesses because Triton picks its mode when it is imported."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run_module(*arguments: str, interpret: bool) -> str:
+    process = subprocess.run(
+        [sys.executable, "-m", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": str(int(interpret))},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def test_kernels_match_their_twins_in_the_interpreter():
+    assert "skipped" not in run_module("pytest", "-q", "tests/model/test_triton_kernels.py", interpret=True)
+
+
+def test_every_kernel_compiles_for_hopper_before_the_first_request():
+    report = run_module("tests.model.compile_for_hopper", interpret=False)
+    assert {line.split()[0] for line in report.splitlines()} == {
+        "_add_rms_norm",
+        "_rotate_and_store",
+        "_silu_mul",
+        "_attend_prefill",
+        "_attend_decode",
+        "_merge_splits",
+    }

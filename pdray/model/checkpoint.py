@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from pdray.protocol.errors import LaunchError, WeightUpdateError, quote
 from pdray.protocol.weight_layout import Entry, WeightLayout
@@ -27,7 +27,8 @@ class _DownloadBar(tqdm):  # type: ignore[type-arg]
     """Shows only on a terminal, and not for files that are in the cache."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **(kwargs | {"disable": None, "delay": 1}))
+        kwargs.update(disable=None, delay=1)
+        super().__init__(*args, **kwargs)
 
 
 def find_metadata(model: str) -> Path:

@@ -1,8 +1,20 @@
 """Matrix products, on weights in oneDNN's blocked layout where the CPU has it, which doubles their speed."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def limit_kernel_caches() -> None:
+    """Takes effect only before the process's first product.
+
+    oneDNN and torch each keep 1,024 kernels, one for each shape. As the number of tokens in a step varies,
+    those grow to 600 MB, whereas building one again takes a millisecond.
+    """
+    for variable in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(variable, "200")
 
 
 def can_pack(dtype: torch.dtype, device: torch.device) -> bool:

@@ -13,6 +13,7 @@ from pdray.model.config import RunnerConfig
 from pdray.model.decoder import Decoder
 from pdray.model.graphs import DecodeGraphs
 from pdray.model.kv_cache import KVCache
+from pdray.model.linear import limit_kernel_caches
 from pdray.model.sampling.sampler import Sampler
 from pdray.model.sizing import size_pool
 from pdray.model.upload import upload
@@ -43,6 +44,8 @@ class Runner:
         if config.device == "cuda":
             # UCX cannot share expandable segments between processes, and silently takes a far slower path.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        else:
+            limit_kernel_caches()
         backend = backend or backend_for(config.device)
 
         self.weights = Weights(WeightLayout(spec), dtype, self._device)

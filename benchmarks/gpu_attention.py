@@ -66,9 +66,7 @@ def measure(requests: int, context: int) -> dict[str, object]:
     spec, bandwidth = QWEN3_8B, copy_bytes_per_second()
     cache = scattered_cache(requests, context)
     slots = torch.arange(requests, device="cuda")
-    batch = Batch(
-        torch.zeros_like(slots), torch.full_like(slots, context - 1), slots, np.ones(requests, np.int64)
-    )
+    batch = Batch(torch.zeros_like(slots), torch.full_like(slots, context - 1), slots, np.ones(requests, np.int64))
     attention = triton_kernels().plan_attention(batch, cache)
     queries = cache.pool.new_empty(requests, spec.num_heads, spec.head_dim).normal_()
     layers = cycle(range(spec.num_layers))  # so that no call finds its keys in the L2 cache

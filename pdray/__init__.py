@@ -1,1 +1,48 @@
 """pdray: an LLM inference engine for RL rollouts."""
+
+import os
+
+from pdray.client.connect import connect
+from pdray.client.engine import Engine
+from pdray.protocol import settings as _settings
+from pdray.protocol.errors import (
+    EngineUnavailableError,
+    InvalidRequestError,
+    LaunchError,
+    PdrayError,
+    WeightUpdateError,
+)
+from pdray.protocol.params import SamplingParams
+from pdray.protocol.requests import FinishReason
+from pdray.protocol.results import Result, VersionSpan
+
+__all__ = [
+    "Engine",
+    "EngineUnavailableError",
+    "FinishReason",
+    "InvalidRequestError",
+    "LaunchError",
+    "PdrayError",
+    "Result",
+    "SamplingParams",
+    "VersionSpan",
+    "WeightUpdateError",
+    "connect",
+    "launch",
+]
+
+
+def launch(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> Engine:
+    """Starts an engine, and returns once every node serves. Keywords override the YAML file `config`.
+
+    The settings are those of `pdray serve`, except that HTTP is served only if a `port` is given.
+    """
+    checked = _settings.make_settings({"model": model, **settings}, config)
+    from pdray.launcher import start  # brings in torch and transformers, which `connect` does not need
+
+    return start(checked)

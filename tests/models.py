@@ -45,12 +45,8 @@ class Oracle:
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
     @torch.inference_mode()
-    def logprobs(
-        self, prompt_ids: Sequence[int], output_ids: Sequence[int], temperature: float = 1.0
-    ) -> list[float]:
+    def logprobs(self, prompt_ids: Sequence[int], output_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
         """The logprob of each output token; at temperature 0, from the raw logits."""
-        logits = self.model(
-            torch.tensor([[*prompt_ids, *output_ids]]), logits_to_keep=len(output_ids) + 1
-        ).logits
+        logits = self.model(torch.tensor([[*prompt_ids, *output_ids]]), logits_to_keep=len(output_ids) + 1).logits
         logprobs = (logits[0, :-1] / (temperature or 1.0)).log_softmax(-1)
         return logprobs[range(len(output_ids)), list(output_ids)].tolist()

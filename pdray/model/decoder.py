@@ -27,9 +27,7 @@ class _Layer:
         self.qkv = projection("self_attn.qkv_proj")
         self.head_norm = None
         if spec.qk_norm:
-            self.head_norm = HeadNorm(
-                weight("self_attn.q_norm"), weight("self_attn.k_norm"), spec.rms_norm_eps
-            )
+            self.head_norm = HeadNorm(weight("self_attn.q_norm"), weight("self_attn.k_norm"), spec.rms_norm_eps)
         self.output = projection("self_attn.o_proj")
         self.mlp_norm = weight("post_attention_layernorm")
         self.gate_up = projection("mlp.gate_up_proj")
@@ -37,9 +35,7 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(
-        self, spec: ModelSpec, tensors: Mapping[str, Tensor], cache: KVCache, kernels: Kernels
-    ) -> None:
+    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], cache: KVCache, kernels: Kernels) -> None:
         self._spec = spec
         self._cache = cache
         self._kernels = kernels

@@ -28,11 +28,7 @@ class KVCache:
 
     def grant(self, grants: Sequence[PageGrant]) -> None:
         # A scatter that names a cell twice has no defined winner.
-        cells = {
-            (grant.slot, column): page
-            for grant in grants
-            for column, page in enumerate(grant.pages, grant.first)
-        }
+        cells = {(grant.slot, column): page for grant in grants for column, page in enumerate(grant.pages, grant.first)}
         if cells:
             updates = np.array([(*cell, page) for cell, page in cells.items()])
             slots, columns, pages = upload(updates, self.pool.device).unbind(1)

@@ -71,9 +71,7 @@ class Runner:
         if plan.slots:
             hidden = self._compute(plan)
             if plan.sampled_rows:
-                token_ids, logprobs = (
-                    part.to("cpu", non_blocking=True) for part in self._sample(plan, hidden)
-                )
+                token_ids, logprobs = (part.to("cpu", non_blocking=True) for part in self._sample(plan, hidden))
         done = None
         if self._device.type == "cuda":
             done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
@@ -103,9 +101,7 @@ class Runner:
         rows = rows.take(plan.sampled_rows, axis=1)
         slots, positions, _ = rows
         device_slots, _, last_of_row = upload(rows, self._device).unbind()
-        token_ids, logprobs = self._sampler.sample(
-            self._decoder.logits(hidden[last_of_row]), slots, positions
-        )
+        token_ids, logprobs = self._sampler.sample(self._decoder.logits(hidden[last_of_row]), slots, positions)
         self._last_tokens[device_slots] = token_ids
         return token_ids, logprobs
 

@@ -47,9 +47,7 @@ class Weights:
             done += entry.numel
             on_progress(done / total)
         if missing := self.layout.missing(names):
-            raise WeightUpdateError(
-                f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}"
-            )
+            raise WeightUpdateError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}")
         self._synchronize()
 
     def commit(self, staging: Staging) -> None:

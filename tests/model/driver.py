@@ -79,9 +79,7 @@ def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampli
     computed = dict.fromkeys(range(len(prompts)), 0)
     while computed:
         plan = StepPlan()
-        rows = {
-            slot: prompts[slot][start : start + chunk] or [PENDING_TOKEN] for slot, start in computed.items()
-        }
+        rows = {slot: prompts[slot][start : start + chunk] or [PENDING_TOKEN] for slot, start in computed.items()}
         for row, slot in enumerate(sorted(rows, key=lambda slot: len(rows[slot]) > 1)):
             prompt, start = prompts[slot], computed[slot]
             end = computed[slot] = start + len(rows[slot])
@@ -92,9 +90,7 @@ def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampli
             plan.counts.append(end - start)
             plan.token_ids += rows[slot]
             if end == len(prompt):
-                plan.setups.append(
-                    SlotSetup(slot, sampling, 0, end, prompt if sampling.has_penalties else [])
-                )
+                plan.setups.append(SlotSetup(slot, sampling, 0, end, prompt if sampling.has_penalties else []))
             if end >= len(prompt):
                 plan.sampled_rows.append(row)
             if end == len(prompt) + new_tokens - 1:
@@ -102,9 +98,7 @@ def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampli
         yield plan
 
 
-def generate(
-    runner: Runner, prompts, new_tokens=6, chunk=512, sampling: Sampling | None = None
-) -> list[Output]:
+def generate(runner: Runner, prompts, new_tokens=6, chunk=512, sampling: Sampling | None = None) -> list[Output]:
     """Launches each step before it collects the previous one."""
     outputs = [Output(prompt) for prompt in prompts]
     steps = list(plans(prompts, new_tokens, chunk, runner.geometry.num_pages, sampling or Sampling()))
@@ -122,6 +116,4 @@ def generate(
 def assert_matches_transformers(outputs: list[Output], folder: Path, tolerance: float = 2e-3) -> None:
     oracle = Oracle(folder)
     for output in outputs:
-        assert output.logprobs == pytest.approx(
-            oracle.logprobs(output.prompt, output.token_ids), abs=tolerance
-        )
+        assert output.logprobs == pytest.approx(oracle.logprobs(output.prompt, output.token_ids), abs=tolerance)

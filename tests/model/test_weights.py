@@ -39,12 +39,8 @@ def staged(runner, folder, device, dtype="float32") -> Staging:
 
 def rewrite(folder, changes) -> None:
     """Replaces tensors in a checkpoint, and removes those given as None."""
-    tensors = {
-        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
-    } | changes
-    save_file(
-        {name: each for name, each in tensors.items() if each is not None}, folder / "model.safetensors"
-    )
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
+    save_file({name: each for name, each in tensors.items() if each is not None}, folder / "model.safetensors")
 
 
 def addresses(runner) -> list[int]:
@@ -88,8 +84,7 @@ def test_partial_commit_changes_only_its_part_of_a_fused_parameter(tmp_path, dev
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_exported_weights_make_a_peer_equal(tmp_path, device, dtype):
     source, peer = (
-        load_runner(save_random_model(tmp_path / str(seed), seed=seed), device=device, dtype=dtype)
-        for seed in (0, 1)
+        load_runner(save_random_model(tmp_path / str(seed), seed=seed), device=device, dtype=dtype) for seed in (0, 1)
     )
     staging = Staging(peer.weights.layout, dtype, device)
     for offset, tensor in source.weights.export():

@@ -54,9 +54,7 @@ def _group_rows(counts: Integers, contexts: Integers, max_tokens: int) -> Iterat
 class _Bucket:
     """Rows padded to one number of queries and one length of context."""
 
-    def __init__(
-        self, batch: Batch, cache: KVCache, ends: Integers, counts: Integers, contexts: Integers
-    ) -> None:
+    def __init__(self, batch: Batch, cache: KVCache, ends: Integers, counts: Integers, contexts: Integers) -> None:
         device = cache.pool.device
         _, kv_heads, layers, _, _, head_dim = cache.pool.shape
         self._rows, self._width, self._context = len(counts), int(counts.max()), int(contexts.max())

@@ -153,9 +153,7 @@ def _attend_prefill(
     strides = (page_stride, value_stride, token_stride)
     state = _empty_state(BLOCK_ROWS, BLOCK_DIM)
     seen_by_all = start // BLOCK_KEYS * BLOCK_KEYS
-    state = _accumulate(
-        state, query, None, head_kv, pages, strides, 0, seen_by_all, scale, HEAD_DIM, BLOCK_KEYS
-    )
+    state = _accumulate(state, query, None, head_kv, pages, strides, 0, seen_by_all, scale, HEAD_DIM, BLOCK_KEYS)
     last_seen, end = start + rows // GROUP, start + length
     weighted, mass, _ = _accumulate(
         state, query, last_seen, head_kv, pages, strides, seen_by_all, end, scale, HEAD_DIM, BLOCK_KEYS

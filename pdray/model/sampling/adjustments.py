@@ -51,9 +51,7 @@ class Adjustments:
             history = self._indices(setup.history)
             prompt, output = history[:prompt_length], history[prompt_length:]
             self._in_prompt[slot].zero_().scatter_(0, prompt, True)
-            self._output_counts[slot].zero_().index_add_(
-                0, output, torch.ones_like(output, dtype=torch.float32)
-            )
+            self._output_counts[slot].zero_().index_add_(0, output, torch.ones_like(output, dtype=torch.float32))
 
         self._biased[slot] = bool(sampling.logit_bias)
         if sampling.logit_bias:

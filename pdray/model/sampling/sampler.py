@@ -15,9 +15,7 @@ from pdray.model.sampling.truncation import lowest_kept
 from pdray.model.upload import upload
 from pdray.protocol.plan import SlotSetup
 
-_SETTINGS = np.dtype(
-    [("key", "i8"), ("temperature", "f4"), ("top_k", "i8"), ("top_p", "f4"), ("log_min_p", "f4")]
-)
+_SETTINGS = np.dtype([("key", "i8"), ("temperature", "f4"), ("top_k", "i8"), ("top_p", "f4"), ("log_min_p", "f4")])
 
 
 class Sampler:
@@ -61,16 +59,12 @@ class Sampler:
             rows = self._upload(np.flatnonzero(greedy))
             tokens[rows], logprobs[rows] = _pick_greedily(scores[rows], logits[rows])
             rows = self._upload(np.flatnonzero(~greedy))
-            tokens[rows], logprobs[rows] = self._pick_randomly(
-                scores[rows], settings[~greedy], positions[~greedy]
-            )
+            tokens[rows], logprobs[rows] = self._pick_randomly(scores[rows], settings[~greedy], positions[~greedy])
 
         self._adjustments.record(tokens, slots)
         return tokens, logprobs.masked_fill_(~finite, torch.nan)
 
-    def _pick_randomly(
-        self, scores: Tensor, settings: NDArray[np.void], positions: Integers
-    ) -> tuple[Tensor, Tensor]:
+    def _pick_randomly(self, scores: Tensor, settings: NDArray[np.void], positions: Integers) -> tuple[Tensor, Tensor]:
         # With the maximum at 0 first, no temperature can overflow.
         scores.sub_(scores.amax(1, keepdim=True)).div_(self._upload(settings["temperature"])[:, None])
         dropped = self._dropped(scores, settings)
@@ -93,9 +87,7 @@ class Sampler:
         return scores < floors
 
     def _upload(self, column: NDArray[Any]) -> Tensor:
-        return upload(
-            column.copy(), self._device
-        )  # a field of a record array has a stride that torch refuses
+        return upload(column.copy(), self._device)  # a field of a record array has a stride that torch refuses
 
 
 def _pick_greedily(scores: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

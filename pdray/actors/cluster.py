@@ -1,0 +1,142 @@
+"""Runs the controller's state machine against real nodes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from pdray.client.directory import find_actor
+from pdray.core.coordinator import Coordinator, Join, Kill, Operation
+from pdray.protocol.cluster import NodeId, Orders, Report
+from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import PdrayError, WeightUpdateError
+from pdray.protocol.updates import Writer
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+_RETRY_SECONDS = 0.25
+
+
+class Cluster:
+    def __init__(self, deployment: Deployment) -> None:
+        roles = {name: share.role for name, share in deployment.shares.items()}
+        self.coordinator = Coordinator(roles, term=time.time_ns(), node_timeout=deployment.settings.node_timeout)
+        self.reports: dict[str, Report] = {}
+        self._deployment = deployment
+        self._actors = {name: find_actor(deployment.name, name) for name in roles}
+        self._announced = Orders()
+        self._advanced_at = time.monotonic()
+        self._advanced = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.spawn(self._keep_time())
+        for name in roles:
+            self.spawn(self._watch(name))
+
+    async def run(self, operation: Operation) -> None:
+        self._advance()
+        await self.until(lambda: operation.done)
+        if operation.error:
+            raise operation.error
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._advanced.wait()
+
+    async def refresh(self, patience: float) -> None:
+        """Asks every node for a report. The last one stands for any that is slow to answer."""
+
+        async def ask(name: str) -> None:
+            with contextlib.suppress(RayError, TimeoutError):
+                self.reports[name] = await asyncio.wait_for(self._actors[name].report.remote(), patience)
+
+        await asyncio.gather(*map(ask, self._actors))
+
+    async def weights_task(self, node: NodeId, task: str, *arguments: object) -> Any:
+        """Runs a method of a node's `NodeWeights`, for as long as that node stays sound."""
+        membership = self.coordinator.membership
+        call = self._actors[node.name].run_weights_task.remote(node.incarnation, task, *arguments)
+        future = asyncio.wrap_future(call.future())
+        while not (await asyncio.wait([future], timeout=_RETRY_SECONDS))[0]:
+            if fault := membership.fault(membership.seats[node.name]):
+                future.add_done_callback(lambda done: done.exception())
+                raise WeightUpdateError(f"{node.name} was lost: {fault}")
+        try:
+            return future.result()
+        except RayTaskError as error:
+            prefix = "" if isinstance(error.cause, PdrayError) else f"{node.name}: "
+            raise WeightUpdateError(f"{prefix}{error.cause}") from None
+        except RayError:
+            raise WeightUpdateError(f"{node.name} was lost: its process has gone") from None
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS / 2)
+            self._advance()
+
+    async def _watch(self, name: str) -> None:
+        actor, coordinator = self._actors[name], self.coordinator
+        while True:
+            try:
+                report, orders = await actor.enlist.remote(coordinator.term, self._deployment)
+                coordinator.recall(name, orders)
+                enlisted = report.id
+                while report.id == enlisted:
+                    self._on_report(report)
+                    if coordinator.recovered and report.status.serial < coordinator.orders.serial:
+                        actor.obey.remote(coordinator.orders)
+                    wait = HEARTBEAT_SECONDS if coordinator.orders.launched else _RETRY_SECONDS
+                    report = await actor.report.remote(report.status, wait)
+            except RayError:
+                coordinator.membership.seats[name].gone = True
+                self._advance()
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _on_report(self, report: Report) -> None:
+        self.reports[report.id.name] = report
+        self.coordinator.membership.on_report(report)
+        self._advance()
+
+    def _advance(self) -> None:
+        coordinator, now = self.coordinator, time.monotonic()
+        elapsed, self._advanced_at = now - self._advanced_at, now
+        for effect in coordinator.advance(elapsed):
+            match effect:
+                case Kill(node):
+                    reason = coordinator.problem(coordinator.membership.seats[node.name]) or "evicted"
+                    logger.warning("replacing %s: %s", node.name, reason)
+                    ray.kill(self._actors[node.name], no_restart=False)
+                case Join():
+                    self.spawn(self._join(effect))
+        if coordinator.recovered and coordinator.orders is not self._announced:
+            self._announced = coordinator.orders
+            for actor in self._actors.values():
+                actor.obey.remote(coordinator.orders)
+        self._advanced.set()
+        self._advanced.clear()
+
+    async def _join(self, join: Join) -> None:
+        node, source, version = join
+        try:
+            if source is None:
+                await self.weights_task(node, "load_checkpoint", version)
+            else:
+                await self.weights_task(node, "discard")
+                # A join that fails ends this process, so there is no need to say which writer to outlive.
+                endpoint = await self.weights_task(node, "open_to", Writer(machine="", pid=0))
+                await self.weights_task(source, "send_to", endpoint)
+                await self.weights_task(node, "install_from_peer", version)
+        except WeightUpdateError as error:
+            if (seat := self.coordinator.membership.seats[node.name]).id == node:
+                seat.join_error = str(error)
+            self._advance()

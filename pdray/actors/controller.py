@@ -1,0 +1,109 @@
+"""The Ray face of the controller, which is on no request's path."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from pdray.actors.cluster import HEARTBEAT_SECONDS, Cluster
+from pdray.actors.groups import Groups
+from pdray.actors.updates import Updates
+from pdray.protocol.cluster import PauseMode, View
+from pdray.protocol.deployment import Deployment, EngineInfo
+from pdray.protocol.errors import LaunchError
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.weight_layout import WeightLayout
+
+_REPORT_PATIENCE = 0.5
+
+
+class ControllerActor:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+
+    # Ray runs __init__ outside the actor's event loop, which these need.
+    @cached_property
+    def _cluster(self) -> Cluster:
+        return Cluster(self._deployment)
+
+    @cached_property
+    def _updates(self) -> Updates:
+        return Updates(self._cluster, WeightLayout(self._deployment.spec))
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return Groups(self._deployment)
+
+    async def launch_progress(self) -> float | None:
+        """How much of the weights has been loaded, or None once every node serves."""
+        coordinator, reports = self._cluster.coordinator, self._cluster.reports
+        await self._briefly_until(lambda: coordinator.orders.launched and not coordinator.view({}).problems, 0.2)
+        for name, seat in coordinator.membership.seats.items():
+            if reason := seat.join_error or coordinator.membership.fault(seat):
+                raise LaunchError(f"{name} could not start: {reason}")
+        if coordinator.orders.launched and not coordinator.view({}).problems:
+            return None
+        return sum(report.load_progress for report in reports.values()) / len(self._deployment.shares)
+
+    async def info(self) -> EngineInfo:
+        cluster = self._cluster
+        await cluster.until(lambda: cluster.coordinator.orders.launched and self._pool_sizes())
+        return EngineInfo(self._deployment, min(self._pool_sizes()) * PAGE_TOKENS)
+
+    async def view(self, seen: View | None = None) -> View:
+        """Waits a heartbeat for something other than loads to differ from `seen`."""
+        coordinator = self._cluster.coordinator
+        await self._cluster.until(lambda: coordinator.recovered)
+        if seen:
+            await self._briefly_until(lambda: coordinator.view(seen.loads) != seen, HEARTBEAT_SECONDS)
+        return coordinator.view({name: report.counters.load for name, report in self._cluster.reports.items()})
+
+    async def nodes(self) -> list[dict[str, Any]]:
+        await self._cluster.refresh(_REPORT_PATIENCE)
+        coordinator = self._cluster.coordinator
+        return [
+            {
+                "name": name,
+                "role": report.role,
+                "state": report.status.state,
+                "host": report.host,
+                "pid": report.pid,
+                "weight_version": report.status.version.name if report.status.version else None,
+                **{field: getattr(report.counters, field) for field in report.counters.__struct_fields__},
+            }
+            for name, seat in coordinator.membership.seats.items()
+            if (report := self._cluster.reports.get(name))
+            and not (seat.gone or coordinator.orders.is_evicted(report.id))
+        ]
+
+    async def pause(self, mode: PauseMode, drain_timeout: float) -> None:
+        await self._cluster.run(self._cluster.coordinator.pause(mode, drain_timeout))
+
+    async def resume(self) -> None:
+        try:
+            await self._updates.commit_pending()
+        finally:
+            await self._cluster.run(self._cluster.coordinator.resume())
+
+    async def flush_cache(self) -> None:
+        await self._cluster.run(self._cluster.coordinator.flush_cache())
+
+    async def rename(self, weight_version: str) -> None:
+        if not self._updates.name_pending(weight_version):
+            await self._cluster.run(self._cluster.coordinator.rename(weight_version))
+
+    async def update(self, task: str, *arguments: Any) -> Any:
+        """Runs a method of `Updates`."""
+        return await getattr(self._updates, task)(*arguments)
+
+    async def group(self, task: str, *arguments: Any) -> None:
+        """Runs a method of `Groups`."""
+        await getattr(self._groups, task)(*arguments)
+
+    async def _briefly_until(self, condition: Callable[[], object], seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._cluster.until(condition), seconds)
+
+    def _pool_sizes(self) -> list[int]:
+        return [pages for report in self._cluster.reports.values() if (pages := report.counters.pages_total)]

@@ -1,0 +1,127 @@
+"""The Ray face of a node. Its methods only enqueue, or read snapshots."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, TypeVar
+
+import ray
+
+from pdray.actors.driver import Driver
+from pdray.actors.outbox import Outbox
+from pdray.actors.survey import survey
+from pdray.client.mailer import Mailer
+from pdray.protocol.cluster import NodeId, Orders, Report, Role, Status
+from pdray.protocol.deployment import Deployment, Survey
+from pdray.protocol.events import Event, Send
+from pdray.protocol.geometry import Device
+from pdray.protocol.requests import AbortMatching, Output
+
+T = TypeVar("T")
+
+
+class NodeActor:
+    role: ClassVar[Role]
+
+    def __init__(self, engine: str, name: str) -> None:
+        self._engine, self._id = engine, NodeId(name, time.time_ns())
+        self._host = ray.util.get_node_ip_address()
+        self._driver = Driver(self._id, self._publish)
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._orders, self._term = Orders(), 0
+        self._changed = asyncio.Event()
+        self._mailers: dict[NodeId, Mailer] = {}
+        self._outboxes: dict[str, Outbox] = {}
+        self._weights_lock = asyncio.Lock()
+
+    async def survey(self, device: Device) -> Survey:
+        return await _on_new_thread(survey, device)
+
+    async def enlist(self, term: int, deployment: Deployment) -> tuple[Report, Orders]:
+        """Starts this node if it is new, and from now on ignores the controllers of earlier terms."""
+        self._term = max(self._term, term)
+        if self._event_loop is None:
+            self._event_loop = asyncio.get_running_loop()
+            self._driver.start(deployment)
+        return await self.report(), self._orders
+
+    async def obey(self, orders: Orders) -> None:
+        if orders.serial[0] < self._term or orders.serial <= self._orders.serial:
+            return
+        self._orders = orders
+        self._driver.post(orders)
+        for peer in [peer for peer in self._mailers if orders.is_evicted(peer)]:
+            self._mailers.pop(peer).close()
+
+    async def report(self, seen: Status | None = None, wait: float = 0.0) -> Report:
+        """Waits up to `wait` seconds for a status other than `seen`."""
+        self._drop_abandoned_clients()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                while self._driver.snapshot.status == seen:
+                    self._changed.clear()
+                    await self._changed.wait()
+        status, counters = self._driver.snapshot
+        progress = 0.0 if status.state in ("starting", "failed") else self._driver.weights.load_progress
+        return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress)
+
+    async def deliver(self, incarnation: int, messages: list[Event]) -> None:
+        if incarnation == self._id.incarnation:
+            for message in messages:
+                self._driver.post(message)
+
+    async def run_weights_task(self, incarnation: int, task: str, *arguments: Any) -> Any:
+        """Runs a method of `NodeWeights`."""
+        if incarnation != self._id.incarnation:
+            raise RuntimeError("the node has restarted")
+        async with self._weights_lock:
+            return await _on_new_thread(getattr(self._driver.weights, task), *arguments)
+
+    def _publish(self, mail: list[Output | Send]) -> None:
+        assert self._event_loop is not None
+        self._event_loop.call_soon_threadsafe(self._route, mail)
+
+    def _route(self, mail: list[Output | Send]) -> None:
+        self._changed.set()
+        for item in mail:
+            if isinstance(item, Output):
+                if outbox := self._outboxes.get(item.key.client):
+                    outbox.add(item)
+            elif not self._orders.is_evicted(item.to):
+                if item.to not in self._mailers:
+                    self._mailers[item.to] = Mailer(self._engine, item.to)
+                self._mailers[item.to].post(item.message)
+
+    def _drop_abandoned_clients(self) -> None:
+        for client in [client for client, outbox in self._outboxes.items() if outbox.is_abandoned]:
+            del self._outboxes[client]
+            self._driver.post(AbortMatching(client=client))
+
+
+class PrefillActor(NodeActor):
+    role = "prefill"
+
+
+class DecodeActor(NodeActor):
+    role = "decode"
+
+    async def attach(self, client: str) -> None:
+        """Opens an outbox. A client does this once, before it submits."""
+        self._outboxes.setdefault(client, Outbox())
+
+    async def poll(self, client: str, cursor: int) -> tuple[int, list[Output]] | None:
+        """None means that this node holds nothing of the client's: it restarted, or the lease ran out."""
+        outbox = self._outboxes.get(client)
+        return await outbox.poll(cursor) if outbox else None
+
+
+async def _on_new_thread(function: Callable[..., T], *arguments: Any) -> T:
+    # A thread that has used torch keeps an OpenMP team, which slows the loop's team for as long as it lives.
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, function, *arguments)
+    finally:
+        executor.shutdown(wait=False)

@@ -1,0 +1,111 @@
+"""A node's part in loading, staging and committing weights."""
+
+import contextlib
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from pdray.model.checkpoint import find_checkpoint
+from pdray.model.staging import Staging
+from pdray.model.weights import Weights
+from pdray.protocol.cluster import Endpoint
+from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.events import Event, Staged, WeightsInstalled
+from pdray.protocol.requests import Version
+from pdray.protocol.updates import Writer
+from pdray.transfer.addressing import memory_of
+from pdray.transfer.agent import Agent, this_machine
+from pdray.transfer.tensor_writer import TensorWriter
+
+
+class NodeWeights:
+    """`commit` runs on the loop's thread. The other methods are slow, and run one at a time beside it."""
+
+    def __init__(self, weights: Weights, deployment: Deployment, name: str, post: Callable[[Event], None]) -> None:
+        self.load_progress = 0.0
+        self._weights, self._deployment, self._name, self._post = weights, deployment, name, post
+        self._staging: Staging | None = None  # kept between updates: its room is set aside anyway
+        self._exposed: tuple[Agent, Endpoint] | None = None
+        self._writer: Writer | None = None
+        self._quarantine: list[tuple[psutil.Process, Staging]] = []
+
+    def load_checkpoint(self, version: Version) -> None:
+        folder = Path(self._deployment.checkpoint)
+        if not folder.is_dir():  # this is not the host that launched the engine
+            folder = find_checkpoint(self._deployment.settings.model)
+        self._weights.load(folder, lambda fraction: setattr(self, "load_progress", fraction))
+        self._post(WeightsInstalled(version))
+
+    def discard(self) -> None:
+        """Forgets what has been staged. A buffer that a lost writer may still reach is never used again."""
+        self._post(Staged(None))
+        writer, self._writer = self._writer, None
+        if self._staging and writer:
+            self._shut_out(writer, self._staging)
+        elif self._staging:
+            self._staging.names.clear()
+        self._quarantine = [(process, staging) for process, staging in self._quarantine if _runs(process)]
+
+    def read_checkpoint(self, folder: str) -> list[str]:
+        staging = self._buffer()
+        staging.read_checkpoint(folder)
+        return list(staging.names)
+
+    def open_to(self, writer: Writer) -> Endpoint:
+        if self._exposed is None:
+            agent = Agent(f"{self._name}.staging.{uuid.uuid4().hex}", loopback=self._deployment.loopback)
+            self._exposed = agent, agent.expose(memory_of(self._buffer().buffer))
+        self._writer = writer
+        return self._exposed[1]
+
+    def accept(self, names: list[str]) -> None:
+        """Checks tensors whose writer has finished."""
+        self._writer = None
+        self._buffer().accept(names)
+
+    def seal(self, update_id: str) -> None:
+        self._post(Staged(update_id))
+
+    def commit(self, version: Version) -> None:
+        staging = self._buffer()
+        self._weights.commit(staging)
+        staging.names.clear()
+        self._post(WeightsInstalled(version))
+
+    def send_to(self, endpoint: Endpoint) -> None:
+        writer = TensorWriter(self._deployment.dtype, loopback=self._deployment.loopback)
+        writer.write(self._weights.export(), [endpoint])
+
+    def install_from_peer(self, version: Version) -> None:
+        self.accept(list(self._weights.layout.entries))
+        self.commit(version)
+
+    def checksum(self) -> str:
+        return self._weights.checksum()
+
+    def _buffer(self) -> Staging:
+        if self._staging is None:
+            try:
+                self._staging = Staging(self._weights.layout, self._deployment.dtype, self._deployment.device)
+            except RuntimeError as error:
+                raise WeightUpdateError(f"there is no room to stage the weights: {error}") from None
+        return self._staging
+
+    def _shut_out(self, writer: Writer, staging: Staging) -> None:
+        if self._exposed:
+            self._exposed[0].close()
+        self._staging = self._exposed = None
+        # Closing the agent does not stop a writer on this machine, so the memory must outlive it.
+        if writer.machine == this_machine():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._quarantine.append((psutil.Process(writer.pid), staging))
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

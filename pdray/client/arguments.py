@@ -1,0 +1,60 @@
+"""Checks the arguments of control calls before they leave the caller's process."""
+
+from collections.abc import Sequence
+
+from pdray.protocol.cluster import PAUSE_MODES, PauseMode
+from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
+from pdray.protocol.updates import Broadcast, Commit, Group
+from pdray.protocol.validation import integer, short_text
+
+
+def pause_mode(mode: PauseMode) -> PauseMode:
+    if mode not in PAUSE_MODES:
+        raise InvalidRequestError(unknown_name("pause mode", mode, PAUSE_MODES))
+    return mode
+
+
+def version_name(version: str | int | None) -> str | None:
+    if version is None:
+        return None
+    return short_text("weight_version", str(version) if isinstance(version, int) else version)
+
+
+def commit_for(version: str | int | None, partial: bool, mode: PauseMode | None, keep_pause: bool = False) -> Commit:
+    return Commit(version_name(version), partial, None if mode is None else pause_mode(mode), keep_pause)
+
+
+def group_for(address: str, port: int, rank: int, world_size: int, name: str, backend: str) -> Group:
+    if backend not in ("gloo", "nccl"):
+        raise InvalidRequestError(unknown_name("backend", backend, ("gloo", "nccl")))
+    world_size = integer("world_size", world_size, 2, 1 << 20)
+    return Group(
+        master_address=short_text("master_address", address),
+        master_port=integer("master_port", port, 1, 65535),
+        rank=integer("rank_offset", rank, 1, world_size - 1),
+        world_size=world_size,
+        name=short_text("group_name", name),
+        backend=backend,
+    )
+
+
+def broadcast_for(
+    names: Sequence[str],
+    dtypes: Sequence[object],
+    shapes: Sequence[Sequence[int]],
+    load_format: str | None,
+    version: str | int | None,
+) -> Broadcast:
+    if not len(names) == len(dtypes) == len(shapes):
+        raise InvalidRequestError(
+            f"names, dtypes and shapes must be equally long, not {len(names)}, {len(dtypes)} and {len(shapes)}"
+        )
+    if load_format not in (None, "flattened_bucket"):
+        raise InvalidRequestError(f"load_format must be null or 'flattened_bucket', not {quote(load_format)}")
+    return Broadcast(
+        names=[short_text("names", name) for name in names],
+        dtypes=[str(dtype) for dtype in dtypes],
+        shapes=[[integer("a size in shapes", size, 0, 2**40) for size in shape] for shape in shapes],
+        flattened=load_format is not None,
+        weight_version=version_name(version),
+    )

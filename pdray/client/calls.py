@@ -1,0 +1,83 @@
+"""Brings a call's pieces from the session's thread to its caller, who blocks or awaits."""
+
+import asyncio
+import contextlib
+import queue
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+
+from tqdm import tqdm
+
+from pdray.client.sample import Sample
+from pdray.client.session import Delivery, Session
+from pdray.protocol.results import Result, join
+
+
+def pieces(session: Session, samples: list[Sample]) -> Generator[Result, None, None]:
+    inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+    unfinished = len(samples)
+    with session.running(samples, inbox.put):
+        while unfinished:
+            for piece in _opened(inbox.get()):
+                unfinished -= piece.finish_reason is not None
+                yield piece
+
+
+async def pieces_async(session: Session, samples: list[Sample]) -> AsyncGenerator[Result, None]:
+    inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+    loop, unfinished = asyncio.get_running_loop(), len(samples)
+
+    def deliver(delivery: Delivery) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+            loop.call_soon_threadsafe(inbox.put_nowait, delivery)
+
+    with session.running(samples, deliver):
+        while unfinished:
+            for piece in _opened(await inbox.get()):
+                unfinished -= piece.finish_reason is not None
+                yield piece
+
+
+def collect(session: Session, samples: list[Sample]) -> list[Result]:
+    results: list[Result] = []
+    with _joining(len(samples), results) as add, contextlib.closing(pieces(session, samples)) as stream:
+        for piece in stream:
+            add(piece)
+    return results
+
+
+async def collect_async(session: Session, samples: list[Sample]) -> list[Result]:
+    results: list[Result] = []
+    with _joining(len(samples), results) as add:
+        async with contextlib.aclosing(pieces_async(session, samples)) as stream:
+            async for piece in stream:
+                add(piece)
+    return results
+
+
+@contextlib.contextmanager
+def _joining(count: int, results: list[Result]) -> Iterator[Callable[[Result], None]]:
+    """Joins pieces into `results`, with a progress bar for a batch that takes a while on a terminal."""
+    joined: dict[tuple[int, int], Result] = {}
+    with tqdm(
+        total=count,
+        desc="Generating",
+        unit="sample",
+        delay=2,
+        miniters=0,
+        leave=False,
+        disable=count == 1 or None,
+    ) as bar:
+
+        def add(piece: Result) -> None:
+            key = piece.prompt_index, piece.sample_index
+            joined[key] = join(joined.get(key), piece)
+            bar.update(piece.finish_reason is not None)
+
+        yield add
+    results += [joined[key] for key in sorted(joined)]
+
+
+def _opened(delivery: Delivery) -> list[Result]:
+    if isinstance(delivery, Exception):
+        raise delivery
+    return delivery

@@ -1,0 +1,34 @@
+"""Reaches an engine that another process launched."""
+
+import ray
+
+from pdray.client import local_engines
+from pdray.client.directory import engine_names
+from pdray.client.engine import Engine
+from pdray.client.ray_cluster import join, join_embedded
+from pdray.protocol.errors import EngineUnavailableError, unknown_name
+
+
+def connect(name: str | None = None, *, address: str | None = None) -> Engine:
+    """Looks in the Ray cluster that this process is in, else at `address`, else among this user's private ones.
+
+    `name` is needed only if there are several engines. Closing the handle leaves the engine running.
+    """
+    if not ray.is_initialized():
+        if address is None:
+            addresses = local_engines.addresses()
+            name = _choose(name, sorted(addresses))
+            join_embedded(addresses[name])
+        else:
+            join(address)
+    return Engine(_choose(name, engine_names()))
+
+
+def _choose(name: str | None, names: list[str]) -> str:
+    if not names:
+        raise EngineUnavailableError("no engine is running here; for one on a Ray cluster, pass its address")
+    if name is None and len(names) > 1:
+        raise EngineUnavailableError(f"several engines are running; pass one of these names: {', '.join(names)}")
+    if name is not None and name not in names:
+        raise EngineUnavailableError(unknown_name("engine", name, names))
+    return name or names[0]

@@ -1,0 +1,39 @@
+"""Blocking calls to an engine's controller."""
+
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
+
+from pdray.client.directory import find_actor
+from pdray.protocol.deployment import CONTROLLER
+from pdray.protocol.errors import EngineUnavailableError, PdrayError
+
+_RESTART_PATIENCE = 60.0
+
+
+class Control:
+    def __init__(self, engine: str) -> None:
+        self.engine = engine
+        self.actor = find_actor(engine, CONTROLLER)
+
+    def call(self, method: str, *arguments: object, repeatable: bool = True) -> Any:
+        """A `repeatable` call outlasts a restart of the controller."""
+        deadline = time.monotonic() + _RESTART_PATIENCE
+        while ray.is_initialized():  # otherwise Ray would start a cluster of its own accord
+            try:
+                return ray.get(getattr(self.actor, method).remote(*arguments))
+            except RayTaskError as error:
+                if isinstance(error.cause, PdrayError):
+                    raise error.cause from None
+                raise
+            except ActorDiedError:
+                break
+            except ActorUnavailableError:
+                if not repeatable or time.monotonic() > deadline:
+                    raise EngineUnavailableError(
+                        "the controller was lost during this call, which took effect on all nodes or on none"
+                    ) from None
+                time.sleep(0.2)
+        raise EngineUnavailableError(f"the engine {self.engine!r} has shut down")

@@ -1,0 +1,52 @@
+"""Carries messages to one node."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ray.exceptions import RayError
+
+from pdray.client.directory import find_actor
+from pdray.protocol.cluster import NodeId
+from pdray.protocol.events import Event
+
+_RETRY_SECONDS = 0.2
+
+
+class Mailer:
+    """In order and at least once, until it is closed. What gathers during one call goes in the next."""
+
+    def __init__(self, engine: str, to: NodeId, *, hold_until: asyncio.Event | None = None) -> None:
+        self.actor = find_actor(engine, to.name)
+        self._to, self._hold_until = to, hold_until
+        self._pending: list[Event] = []
+        self._task: asyncio.Task[None] | None = None
+
+    def post(self, message: Event) -> None:
+        self._pending.append(message)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._send())
+
+    async def flush(self, timeout: float) -> None:
+        if self._task:
+            await asyncio.wait([self._task], timeout=timeout)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _send(self) -> None:
+        if self._hold_until:
+            await self._hold_until.wait()
+        while self._pending:
+            batch, self._pending = self._pending, []
+            await with_retries(self.actor.deliver.remote, self._to.incarnation, batch)
+
+
+async def with_retries(method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+    """Only the controller decides that a node is dead, so a call is repeated until its task is cancelled."""
+    while True:
+        try:
+            return await method(*arguments)
+        except RayError:
+            await asyncio.sleep(_RETRY_SECONDS)

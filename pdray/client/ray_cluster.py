@@ -1,0 +1,140 @@
+"""Gets this process into a Ray cluster: by default a private one that contacts nothing but loopback."""
+
+import atexit
+import contextlib
+import logging
+import os
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray.exceptions import RayError
+
+from pdray.protocol.errors import LaunchError, quote
+
+_TOKEN_FILE = ".ray/auth_token"
+_LEAN = {  # what only Ray's dashboard or an autoscaler would use costs CPU in every idle process
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 500,
+}
+_LOOPBACK_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray asks a public DNS address for its own IP
+}
+
+
+class _Shared:
+    """Ray allows a process one cluster, so all engines that the process launches share it."""
+
+    lock = threading.Lock()
+    users = 0
+    stack = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def ray_cluster(address: str | None) -> Iterator[bool]:
+    """Joins `address`, uses the Ray that the program has started, or starts one. Yields whether it is private."""
+    with _Shared.lock:
+        embedded = address is None and (_Shared.users > 0 or not ray.is_initialized())
+        if embedded and not _Shared.users:
+            _Shared.stack.enter_context(_started())
+            atexit.register(_Shared.stack.close)
+        elif not ray.is_initialized():
+            join(str(address))
+        _Shared.users += embedded
+    try:
+        yield embedded
+    finally:
+        with _Shared.lock:
+            _Shared.users -= embedded
+            if embedded and not _Shared.users:
+                _Shared.stack.close()
+
+
+def join(address: str) -> None:
+    """Ray retries a wrong address for minutes, so this knocks first."""
+    try:
+        if address != "auto":
+            target = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((target.hostname, target.port or 0), timeout=5).close()
+        _init(address=address)
+    except (OSError, ValueError, RayError) as error:
+        raise LaunchError(f"cannot join the Ray cluster at {quote(address)}: {error}") from None
+
+
+def join_embedded(address: str) -> None:
+    with _loopback_only({}):
+        _init(address=address)
+
+
+@contextlib.contextmanager
+def _started() -> Iterator[None]:
+    ensure_token_if_auth_enabled()  # in the real home, where other processes look for it
+    others = set(psutil.Process().children())
+    with tempfile.TemporaryDirectory(prefix="pdray-home-") as home:
+        # Ray's head asks cloud metadata services where it is, unless this file is in its home.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, ".ray").mkdir(mode=0o700)
+        Path(home, _TOKEN_FILE).symlink_to(Path.home() / _TOKEN_FILE)
+        workers_see = {"HOME": str(Path.home())}
+        try:
+            with _loopback_only({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                _init(
+                    address="local",
+                    include_dashboard=False,
+                    runtime_env={"env_vars": workers_see},
+                    _system_config=_LEAN,
+                )
+            yield
+        finally:
+            _shut_down(others)
+
+
+def _shut_down(others: set[psutil.Process]) -> None:
+    """`ray.shutdown` returns before its workers and agents have gone, so this waits for them."""
+    family: list[psutil.Process] = []
+    package = str(Path(ray.__file__).parent)
+    for child in set(psutil.Process().children()) - others:
+        with contextlib.suppress(psutil.Error):
+            if any(argument.startswith(package) for argument in child.cmdline()):
+                family += [child, *child.children(recursive=True)]
+    ray.shutdown()
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(family, timeout=5)
+
+
+@contextlib.contextmanager
+def _loopback_only(more: dict[str, str]) -> Iterator[None]:
+    """Sets what Ray's processes inherit, and restores the program's own environment afterwards."""
+    variables = _LOOPBACK_ONLY | more
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    # Ray reads its variable on import, which the program may have done first.
+    multi_host, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = multi_host
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _init(**options: object) -> None:
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False  # or workers build a new environment, and hang
+    ray.init(logging_level=logging.WARNING, **options)  # type: ignore[arg-type]

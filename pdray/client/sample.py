@@ -1,0 +1,56 @@
+"""Builds the pieces of one sample's result from a node's outputs."""
+
+import time
+
+from pdray.client.text import TextStream, Vocabulary
+from pdray.protocol.requests import FinishReason, Output, Request, Span, extend_spans
+from pdray.protocol.results import Result, VersionSpan
+from pdray.protocol.validation import TextRules
+
+
+class Sample:
+    def __init__(self, request: Request, rules: TextRules, prompt_index: int, vocabulary: Vocabulary | None) -> None:
+        self.request = request
+        self._rules, self.prompt_index = rules, prompt_index
+        self._text = TextStream(vocabulary, rules) if vocabulary else None
+        self._num_tokens = 0
+        self._spans: list[Span] = []
+        self._began = time.monotonic()
+
+    def piece_for(self, output: Output) -> Result:
+        count, finish = self._read(output)
+        self._num_tokens += count
+        if count:
+            extend_spans(self._spans, output.version, self._num_tokens)
+        return Result(
+            rid=self.request.rid,
+            prompt_index=self.prompt_index,
+            sample_index=self.request.sample_index,
+            prompt_tokens=len(self.request.prompt),
+            text=self._text.take(final=finish is not None) if self._text else "",
+            token_ids=output.token_ids[:count],
+            logprobs=output.logprobs[:count],
+            finish_reason=finish,
+            weight_version=(self._spans[-1] if self._spans else output).version.name,
+            weight_versions=_named(self._spans),
+            prefill_weight_versions=_named(output.prompt_spans),
+            cached_tokens=output.num_cached_tokens,
+            num_retractions=output.num_retractions,
+            e2e_latency=time.monotonic() - self._began,
+        )
+
+    def _read(self, output: Output) -> tuple[int, FinishReason | None]:
+        """How many of the tokens count, and why the sample ends there. The node runs on past a stop string."""
+        tokens, finish = output.token_ids, output.finish
+        trims_last = finish is not None and finish.type == "stop" and not self._rules.keep_stop
+        if self._text:
+            for count, token in enumerate(tokens[:-1] if trims_last else tokens, start=1):
+                may_stop = self._num_tokens + count >= self.request.sampling.min_new_tokens
+                if stop := self._text.add(token, may_stop=may_stop):
+                    return count, FinishReason("stop", matched=stop)
+        return len(tokens), finish
+
+
+def _named(spans: list[Span]) -> list[VersionSpan]:
+    starts = [0, *(span.end for span in spans)]
+    return [VersionSpan(span.version.name, start, span.end) for start, span in zip(starts, spans, strict=False)]

@@ -1,0 +1,83 @@
+"""A trainer's side of a weight update."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from pdray.client.control import Control
+from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
+from pdray.protocol.updates import Bucket, Writer
+from pdray.protocol.weight_layout import WeightLayout
+from pdray.transfer.agent import TransferError, this_machine
+from pdray.transfer.tensor_writer import TensorWriter
+
+_RENEW_SECONDS = 1.0
+
+
+class WeightSender:
+    def __init__(self, control: Control, deployment: Deployment) -> None:
+        self._control = control
+        self._layout = WeightLayout(deployment.spec)
+        self._writer = TensorWriter(deployment.dtype, loopback=deployment.loopback)
+        self._lock = threading.Lock()
+
+    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
+        """Writes the tensors into every node's staging buffer. Any failure discards the whole update."""
+        names: list[str] = []
+        with self._lock:
+            grant = self._control.call("update", "grant", bucket, Writer(this_machine(), os.getpid()))
+            try:
+                with self._renewing(grant.id):
+                    self._writer.write(self._located(named_tensors, names), grant.endpoints)
+            except TransferError as error:
+                self._abandon(grant.id, writes_ended=False)
+                raise WeightUpdateError(
+                    f"the update was discarded, as a node could not be written to: {error}"
+                ) from None
+            except BaseException:
+                self._abandon(grant.id, writes_ended=True)
+                raise
+        self._control.call("update", "finish_grant", grant.id, bucket, names, repeatable=False)
+
+    def _located(self, named_tensors: Iterable[tuple[str, Tensor]], names: list[str]) -> Iterator[tuple[int, Tensor]]:
+        for item in named_tensors:
+            match item:
+                case (str() as name, Tensor() as tensor):
+                    if entry := self._layout.locate(name, tensor.shape):
+                        _require_plain_floats(name, tensor)
+                        names.append(name)
+                        yield entry.offset, tensor
+                case _:
+                    raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
+
+    @contextlib.contextmanager
+    def _renewing(self, grant: str) -> Iterator[None]:
+        finished = threading.Event()
+
+        def renew() -> None:
+            while not finished.wait(_RENEW_SECONDS):
+                self._control.actor.update.remote("renew", grant)
+
+        threading.Thread(target=renew, name="pdray-grant", daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
+
+    def _abandon(self, grant: str, *, writes_ended: bool) -> None:
+        with contextlib.suppress(PdrayError):  # the first error is the one to report
+            self._control.call("update", "abandon_grant", grant, writes_ended)
+
+
+def _require_plain_floats(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise WeightUpdateError(f"tensor {name!r} is {tensor.dtype}, not a floating-point type")
+    if hasattr(tensor, "full_tensor"):
+        raise WeightUpdateError(f"tensor {name!r} is sharded; gather it with full_tensor() first")
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+        raise WeightUpdateError(f"tensor {name!r} must be dense, and in host or GPU memory")

@@ -1,0 +1,34 @@
+"""What the parts of a node know of the world outside it."""
+
+from dataclasses import dataclass, field
+
+from pdray.policies.handoff import HandoffPolicy
+from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders, Role
+from pdray.protocol.events import Effect
+from pdray.protocol.geometry import PoolGeometry
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig:
+    id: NodeId
+    role: Role
+    geometry: PoolGeometry
+    max_sequences: int
+    chunk_tokens: int
+    max_steps_in_flight: int
+    handoff: HandoffPolicy
+
+
+@dataclass
+class Context:
+    """Only the node writes these fields. Its parts read them, and add effects."""
+
+    config: NodeConfig
+    endpoint: Endpoint
+    orders: Orders = field(default_factory=Orders)
+    now: float = 0.0
+    unpaused_time: float = 0.0  # stands still while the gate is closed
+    effects: list[Effect] = field(default_factory=list)
+
+    def members(self, role: Role) -> list[Member]:
+        return [member for member in self.orders.members if member.role == role]

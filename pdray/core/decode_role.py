@@ -1,0 +1,276 @@
+"""The life of a request on its decode node."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from pdray.core.context import Context
+from pdray.core.handoff_receiver import HandoffReceiver
+from pdray.core.line import Line
+from pdray.core.scheduler import Progress, Scheduler
+from pdray.core.sequence import Sequence
+from pdray.protocol.cluster import NodeId
+from pdray.protocol.events import Event, Fenced
+from pdray.protocol.handoff import Settled, Stalled
+from pdray.protocol.requests import (
+    Abort,
+    AbortMatching,
+    FinishReason,
+    Output,
+    Request,
+    RequestKey,
+    Span,
+    Submit,
+    Version,
+    extend_spans,
+)
+
+_TOKENS_PER_OUTPUT = 32  # for requests that do not stream; also the most that a node's death costs them
+
+
+class Stage(StrEnum):
+    HELD = auto()  # arrived during a pause
+    WAITING = auto()  # for a slot and pages, or for a prefix that another request is making
+    PREALLOC = auto()  # for destination pages and a credit at a prefill node
+    TRANSFER = auto()  # for the word that its job has settled
+    RUNNING = auto()
+    ENDED = auto()
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Generation(Sequence):
+    key: RequestKey
+    request: Request
+    stage: Stage = Stage.HELD
+    unsent_logprobs: list[float] = field(default_factory=list)  # of the last tokens
+    unsent_version: Version = field(default_factory=Version)
+    num_cached_tokens: int = 0
+    num_retractions: int = 0
+    failed_handoffs: int = 0
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+
+class DecodeRole:
+    """Every change of stage goes through `_move`, and every request ends in `_end`."""
+
+    def __init__(self, context: Context, scheduler: Scheduler[Generation]) -> None:
+        self.num_preemptions = self.num_failed_handoffs = 0
+        self._context, self._scheduler, self._cache = context, scheduler, scheduler.cache
+        self._receiver = HandoffReceiver[Generation](context, self._cache.pool)
+        self._live: dict[RequestKey, Generation] = {}
+        self._lines: dict[Stage, Line[Generation]] = {
+            stage: Line() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
+        }
+        self._num_arrivals = 0
+
+    @property
+    def queues(self) -> dict[str, int]:
+        lines = {stage.value: len(line) for stage, line in self._lines.items()}
+        return lines | {"running": len(self._scheduler.running), "quarantine": self._receiver.num_quarantined}
+
+    @property
+    def load(self) -> int:
+        return len(self._live)
+
+    @property
+    def is_drained(self) -> bool:
+        return len(self._live) == len(self._lines[Stage.HELD])
+
+    @property
+    def has_writes(self) -> bool:
+        # The writer answers for the transfers that are still wanted.
+        return self._receiver.num_quarantined > 0
+
+    @property
+    def open_handoffs(self) -> int:
+        return len(self._lines[Stage.TRANSFER])
+
+    @property
+    def stuck_writers(self) -> frozenset[NodeId]:
+        return self._receiver.stuck_writers
+
+    @property
+    def kv_bytes(self) -> int:
+        return self._receiver.bytes_received
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case Submit() if event.key not in self._live:
+                self._accept(event)
+            case Abort(key) if key in self._live:
+                self._abort(self._live[key], "aborted by its caller")
+            case AbortMatching(rid, client):
+                for generation in list(self._live.values()):
+                    if rid in (None, generation.request.rid) and client in (None, generation.key.client):
+                        self._abort(generation, "aborted on request")
+            case Settled():
+                self._settle(event)
+            case Stalled(attempt):
+                self._receiver.mark_stalled(attempt)
+            case Fenced():
+                self._receiver.after_fence()
+
+    def supervise(self) -> None:
+        for generation in self._receiver.supervise():
+            self._retry_handoff(generation)
+
+    def advance_queues(self) -> None:
+        for stage in (Stage.PREALLOC, Stage.WAITING):
+            line = self._lines[stage]
+            line.wake(self._cache.is_claimed)
+            while (generation := line.head) and self._place(generation):
+                pass
+            # Short prompts may pass one that lacks only a credit, but not one that lacks pages.
+            if generation and self._receiver.nodes_with_credit():
+                return
+
+    def on_progress(self, progress: Progress[Generation]) -> None:
+        generation, _, version, sampled = progress
+        if sampled is None:
+            return
+        token, logprob = sampled
+        if not math.isfinite(logprob):
+            generation.tokens.pop()
+            self._abort(generation, "the model's logits were not finite; check its weights and the dtype")
+            return
+        generation.unsent_logprobs.append(logprob)
+        generation.unsent_version = version
+        if token in generation.request.sampling.stop_token_ids:
+            self._end(generation, FinishReason("stop", matched=token))
+        elif generation.num_output_tokens == generation.request.max_new_tokens:
+            self._end(generation, FinishReason("length", length=generation.num_output_tokens))
+        elif generation.request.stream or len(generation.unsent_logprobs) == _TOKENS_PER_OUTPUT:
+            self._emit(generation)
+
+    def preempt(self, generation: Generation) -> None:
+        self.num_preemptions += 1
+        self._retract(generation)
+
+    def on_pause(self) -> None:
+        """Applies the pause's mode. No step is in flight."""
+        mode = self._context.orders.gate
+        for generation in list(self._live.values()):
+            if generation.stage is Stage.HELD:
+                continue
+            if mode == "abort":
+                self._abort(generation, "aborted by a pause")
+                continue
+            if generation.unsent_logprobs:
+                self._emit(generation)  # an output holds the tokens of one version only
+            if mode == "retract" and generation.slot is not None:
+                self._retract(generation)
+
+    def on_orders(self) -> None:
+        if self._context.orders.gate == "open":
+            for generation in self._lines[Stage.HELD]:
+                self._move(generation, Stage.WAITING)
+
+    def _accept(self, submit: Submit) -> None:
+        request = submit.request
+        self._num_arrivals += 1
+        generation = self._live[submit.key] = Generation(
+            key=submit.key,
+            request=request,
+            arrival=self._num_arrivals,
+            tokens=[*request.prompt, *submit.resumed],
+            cache_salt=request.cache_salt,
+        )
+        self._lines[Stage.HELD].add(generation)
+        if generation.num_output_tokens == request.max_new_tokens:
+            self._end(generation, FinishReason("length", length=request.max_new_tokens))
+        elif self._context.orders.gate == "open":
+            self._move(generation, Stage.WAITING)
+
+    def _place(self, generation: Generation) -> bool:
+        """Moves the head of a line on, unless it lacks room or a credit."""
+        match = self._cache.look_up(generation)
+        if match.wait_for:
+            self._lines[generation.stage].park(generation, match.wait_for)
+            return True
+        remote = self._context.config.handoff.is_remote(
+            tokens_missing=generation.num_reusable - match.num_tokens,
+            failed_attempts=generation.failed_handoffs,
+            num_prefill_nodes=len(self._context.members("prefill")),
+        )
+        has_room = self._scheduler.has_room(generation, match)
+        has_turn = generation.stage is Stage.PREALLOC or not self._lines[Stage.PREALLOC].head
+        if remote and not (has_room and has_turn and self._receiver.nodes_with_credit()):
+            if generation.stage is Stage.PREALLOC or not has_room:
+                return False
+            self._move(generation, Stage.PREALLOC)
+            return True
+        if not has_room:
+            return False
+        self._scheduler.admit(generation, match)
+        self._count_cached(generation, match.num_tokens)
+        self._move(generation, Stage.TRANSFER if remote else Stage.RUNNING)
+        return True
+
+    def _settle(self, message: Settled) -> None:
+        generation = self._receiver.settle(message)
+        if generation and message.done:
+            self._count_cached(generation, max(generation.num_computed, message.num_cached_tokens))
+            self._cache.receive(generation, message.spans)
+            self._move(generation, Stage.RUNNING)
+        elif generation and self._context.orders.gate in ("retract", "abort"):
+            self._retract(generation)
+        elif generation:
+            self._retry_handoff(generation)
+
+    def _count_cached(self, generation: Generation, num_tokens: int) -> None:
+        if not generation.num_retractions:
+            generation.num_cached_tokens = min(num_tokens, len(generation.request.prompt))
+
+    def _retry_handoff(self, generation: Generation) -> None:
+        generation.failed_handoffs += 1
+        self.num_failed_handoffs += 1
+        self._move(generation, Stage.WAITING)
+
+    def _retract(self, generation: Generation) -> None:
+        generation.num_retractions += 1
+        self._move(generation, Stage.WAITING)
+
+    def _abort(self, generation: Generation, message: str) -> None:
+        self._end(generation, FinishReason("abort", message=message))
+
+    def _end(self, generation: Generation, finish: FinishReason) -> None:
+        self._emit(generation, finish)
+        self._move(generation, Stage.ENDED)
+        del self._live[generation.key]
+
+    def _move(self, generation: Generation, stage: Stage) -> None:
+        if generation.stage is Stage.RUNNING:
+            self._scheduler.stop(generation)
+        else:
+            self._lines[generation.stage].remove(generation)
+        generation.stage = stage
+        if stage in (Stage.WAITING, Stage.ENDED):
+            self._receiver.give_up(generation)
+            self._scheduler.release(generation)
+        if stage is Stage.TRANSFER:
+            self._receiver.request(generation)
+        if stage is Stage.RUNNING:
+            self._scheduler.run(generation)
+        elif stage is not Stage.ENDED:
+            self._lines[stage].add(generation)
+
+    def _emit(self, generation: Generation, finish: FinishReason | None = None) -> None:
+        logprobs, generation.unsent_logprobs = generation.unsent_logprobs, []
+        prompt_spans: list[Span] = []
+        for span in generation.spans:
+            extend_spans(prompt_spans, span.version, min(span.end, len(generation.request.prompt)))
+        self._context.effects.append(
+            Output(
+                key=generation.key,
+                token_ids=generation.tokens[len(generation.tokens) - len(logprobs) :],
+                logprobs=logprobs,
+                version=generation.unsent_version if logprobs else self._cache.version,
+                prompt_spans=prompt_spans,
+                num_cached_tokens=generation.num_cached_tokens,
+                num_retractions=generation.num_retractions,
+                finish=finish,
+            )
+        )

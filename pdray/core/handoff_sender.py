@@ -1,0 +1,105 @@
+"""A prefill node's side of its handoffs."""
+
+from dataclasses import dataclass, field
+
+from pdray.core.context import Context
+from pdray.core.page_pool import PagePool
+from pdray.protocol.cluster import Endpoint, NodeId
+from pdray.protocol.events import Connect, Connected, Disconnect, Send, WriteEnded, WritePages
+from pdray.protocol.handoff import Attempt, Stalled
+
+
+@dataclass
+class _Link:
+    peer: NodeId
+    endpoint: Endpoint
+    moved_at: float  # when a write last ended, or began after a rest
+    connecting: bool = True
+    broken: bool = False
+    stalled: bool = False
+    writes: list[WritePages] = field(default_factory=list)
+
+
+class HandoffSender:
+    """Keeps a link to each decode node, and holds source pages for as long as a write reads them."""
+
+    def __init__(self, context: Context, pool: PagePool) -> None:
+        self.bytes_sent = 0
+        self._context, self._pool = context, pool
+        self._links: dict[str, _Link] = {}
+
+    @property
+    def has_writes(self) -> bool:
+        return any(link.writes for link in self._links.values())
+
+    def is_writing(self, attempt: Attempt, agent: str) -> bool:
+        return agent in self._links and any(write.attempt == attempt for write in self._links[agent].writes)
+
+    def is_pending(self, agent: str) -> bool:
+        """Whether jobs for this agent should wait for its link to come up, or to be closed and tried anew."""
+        link = self._links.get(agent)
+        return link is not None and (link.connecting or link.broken) and not link.stalled
+
+    def is_up(self, agent: str) -> bool:
+        link = self._links.get(agent)
+        return link is not None and not (link.connecting or link.broken or link.stalled)
+
+    def is_retired(self, peer: NodeId, endpoint: Endpoint) -> bool:
+        return self._context.orders.is_evicted(peer) or any(
+            member.id == peer and member.endpoint.generation > endpoint.generation
+            for member in self._context.orders.members
+        )
+
+    def connect(self, peer: NodeId, endpoint: Endpoint) -> None:
+        if endpoint.agent not in self._links and not self.is_retired(peer, endpoint):
+            self._links[endpoint.agent] = _Link(peer, endpoint, self._context.now)
+            self._context.effects.append(Connect(endpoint))
+
+    def write(self, write: WritePages) -> None:
+        link = self._links[write.agent]
+        if not link.writes:
+            link.moved_at = self._context.now
+        link.writes.append(write)
+        self._pool.retain(write.source)
+        self._context.effects.append(write)
+
+    def on_connected(self, event: Connected) -> None:
+        if link := self._links.get(event.agent):
+            link.connecting, link.stalled, link.broken = False, False, not event.ok
+
+    def on_write_ended(self, event: WriteEnded) -> None:
+        link = self._links.get(event.write.agent)
+        if link is None or event.write not in link.writes:
+            return
+        link.writes.remove(event.write)
+        link.moved_at, link.stalled = self._context.now, False
+        link.broken |= not event.ok
+        self._pool.release(event.write.source)
+        if event.ok:
+            self.bytes_sent += len(event.write.source) * self._context.config.geometry.page_bytes
+
+    def supervise(self) -> set[str]:
+        """Closes the links that are done for, and returns the agents whose jobs must fail."""
+        context = self._context
+        failing = set()
+        for agent, link in list(self._links.items()):
+            overdue = context.now - link.moved_at > context.config.handoff.write_timeout
+            if overdue and (link.writes or link.connecting) and not link.stalled:
+                link.stalled = True
+                attempts = dict.fromkeys(write.attempt for write in link.writes)
+                context.effects += [Send(link.peer, Stalled(attempt)) for attempt in attempts]
+            link.broken |= self.is_retired(link.peer, link.endpoint)
+            if link.broken or link.stalled:
+                failing.add(agent)
+            if link.broken and (not link.writes or self._is_shut_out(link)):
+                for write in self._links.pop(agent).writes:
+                    self._pool.release(write.source)
+                context.effects.append(Disconnect(agent))
+        return failing
+
+    def _is_shut_out(self, link: _Link) -> bool:
+        """Whether the writes that have not ended can no longer reach pages that anyone will read."""
+        if self._context.orders.is_evicted(link.peer):
+            return True
+        direct = self._context.endpoint.can_copy_directly(link.endpoint)
+        return not direct and self.is_retired(link.peer, link.endpoint)

@@ -1,0 +1,92 @@
+"""Gives sequences their pages, sharing every prefix that it safely can."""
+
+from itertools import takewhile
+from typing import NamedTuple
+
+from pdray.core.page_pool import PagePool
+from pdray.core.sequence import Sequence
+from pdray.policies.admission import Admission
+from pdray.protocol.geometry import PAGE_TOKENS, pages_for
+from pdray.protocol.requests import Span, Version, extend_spans
+
+
+class Match(NamedTuple):
+    pages: list[int]
+    wait_for: bytes | None  # a page that another sequence is about to make
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.pages) * PAGE_TOKENS
+
+
+class KVCache:
+    """A sequence claims the pages that it will make, so others with its prefix wait and it is made once."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.pool = PagePool(num_pages)
+        self.version = Version()
+        self._claims: dict[bytes, Sequence] = {}
+
+    def set_version(self, version: Version) -> None:
+        if version.epoch != self.version.epoch:
+            self.pool.clear_index()
+            self._claims.clear()
+        self.version = version
+
+    def is_claimed(self, page_hash: bytes) -> bool:
+        return page_hash in self._claims
+
+    def look_up(self, sequence: Sequence) -> Match:
+        sequence.enter_epoch(self.version.epoch)
+        hashes = sequence.page_hashes(0, sequence.num_reusable // PAGE_TOKENS)
+        pages = self.pool.match(hashes)
+        coming = list(takewhile(self.is_claimed, hashes[len(pages) :]))
+        waits = Admission.waits_for_prefix(pages_coming=len(coming), pages_missing=len(hashes) - len(pages))
+        return Match(pages, coming[-1] if waits else None)
+
+    def pages_needed(self, sequence: Sequence, match: Match) -> int:
+        return pages_for(len(sequence.tokens)) - len(match.pages) + self.pool.count_unreferenced(match.pages)
+
+    def attach(self, sequence: Sequence, match: Match) -> None:
+        """Gives the sequence pages for all of its tokens, so a prompt never stalls half computed."""
+        self.pool.retain(match.pages)
+        sequence.pages = match.pages + self.pool.allocate(pages_for(len(sequence.tokens)) - len(match.pages))
+        sequence.num_indexed, sequence.num_computed = len(match.pages), match.num_tokens
+        sequence.spans = [Span(self.version, match.num_tokens)] if match.pages else []
+        for page_hash in sequence.page_hashes(len(match.pages), sequence.num_reusable // PAGE_TOKENS):
+            self._claims.setdefault(page_hash, sequence)
+
+    def receive(self, sequence: Sequence, spans: list[Span]) -> None:
+        """Takes in the KV that a prefill node wrote."""
+        for span in spans:
+            if span.end > sequence.num_computed:
+                extend_spans(sequence.spans, span.version, span.end)
+        sequence.num_computed = sequence.num_reusable
+        self.publish(sequence, sequence.num_computed)
+
+    def publish(self, sequence: Sequence, num_written: int) -> None:
+        """Indexes newly filled pages, if they and their whole prefix come from the current weights."""
+        end = num_written // PAGE_TOKENS
+        if end == sequence.num_indexed:
+            return
+        epochs = {sequence.epoch, *(span.version.epoch for span in sequence.spans)}
+        for page_hash, page in zip(
+            self._drop_claims(sequence, end), sequence.pages[sequence.num_indexed : end], strict=True
+        ):
+            if epochs == {self.version.epoch}:
+                self.pool.index(page_hash, page)
+        sequence.num_indexed = end
+
+    def detach(self, sequence: Sequence) -> list[int]:
+        """Returns the sequence's pages, which the caller releases once nothing can touch them."""
+        self._drop_claims(sequence, len(sequence.tokens) // PAGE_TOKENS)
+        pages = sequence.pages
+        sequence.drop_kv()
+        return pages
+
+    def _drop_claims(self, sequence: Sequence, end: int) -> list[bytes]:
+        hashes = sequence.page_hashes(sequence.num_indexed, end)
+        for page_hash in hashes:
+            if self._claims.get(page_hash) is sequence:
+                del self._claims[page_hash]
+        return hashes

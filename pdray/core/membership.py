@@ -1,0 +1,92 @@
+"""Which nodes are in the cluster."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from pdray.protocol.cluster import Member, NodeId, Orders, Report, Role, Status
+
+_STARTUP_TIMEOUT = 120.0  # importing libraries can hold the interpreter far longer than serving ever does
+_KILL_INTERVAL = 30.0
+
+
+@dataclass(eq=False)
+class Seat:
+    """A place in the cluster, which one incarnation after another fills."""
+
+    id: NodeId
+    role: Role
+    status: Status = field(default_factory=Status)
+    heard_at: float = 0.0
+    gone: bool = False  # the last call to it failed, as calls to a dead process do
+    killed_at: float = -_KILL_INTERVAL
+    join_error: str | None = None
+
+
+class Membership:
+    def __init__(self, roles: Mapping[str, Role], timeout: float) -> None:
+        self.seats = {name: Seat(NodeId(name, -1), role) for name, role in roles.items()}
+        self.now = 0.0
+        self.timeout = timeout
+
+    def on_report(self, report: Report) -> None:
+        seat = self.seats[report.id.name]
+        if report.id.incarnation > seat.id.incarnation:
+            seat = self.seats[report.id.name] = Seat(report.id, report.role)
+        if report.id == seat.id:
+            seat.status, seat.heard_at, seat.gone = report.status, self.now, False
+
+    def fault(self, seat: Seat) -> str | None:
+        if seat.status.error:
+            return seat.status.error
+        if seat.gone:
+            return "its process has gone"
+        timeout = _STARTUP_TIMEOUT if seat.status.state == "starting" else self.timeout
+        return f"silent for over {timeout:g} s" if self.now - seat.heard_at > timeout else None
+
+    def active(self, orders: Orders) -> list[Seat]:
+        """The nodes whose loops run, and whose word a barrier therefore needs."""
+        seats = self.seats.values()
+        return [seat for seat in seats if seat.status.state != "starting" and not orders.is_evicted(seat.id)]
+
+    def holders(self, orders: Orders) -> list[Seat]:
+        """The sound nodes that have the committed weights, or have them staged."""
+        return [seat for seat in self.active(orders) if _holds(seat, orders) and not self.fault(seat)]
+
+    def review(self, orders: Orders) -> Orders:
+        """The same orders, with the membership that the latest reports call for."""
+        dead = {name: seat.id.incarnation - 1 for name, seat in self.seats.items()}
+        evicted = {name: max(incarnation, orders.evicted.get(name, -1)) for name, incarnation in dead.items()}
+        were_members = {member.id for member in orders.members}
+        stuck = {writer for seat in self.active(orders) for writer in seat.status.stuck_writers}
+        # With no sound holder, a silent one may be all that is left of a training run.
+        irreplaceable = orders.version.epoch > 0 and not self.holders(orders)
+
+        members = []
+        for name, seat in self.seats.items():
+            holds, was_member = _holds(seat, orders), seat.id in were_members
+            useless = self.fault(seat) or seat.id in stuck or (was_member and not holds)
+            if orders.launched and useless and not (holds and irreplaceable and not seat.status.error):
+                evicted[name] = seat.id.incarnation
+            elif holds and seat.status.endpoint and seat.id.incarnation > evicted[name]:
+                members.append(Member(seat.id, seat.role, seat.status.endpoint))
+        launched = orders.launched or len(members) == len(self.seats)
+        return replace(orders, members=tuple(members), evicted=evicted, dead=dead, launched=launched)
+
+    def dying(self, orders: Orders) -> list[Seat]:
+        """Evicted nodes whose processes may still run."""
+        seats = self.seats.values()
+        return [seat for seat in seats if orders.launched and orders.is_evicted(seat.id) and not seat.gone]
+
+    def take_kills(self, orders: Orders) -> list[NodeId]:
+        victims = [seat for seat in self.dying(orders) if self.now - seat.killed_at >= _KILL_INTERVAL]
+        for seat in victims:
+            seat.killed_at = self.now
+        return [seat.id for seat in victims]
+
+
+def _holds(seat: Seat, orders: Orders) -> bool:
+    version = seat.status.version
+    installed = version is not None and version.epoch == orders.version.epoch
+    return installed or seat.status.staged_update == orders.update_id

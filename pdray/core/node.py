@@ -1,0 +1,137 @@
+"""A node's state machine: the one loop, with its pause gate."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pdray.core.context import Context, NodeConfig
+from pdray.core.decode_role import DecodeRole
+from pdray.core.kv_cache import KVCache
+from pdray.core.prefill_role import PrefillRole
+from pdray.core.scheduler import Scheduler
+from pdray.protocol.cluster import PAUSE_MODES, Counters, Endpoint, Orders, Status
+from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Staged, WeightsInstalled
+from pdray.protocol.plan import StepResult
+from pdray.protocol.requests import Version
+
+
+class Node:
+    """Events go in and effects come out. A driver, real or simulated, supplies the rest."""
+
+    def __init__(self, config: NodeConfig, endpoint: Endpoint, now: float) -> None:
+        self._context = Context(config, endpoint, now=now)
+        self._cache = KVCache(config.geometry.num_pages)
+        self._scheduler = Scheduler[Any](
+            self._cache, max_sequences=config.max_sequences, chunk_tokens=config.chunk_tokens
+        )
+        self._role = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
+        self._has_weights = self._is_member = self._committing = False
+        self._staged_update: str | None = None
+        self._pause_applied = False
+
+    def turn(self, take_events: Callable[[], Iterable[Event]], now: float) -> list[Effect]:
+        """Only advancing the queues and launching a step start anything, and the gate stands before each."""
+        context = self._context
+        if self._gate_is_open:
+            context.unpaused_time += now - context.now
+        context.now = now
+
+        self._settle(take_events())
+        if self._gate_is_open:
+            self._role.advance_queues()
+        self._settle(take_events())
+        if self._gate_is_open:
+            self._launch_step()
+
+        effects, context.effects = context.effects, []
+        return effects
+
+    def status(self) -> Status:
+        context, role = self._context, self._role
+        quiet = self._pause_applied and not role.has_writes
+        return Status(
+            state="serving" if self._is_member else "joining",
+            serial=context.orders.serial,
+            version=self._cache.version if self._has_weights else None,
+            staged_update=self._staged_update,
+            endpoint=context.endpoint,
+            quiet=quiet,
+            drained=context.orders.gate == "draining" and role.is_drained,
+            open_handoffs=role.open_handoffs if quiet else 0,
+            stuck_writers=role.stuck_writers,
+        )
+
+    def counters(self) -> Counters:
+        role, sends = self._role, self._context.config.role == "prefill"
+        return Counters(
+            steps=self._scheduler.num_steps,
+            pages_in_use=self._cache.pool.num_in_use,
+            pages_total=self._cache.pool.num_pages,
+            kv_bytes_sent=role.kv_bytes if sends else 0,
+            kv_bytes_received=0 if sends else role.kv_bytes,
+            preemptions=role.num_preemptions,
+            failed_handoffs=role.num_failed_handoffs,
+            load=role.load,
+            queues=role.queues,
+        )
+
+    @property
+    def _gate_is_open(self) -> bool:
+        orders = self._context.orders
+        return self._is_member and orders.gate not in PAUSE_MODES and self._cache.version == orders.version
+
+    def _settle(self, events: Iterable[Event]) -> None:
+        """Takes in what has happened. This is never gated, or a pause would strand it."""
+        for event in events:
+            self._handle(event)
+        self._role.supervise()
+        if self._scheduler.num_steps_in_flight:
+            return
+        orders = self._context.orders
+        if orders.gate in PAUSE_MODES and not self._pause_applied:
+            self._role.on_pause()
+            self._pause_applied = True
+        if self._staged_update == orders.update_id and not self._committing:
+            self._committing = True
+            self._context.effects.append(CommitWeights(orders.version))
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case StepResult():
+                for progress in self._scheduler.finish_step(event):
+                    self._role.on_progress(progress)
+            case Orders():
+                self._obey(event)
+            case Staged(update_id):
+                self._staged_update = update_id
+            case WeightsInstalled(version):
+                self._install(version)
+            case Fenced(endpoint):
+                self._context.endpoint = endpoint
+                self._role.handle(event)
+            case _:
+                self._role.handle(event)
+
+    def _obey(self, orders: Orders) -> None:
+        context, previous = self._context, self._context.orders
+        if orders.serial <= previous.serial:
+            return
+        context.orders = orders
+        self._is_member = any(member.id == context.config.id for member in orders.members)
+        self._pause_applied = False
+        if orders.num_flushes != previous.num_flushes:
+            self._cache.pool.clear_index()
+        if self._has_weights and orders.version.epoch == self._cache.version.epoch:
+            self._cache.set_version(orders.version)  # at most a new name
+        self._role.on_orders()
+
+    def _install(self, version: Version) -> None:
+        self._cache.set_version(version)
+        self._has_weights = True
+        if self._committing:
+            self._committing, self._staged_update = False, None
+
+    def _launch_step(self) -> None:
+        if self._scheduler.num_steps_in_flight < self._context.config.max_steps_in_flight and (
+            plan := self._scheduler.plan_step(self._role.preempt)
+        ):
+            self._context.effects.append(plan)

@@ -1,0 +1,64 @@
+"""Tokens, and the KV that has been made for them so far."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.requests import Request, Span
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    """The tokens are the state and the KV is a cache: `num_computed` chases `num_known`, and may fall to 0."""
+
+    arrival: int
+    tokens: list[int]
+    cache_salt: str
+    request: Request | None = None  # None if nothing is to be sampled
+
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    num_computed: int = 0  # counts steps in flight
+    num_pending: int = 0  # tokens that steps in flight are sampling
+    num_granted: int = 0  # pages that the runner knows of
+    num_indexed: int = 0
+    has_sampler: bool = False
+
+    epoch: int = -1  # of the weights when it last looked in the prefix cache
+    _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def num_known(self) -> int:
+        return len(self.tokens) + self.num_pending
+
+    @property
+    def num_to_compute(self) -> int:
+        if self.request and self.num_known == len(self.request.prompt) + self.request.max_new_tokens:
+            return 0
+        return self.num_known - self.num_computed
+
+    @property
+    def num_reusable(self) -> int:
+        """Tokens whose KV may come from elsewhere. Sampling needs the logits of the last, so not that one."""
+        return len(self.tokens) - (self.request is not None)
+
+    def enter_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self._hashes = epoch, [sha256(f"{epoch}:{self.cache_salt}".encode()).digest()]
+
+    def page_hashes(self, start: int, end: int) -> list[bytes]:
+        """Each hash covers the weight epoch, the salt and every token up to its page's end."""
+        for page in range(len(self._hashes) - 1, end):
+            tokens = array("I", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
+            self._hashes.append(sha256(self._hashes[-1] + tokens.tobytes()).digest())
+        return self._hashes[start + 1 : end + 1]
+
+    def drop_kv(self) -> None:
+        self.slot, self.pages, self.has_sampler = None, [], False
+        self.num_computed = self.num_pending = self.num_granted = self.num_indexed = 0
+
+
+def arrival_of(sequence: Sequence) -> int:
+    return sequence.arrival

@@ -1,0 +1,16 @@
+"""When a decode node turns to a prefill node, and how long it waits."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class HandoffPolicy:
+    min_tokens: int = 64
+    max_attempts: int = 2
+    credits: int = 32  # jobs that one decode node may have open at one prefill node
+    silence_timeout: float = 120.0  # unpaused seconds in which a prefill node settles none of those jobs
+    write_timeout: float = 10.0  # seconds in which no write to a peer ends
+    fence_timeout: float = 30.0  # seconds from a cancel until its writer is shut out
+
+    def is_remote(self, *, tokens_missing: int, failed_attempts: int, num_prefill_nodes: int) -> bool:
+        return tokens_missing >= self.min_tokens and failed_attempts < self.max_attempts and num_prefill_nodes > 0

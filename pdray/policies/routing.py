@@ -1,0 +1,38 @@
+"""Which node gets a prompt."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pdray.protocol.cluster import NodeId
+
+_BLOCK_TOKENS = 64
+
+
+@dataclass
+class PrefixRouter:
+    """Picks the least loaded node, with a discount for the share of the prompt that it was sent before."""
+
+    affinity: float  # the load that a fully known prompt outweighs
+    max_blocks: int = 1 << 16
+    _sent_to: OrderedDict[int, NodeId] = field(default_factory=OrderedDict)
+
+    def choose(self, token_ids: Sequence[int], loads: Mapping[NodeId, int]) -> NodeId:
+        if len(loads) == 1:
+            return next(iter(loads))
+        blocks = _block_hashes(token_ids)
+        known = {self._sent_to.get(block): (depth + 1) / len(blocks) for depth, block in enumerate(blocks)}
+        chosen = min(loads, key=lambda node: loads[node] - self.affinity * known.get(node, 0))
+        for block in blocks:
+            self._sent_to[block] = chosen
+            self._sent_to.move_to_end(block)
+        while len(self._sent_to) > self.max_blocks:
+            self._sent_to.popitem(last=False)
+        return chosen
+
+
+def _block_hashes(token_ids: Sequence[int]) -> list[int]:
+    hashes = [0]
+    for end in range(_BLOCK_TOKENS, len(token_ids) + 1, _BLOCK_TOKENS):
+        hashes.append(hash((hashes[-1], *token_ids[end - _BLOCK_TOKENS : end])))
+    return hashes[1:]

@@ -1,0 +1,122 @@
+"""What the controller tells the nodes, and what they report back."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from pdray.protocol.geometry import Device
+from pdray.protocol.requests import Version
+
+Role = Literal["prefill", "decode"]
+PauseMode = Literal["drain", "in_place", "retract", "abort"]
+Gate = Literal["open", "draining"] | PauseMode
+NodeState = Literal["starting", "joining", "serving", "failed"]
+
+PAUSE_MODES: tuple[PauseMode, ...] = ("drain", "in_place", "retract", "abort")
+"""From the weakest to the strongest."""
+
+
+class NodeId(NamedTuple):
+    """One process. A restarted node keeps its name and gets a higher incarnation."""
+
+    name: str
+    incarnation: int
+
+
+class Endpoint(Struct, frozen=True):
+    """Memory that others may write into. Whoever holds this can, so it never leaves Ray."""
+
+    agent: str
+    generation: int  # raised each time that the owner closes its agent to shut writers out
+    metadata: bytes
+    address: int
+    device: Device
+    device_index: int
+    scratch_offset: int  # bytes that belong to no one, for test writes
+    scratch_bytes: int
+    machine: str
+    tcp_only: bool
+
+    def can_copy_directly(self, other: "Endpoint") -> bool:
+        """Whether writes between the two may bypass the network, so that closing an agent stops nothing."""
+        return self.machine == other.machine and not (self.tcp_only or other.tcp_only)
+
+
+class Member(Struct, frozen=True):
+    id: NodeId
+    role: Role
+    endpoint: Endpoint
+
+
+class Orders(Struct, frozen=True):
+    """The whole state that the controller wants, so a lost or repeated message does no harm.
+
+    Nodes keep the latest, and a new controller starts from the latest that any node has.
+    """
+
+    serial: tuple[int, int] = (0, 0)  # the controller's term, then a count
+    members: tuple[Member, ...] = ()
+    evicted: dict[str, int] = {}  # by name: this incarnation and earlier ones are out for good
+    dead: dict[str, int] = {}  # by name: this incarnation and earlier ones no longer run
+    gate: Gate = "open"
+    caller_paused: bool = False  # if not, a closed gate belongs to an update that will reopen it
+    version: Version = Version()
+    update_id: str = ""  # the staged update that makes `version`
+    num_flushes: int = 0
+    launched: bool = False  # every node has served
+
+    def is_evicted(self, node: NodeId) -> bool:
+        return node.incarnation <= self.evicted.get(node.name, -1)
+
+    def is_dead(self, node: NodeId) -> bool:
+        return node.incarnation <= self.dead.get(node.name, -1)
+
+
+class Status(Struct, frozen=True):
+    """What the controller waits on. A change is reported at once."""
+
+    state: NodeState = "starting"
+    serial: tuple[int, int] = (0, 0)  # of the orders in force
+    version: Version | None = None
+    staged_update: str | None = None
+    endpoint: Endpoint | None = None
+    quiet: bool = False  # the gate is closed, no step runs and no write is under way
+    drained: bool = False  # admission is closed and no admitted request is left
+    open_handoffs: int = 0  # counted only while quiet
+    stuck_writers: frozenset[NodeId] = frozenset()  # only their death can free this node's pages
+    error: str | None = None
+
+
+class Counters(Struct, frozen=True):
+    """What the controller only passes on."""
+
+    steps: int = 0
+    pages_in_use: int = 0
+    pages_total: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    preemptions: int = 0
+    failed_handoffs: int = 0
+    load: int = 0  # requests on a decode node, jobs on a prefill node
+    queues: dict[str, int] = {}
+
+
+class Report(Struct, frozen=True):
+    id: NodeId
+    role: Role
+    status: Status
+    counters: Counters = Counters()
+    host: str = ""
+    pid: int = 0
+    load_progress: float = 0.0
+
+
+class View(Struct, frozen=True):
+    """What clients need to know of the cluster."""
+
+    decode_nodes: tuple[NodeId, ...] = ()
+    loads: dict[str, int] = {}
+    version: Version = Version()
+    gate: Gate = "open"
+    healthy: bool = False
+    problems: tuple[str, ...] = ()

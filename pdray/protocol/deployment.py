@@ -1,0 +1,60 @@
+"""What was settled at launch, for nodes and clients to read."""
+
+from msgspec import Struct
+
+from pdray.protocol.cluster import Role
+from pdray.protocol.geometry import Device, DType
+from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.settings import Settings
+
+NAMESPACE = "pdray"
+CONTROLLER = "controller"
+
+
+def actor_name(engine: str, part: str) -> str:
+    return f"{engine}/{part}"
+
+
+class Survey(Struct, frozen=True):
+    """What a node found where Ray placed it."""
+
+    ray_node: str
+    gpu: str | None
+    cores: int
+    memory_bytes: int  # free on its GPU, or on its host
+    native_bfloat16: bool
+
+
+class Share(Struct, frozen=True):
+    """One node's part of its device."""
+
+    role: Role
+    ray_node: str
+    gpu: str | None
+    threads: int
+    memory_bytes: int
+
+
+class Deployment(Struct, frozen=True):
+    name: str
+    settings: Settings
+    spec: ModelSpec
+    checkpoint: str
+    device: Device
+    dtype: DType
+    loopback: bool  # the cluster is embedded, so nothing may listen beyond this machine
+    shares: dict[str, Share]
+    url: str | None
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self.settings.chunk_tokens or (8192 if self.device == "cuda" else 512)
+
+    @property
+    def overlap(self) -> bool:
+        return self.device == "cuda" if self.settings.overlap is None else self.settings.overlap
+
+
+class EngineInfo(Struct, frozen=True):
+    deployment: Deployment
+    pool_tokens: int

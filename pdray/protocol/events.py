@@ -1,0 +1,68 @@
+"""What goes into a node's state machine, and what comes out."""
+
+from msgspec import Struct
+
+from pdray.protocol.cluster import Endpoint, NodeId, Orders
+from pdray.protocol.handoff import Attempt, PeerMessage
+from pdray.protocol.plan import StepPlan, StepResult
+from pdray.protocol.requests import ClientMessage, Output, Version
+
+
+class Connect(Struct, frozen=True):
+    endpoint: Endpoint
+
+
+class Disconnect(Struct, frozen=True):
+    """Forget this agent, and the writes to it that have not ended."""
+
+    agent: str
+
+
+class WritePages(Struct, frozen=True):
+    attempt: Attempt
+    agent: str
+    source: list[int]
+    destination: list[int]
+
+
+class Fence(Struct, frozen=True):
+    """Close this node's agent, which shuts out writers on the network, and open a new one."""
+
+
+class Send(Struct, frozen=True):
+    to: NodeId
+    message: PeerMessage
+
+
+class CommitWeights(Struct, frozen=True):
+    version: Version
+
+
+Effect = StepPlan | Output | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
+
+
+class Connected(Struct, frozen=True):
+    agent: str
+    ok: bool
+
+
+class WriteEnded(Struct, frozen=True):
+    write: WritePages
+    ok: bool
+
+
+class Fenced(Struct, frozen=True):
+    endpoint: Endpoint
+
+
+class Staged(Struct, frozen=True):
+    """This update has passed every check on this node. None withdraws the one before."""
+
+    update_id: str | None
+
+
+class WeightsInstalled(Struct, frozen=True):
+    version: Version
+
+
+Event = ClientMessage | PeerMessage | Orders | StepResult | Connected | WriteEnded | Fenced | Staged | WeightsInstalled

@@ -1,0 +1,89 @@
+"""What a client sends to a decode node, and what it hears back."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from pdray.protocol.plan import Sampling
+
+
+class Version(NamedTuple):
+    """A set of weights. Every commit raises the epoch, whether or not the caller changes the name."""
+
+    epoch: int = 0
+    name: str = "default"
+
+
+class Span(NamedTuple):
+    """The tokens from the end of the previous span up to `end` were made by `version`."""
+
+    version: Version
+    end: int
+
+
+def extend_spans(spans: list[Span], version: Version, end: int) -> None:
+    if spans and spans[-1].version == version:
+        spans[-1] = Span(version, end)
+    elif end > (spans[-1].end if spans else 0):
+        spans.append(Span(version, end))
+
+
+class RequestKey(NamedTuple):
+    """One attempt at one sample. A retry gets a new key, so nothing late is mistaken for it."""
+
+    client: str
+    number: int
+
+
+class Request(Struct, frozen=True):
+    """One sample of one prompt. Only the validator builds these."""
+
+    prompt: list[int]
+    sampling: Sampling
+    max_new_tokens: int
+    sample_index: int = 0
+    rid: str = ""
+    cache_salt: str = ""
+    stream: bool = False  # report every token at once, not in batches
+
+
+class FinishReason(Struct, frozen=True, omit_defaults=True):
+    """Why a sample ended: a stop token or string (`matched`), its `length`, or an abort (`message`)."""
+
+    type: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+    length: int | None = None
+    message: str | None = None
+
+
+class Submit(Struct, frozen=True):
+    key: RequestKey
+    request: Request
+    resumed: tuple[int, ...] = ()  # output that an earlier attempt delivered
+
+
+class Abort(Struct, frozen=True):
+    key: RequestKey
+
+
+class AbortMatching(Struct, frozen=True):
+    """Aborts the requests with this `rid` and of this `client`. None matches any."""
+
+    rid: str | None = None
+    client: str | None = None
+
+
+ClientMessage = Submit | Abort | AbortMatching
+
+
+class Output(Struct, frozen=True):
+    """What is new for one request. All of its tokens were made by `version`."""
+
+    key: RequestKey
+    token_ids: list[int]
+    logprobs: list[float]
+    version: Version
+    prompt_spans: list[Span]
+    num_cached_tokens: int
+    num_retractions: int
+    finish: FinishReason | None

@@ -1,0 +1,48 @@
+"""What a caller gets back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pdray.protocol.requests import FinishReason
+
+
+class VersionSpan(NamedTuple):
+    """Tokens `start` up to, but not including, `end` were made by the weights named `version`."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Result:
+    """One sample of one prompt.
+
+    A stream yields it in pieces. A piece's `text`, `token_ids` and `logprobs` are what is new; its other
+    fields describe the sample so far, and `finish_reason` is None until the last piece.
+    """
+
+    rid: str
+    prompt_index: int
+    sample_index: int
+    prompt_tokens: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    weight_version: str = "default"
+    weight_versions: list[VersionSpan] = field(default_factory=list)
+    prefill_weight_versions: list[VersionSpan] = field(default_factory=list)
+    cached_tokens: int = 0
+    num_retractions: int = 0
+    e2e_latency: float = 0.0
+
+
+def join(earlier: Result | None, piece: Result) -> Result:
+    """Makes `piece` the whole sample so far. `earlier` is used up."""
+    if earlier is not None:
+        earlier.token_ids += piece.token_ids
+        earlier.logprobs += piece.logprobs
+        piece.text = earlier.text + piece.text
+        piece.token_ids, piece.logprobs = earlier.token_ids, earlier.logprobs
+    return piece

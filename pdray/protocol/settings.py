@@ -1,0 +1,103 @@
+"""The one record of settings behind flags, the settings file and `launch`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from pdray.protocol.errors import SettingsError, quote, unknown_name
+from pdray.protocol.geometry import PAGE_TOKENS, Device, DType
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, description="a model on the Hugging Face Hub, or a folder")]
+    prefill: Annotated[int, Meta(ge=0, le=1024, description="prefill nodes; 0 is an ordinary engine")] = 1
+    decode: Annotated[int, Meta(ge=1, le=1024, description="decode nodes")] = 1
+    host: Annotated[str, Meta(min_length=1, description="the address on which HTTP is served")] = "127.0.0.1"
+    port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None,
+        Meta(description="the HTTP port, 30000 for `pdray serve`; 0 picks a free one"),
+    ] = None
+    device: Annotated[Device | Literal["auto"], Meta(description="auto, cpu or cuda")] = "auto"
+    dtype: Annotated[DType | Literal["auto"], Meta(description="auto, float32, bfloat16 or float16")] = "auto"
+    kv_tokens: Annotated[
+        Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
+        Meta(description="tokens in each node's KV pool; by default, what its memory allows"),
+    ] = None
+    address: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="an existing Ray cluster; by default a private one is started"),
+    ] = None
+    name: Annotated[
+        Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None,
+        Meta(description="the name by which `connect` finds this engine: letters, digits, '_', '.' and '-'"),
+    ] = None
+    chunk_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 17)] | None,
+        Meta(description="prompt tokens computed in one step; by default 512 on a CPU and 8192 on a GPU"),
+    ] = None
+    max_running_requests: Annotated[int, Meta(ge=1, le=4096, description="samples that one node runs at once")] = 256
+    min_handoff_tokens: Annotated[int, Meta(ge=1, description="a decode node computes a shorter cache miss itself")] = (
+        64
+    )
+    overlap: Annotated[bool | None, Meta(description="plan the next step while one runs; by default only on a GPU")] = (
+        None
+    )
+    node_timeout: Annotated[
+        float, Meta(ge=2, le=3600, description="seconds of silence after which a node is replaced")
+    ] = 8.0
+
+
+_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+
+
+def describe_setting(name: str) -> str:
+    return str(_FIELDS[name].type.__metadata__[0].description)
+
+
+def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | None = None) -> Settings:
+    """Checks a file's values, and then those that override it. Numbers may be text, and None is not a value."""
+    checked = {}
+    for name, value in [*(_read_file(file) if file is not None else {}).items(), *values.items()]:
+        if name not in _FIELDS:
+            raise SettingsError(unknown_name("setting", name, _FIELDS))
+        if value is None:
+            continue
+        try:
+            plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+            checked[name] = msgspec.convert(plain, _FIELDS[name].type, strict=False)
+        except msgspec.ValidationError as error:
+            raise SettingsError(f"{name} cannot be {quote(value)}: {error} ({describe_setting(name)})") from None
+    if "model" not in checked:
+        raise SettingsError("no model was given; name one on the Hugging Face Hub, or a folder")
+    return Settings(**checked)
+
+
+def _read_file(path: str | os.PathLike[str]) -> dict[str, object]:
+    """Reads `key: value` lines. Values stay text, as flags do, so YAML never takes `010` for 8."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            document = yaml.compose(file, yaml.SafeLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise SettingsError(f"cannot read the settings file: {error}") from None
+    if document is None or document.tag.endswith(":null"):
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise SettingsError(f"{path} must hold lines of the form 'key: value', with a space after the colon")
+
+    values: dict[str, object] = {}
+    for key, value in document.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        name = str(key.value).strip().lstrip("-").replace("-", "_")
+        if name not in _FIELDS:
+            raise SettingsError(f"{where}: {unknown_name('setting', name, _FIELDS)}")
+        if name in values:
+            raise SettingsError(f"{where}: {name} is set twice")
+        if not isinstance(value, yaml.ScalarNode):
+            raise SettingsError(f"{where}: {name} takes a single value")
+        values[name] = None if value.tag.endswith(":null") else value.value.strip()
+    return values

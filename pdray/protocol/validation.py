@@ -1,0 +1,202 @@
+"""The one validator, which turns what a caller asked for into requests that the engine can trust."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from numbers import Integral, Real
+from typing import Any
+
+from msgspec import Struct
+
+from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
+from pdray.protocol.params import SamplingParams
+from pdray.protocol.plan import Sampling
+from pdray.protocol.requests import Request
+
+MAX_SAMPLES = 4096
+MAX_STOP_STRINGS = 256
+MAX_TEXT_FIELD_CHARS = 1024
+_GREEDY_BELOW = 1e-6
+_DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
+
+
+class Limits(Struct, frozen=True):
+    vocab_size: int
+    context_length: int
+    pool_tokens: int  # of the smallest pool
+    eos_token_ids: tuple[int, ...]
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.context_length, self.pool_tokens)
+
+
+class TextRules(Struct, frozen=True):
+    """The part of a request that only the client needs."""
+
+    stop: tuple[str, ...]
+    keep_stop: bool
+    skip_special_tokens: bool
+
+
+def validate(
+    prompt: object,
+    params: SamplingParams | Mapping[str, object],
+    limits: Limits,
+    *,
+    fresh_seed: int,
+    rid: str,
+    cache_salt: str,
+    stream: bool,
+) -> tuple[list[Request], TextRules]:
+    """Returns one request for each of the prompt's samples."""
+    values = _with_defaults(params)
+    token_ids = _prompt(prompt, limits)
+    max_new_tokens = integer("max_new_tokens", values["max_new_tokens"], 0, 2**63 - 1)
+    sampling = _sampling(values, limits, max_new_tokens, fresh_seed)
+    rules = _text_rules(values)
+    requests = [
+        Request(
+            prompt=token_ids,
+            sampling=sampling,
+            max_new_tokens=min(max_new_tokens, limits.max_tokens - len(token_ids)),
+            sample_index=index,
+            rid=short_text("rid", rid),
+            cache_salt=short_text("cache_salt", cache_salt),
+            stream=stream or bool(rules.stop),
+        )
+        for index in range(integer("n", values["n"], 1, MAX_SAMPLES))
+    ]
+    return requests, rules
+
+
+def valid_text(field: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{field} must be a string, not {quote(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{field} is not valid Unicode at character {error.start}") from None
+    return value
+
+
+def short_text(field: str, value: object) -> str:
+    text = valid_text(field, value)
+    if len(text) > MAX_TEXT_FIELD_CHARS:
+        raise InvalidRequestError(f"{field} has {len(text):,} characters; the limit is {MAX_TEXT_FIELD_CHARS:,}")
+    return text
+
+
+def _with_defaults(params: object) -> dict[str, Any]:
+    given = vars(params) if isinstance(params, SamplingParams) else params
+    if not isinstance(given, Mapping):
+        raise InvalidRequestError(f"sampling_params must hold names and values, not {quote(params)}")
+    for name in given:
+        if name not in _DEFAULTS:
+            raise InvalidRequestError(unknown_name("sampling parameter", name, _DEFAULTS))
+    if given.get("custom_params"):
+        raise InvalidRequestError("custom_params is not supported; leave it empty")
+    return _DEFAULTS | {name: value for name, value in given.items() if value is not None}
+
+
+def _prompt(prompt: object, limits: Limits) -> list[int]:
+    tokens = _collection("input_ids", prompt)
+    if not tokens:
+        raise InvalidRequestError("prompt is empty; text or input_ids must hold at least 1 token")
+    if len(tokens) >= limits.context_length:
+        raise InvalidRequestError(
+            f"prompt has {len(tokens):,} tokens but the model takes {limits.context_length:,}, output "
+            "included; shorten it or serve a model with a longer context"
+        )
+    if len(tokens) >= limits.pool_tokens:
+        raise InvalidRequestError(
+            f"prompt has {len(tokens):,} tokens but a node's KV pool holds {limits.pool_tokens:,}, output "
+            "included; shorten it or raise kv_tokens"
+        )
+    return _token_ids("input_ids", tokens, limits)
+
+
+def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, fresh_seed: int) -> Sampling:
+    def number(name: str, low: float, high: float, *, above_low: bool = False) -> float:
+        return _number(name, values[name], low, high, above_low=above_low)
+
+    temperature = number("temperature", 0, 1e6)
+    top_k = integer("top_k", values["top_k"], -1, math.inf)
+    seed = fresh_seed if values["sampling_seed"] is None else values["sampling_seed"]
+    stop_ids = _token_ids("stop_token_ids", _collection("stop_token_ids", values["stop_token_ids"]), limits)
+    if not _flag("ignore_eos", values):
+        stop_ids += limits.eos_token_ids
+    return Sampling(
+        seed=integer("sampling_seed", seed, -(2**63), 2**64 - 1) % 2**64,
+        temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+        top_p=number("top_p", 0, 1, above_low=True),
+        top_k=top_k if 0 < top_k < limits.vocab_size else 0,
+        min_p=number("min_p", 0, 1),
+        frequency_penalty=number("frequency_penalty", -2, 2),
+        presence_penalty=number("presence_penalty", -2, 2),
+        repetition_penalty=number("repetition_penalty", 0, 2, above_low=True),
+        logit_bias=_logit_bias(values["logit_bias"], limits),
+        min_new_tokens=integer("min_new_tokens", values["min_new_tokens"], 0, max_new_tokens),
+        stop_token_ids=frozenset(stop_ids),
+    )
+
+
+def _text_rules(values: dict[str, Any]) -> TextRules:
+    stop = values["stop"]
+    stops = _collection("stop", [stop] if isinstance(stop, str) else stop)
+    if len(stops) > MAX_STOP_STRINGS:
+        raise InvalidRequestError(f"stop has {len(stops):,} strings; the limit is {MAX_STOP_STRINGS}")
+    if not all(short_text("stop", text) for text in stops):
+        raise InvalidRequestError("stop holds an empty string; each needs at least 1 character")
+    _flag("spaces_between_special_tokens", values)
+    return TextRules(tuple(stops), _flag("no_stop_trim", values), _flag("skip_special_tokens", values))
+
+
+def _logit_bias(bias: object, limits: Limits) -> tuple[tuple[int, float], ...]:
+    if bias is None:
+        return ()
+    if not isinstance(bias, Mapping):
+        raise InvalidRequestError(f"logit_bias must map token ids to numbers, not {quote(bias)}")
+    # JSON has only strings for keys.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 30 else key for key in bias]
+    amounts = [_number("logit_bias", amount, -1e9, 1e9) for amount in bias.values()]
+    return tuple(dict(zip(_token_ids("logit_bias", keys, limits), amounts, strict=True)).items())
+
+
+def _token_ids(field: str, tokens: list[Any], limits: Limits) -> list[int]:
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < limits.vocab_size:
+        return tokens
+    return [integer(f"a token id in {field}", token, 0, limits.vocab_size - 1) for token in tokens]
+
+
+def _collection(field: str, value: object) -> list[Any]:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if items is None:
+        return []
+    if not isinstance(items, Collection) or isinstance(items, str | bytes | Mapping):
+        raise InvalidRequestError(f"{field} must be a list, not {quote(value)}")
+    return list(items)
+
+
+def integer(field: str, value: object, low: int, high: float) -> int:
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if whole and not isinstance(value, bool) and low <= (number := int(value)) <= high:  # type: ignore[call-overload]
+        return int(number)
+    limit = f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+    raise InvalidRequestError(f"{field} must be an integer {limit}, not {quote(value)}")
+
+
+def _number(field: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    # Written so that NaN, which fails every comparison, is refused.
+    if real and low <= value <= high and not (above_low and value == low):
+        return float(value)
+    interval = f"{'(' if above_low else '['}{low:g}, {high:g}]"
+    raise InvalidRequestError(f"{field} must be a number in {interval}, not {quote(value)}")
+
+
+def _flag(field: str, values: dict[str, Any]) -> bool:
+    value = values[field]
+    if not isinstance(value, bool):
+        raise InvalidRequestError(f"{field} must be true or false, not {quote(value)}")
+    return value

@@ -1,0 +1,213 @@
+"""The routes by which a trainer pauses the engine and updates its weights, in SGLang's dialect."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_type_hints
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import APIRouter, HTTPException, Request, Response
+from msgspec import Struct
+
+from pdray.client.arguments import commit_for, version_name
+from pdray.client.engine import DEFAULT_GROUP, Engine
+from pdray.protocol.cluster import PauseMode
+from pdray.protocol.errors import InvalidRequestError, PdrayError
+from pdray.protocol.updates import BROADCAST_OWNER
+from pdray.server.http import engine_of, error_body, read_json, reply, typed
+
+router = APIRouter()
+
+Action = Callable[[Engine, Any], dict[str, Any] | None]
+
+
+def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Callable[[Action], Action]:
+    """Serves a blocking action. Its reply has the fields that either family of SGLang's routes would."""
+
+    def register(action: Action) -> Action:
+        shape = get_type_hints(action)["body"]
+
+        async def endpoint(request: Request) -> Response:
+            engine = engine_of(request)
+            try:
+                body = typed(await read_json(request), shape)
+                # Never queued for a thread: the call that would unblock the others may be this one.
+                extra = await to_thread.run_sync(action, engine, body, limiter=CapacityLimiter(1))
+            except PdrayError as error:
+                failure = {"success": False, "status": "error", "message": str(error)}
+                return reply(failure | error_body(str(error)), 400)
+            return reply({"success": True, "status": "ok", "message": message} | (extra or {}))
+
+        router.add_api_route(path, endpoint, methods=list(methods), name=action.__name__)
+        return action
+
+    return register
+
+
+class _Empty(Struct):
+    pass
+
+
+class _Pause(Struct):
+    mode: PauseMode = "abort"
+
+
+class _Abort(Struct):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class _Update(Struct, kw_only=True):
+    weight_version: str | int | None = None
+    abort_all_requests: bool = False
+
+
+class _FromDisk(_Update):
+    model_path: str
+    keep_pause: bool = False
+    partial: bool = False
+
+
+class _FromDistributed(_Update):
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    group_name: str = DEFAULT_GROUP
+    load_format: str | None = None
+
+
+class _End(Struct):
+    weight_version: str | int | None = None
+    partial: bool = False
+
+
+class _GroupName(Struct, kw_only=True):
+    group_name: str = DEFAULT_GROUP
+
+
+class _Group(_GroupName):
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    backend: str = "nccl"
+
+
+class _Rename(Struct):
+    new_version: str | int
+    abort_all_requests: bool = True
+
+
+class _Check(Struct):
+    action: Literal["checksum"]
+
+
+@_route("/pause_generation", "Generation is paused.")
+def pause_generation(engine: Engine, body: _Pause) -> None:
+    engine.pause_generation(body.mode)
+
+
+@_route("/continue_generation", "Generation continues.")
+def continue_generation(engine: Engine, body: _Empty) -> None:
+    engine.continue_generation()
+
+
+@_route("/abort_request", "The matching requests are aborted.")
+def abort_request(engine: Engine, body: _Abort) -> None:
+    if body.abort_all:
+        engine.abort_all()
+    elif body.rid:
+        engine.abort(body.rid)
+    else:
+        raise InvalidRequestError("give a rid, or set abort_all")
+
+
+@_route("/flush_cache", "The prefix cache is empty.", ("GET", "POST"))
+def flush_cache(engine: Engine, body: _Empty) -> None:
+    engine.flush_cache()
+
+
+@_route("/get_weight_version", "", ("GET",))
+def get_weight_version(engine: Engine, body: _Empty) -> dict[str, Any]:
+    return {"weight_version": engine.weight_version}
+
+
+@_route("/update_weights_from_disk", "Every node has the new weights.")
+def update_weights_from_disk(engine: Engine, body: _FromDisk) -> None:
+    engine.update_weights_from_disk(
+        body.model_path,
+        body.weight_version,
+        partial=body.partial,
+        mode="abort" if body.abort_all_requests else None,
+        keep_pause=body.keep_pause,
+    )
+
+
+@_route("/init_weights_update_group", "The engine has joined the group.")
+def init_weights_update_group(engine: Engine, body: _Group) -> None:
+    engine.init_weights_update_group(
+        body.master_address,
+        body.master_port,
+        body.rank_offset,
+        body.world_size,
+        body.group_name,
+        body.backend,
+    )
+
+
+@_route("/update_weights_from_distributed", "Every node has staged the bucket.")
+def update_weights_from_distributed(engine: Engine, body: _FromDistributed) -> None:
+    if body.abort_all_requests:
+        _abort_unless_paused(engine)
+    engine.update_weights_from_distributed(
+        body.names,
+        body.dtypes,
+        body.shapes,
+        body.group_name,
+        weight_version=body.weight_version,
+        load_format=body.load_format,
+    )
+
+
+@_route("/destroy_weights_update_group", "The engine has left the group.")
+def destroy_weights_update_group(engine: Engine, body: _GroupName) -> None:
+    engine.destroy_weights_update_group(body.group_name)
+
+
+@_route("/begin_weight_update", "An update is open.")
+def begin_weight_update(engine: Engine, body: _Empty) -> None:
+    engine._update("begin", BROADCAST_OWNER)
+
+
+@_route("/end_weight_update", "Every node has the new weights.")
+def end_weight_update(engine: Engine, body: _End) -> None:
+    engine._update("commit", BROADCAST_OWNER, commit_for(body.weight_version, body.partial, None))
+
+
+@_route("/update_weight_version", "The weights have their new name.")
+def update_weight_version(engine: Engine, body: _Rename) -> dict[str, Any]:
+    name = version_name(body.new_version)
+    if body.abort_all_requests:
+        _abort_unless_paused(engine)
+    engine._control.call("rename", name)
+    return {"new_version": name}
+
+
+@_route("/weights_checker", "These are the nodes' checksums.")
+def weights_checker(engine: Engine, body: _Check) -> dict[str, Any]:
+    checksums = engine.weights_checksums()
+    if len(set(checksums.values())) != 1:
+        raise PdrayError(f"the nodes do not hold one set of weights: {checksums}")
+    return {"checksum": next(iter(checksums.values())), "checksums": checksums}
+
+
+@router.post("/update_weights_from_tensor")
+async def update_weights_from_tensor() -> None:
+    raise HTTPException(
+        501,
+        "this route takes a pickle, which would let any caller run code; use /update_weights_from_distributed",
+    )
+
+
+def _abort_unless_paused(engine: Engine) -> None:
+    """A pause's own mode has already decided what becomes of the requests that it caught."""
+    if engine._control.call("view").gate == "open":
+        engine.abort_all()

@@ -1,0 +1,62 @@
+"""The actor that serves HTTP."""
+
+import contextlib
+import gc
+import socket
+import threading
+import time
+
+import uvicorn
+
+from pdray.client.engine import Engine
+from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
+from pdray.server.app import make_app
+
+
+class GatewayActor:
+    """Listens at once, and answers 503 until every node serves."""
+
+    def __init__(self, engine: str, host: str, port: int) -> None:
+        self._app = make_app()
+        self._attached = threading.Event()
+        self._error: LaunchError | None = None
+        try:
+            listener = _listen(host, port)
+        except LaunchError as error:
+            self._error = error
+            return
+        config = uvicorn.Config(self._app, log_level="warning", timeout_keep_alive=600, backlog=4096)
+        threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="http", daemon=True).start()
+        threading.Thread(target=self._attach, args=(engine,), name="attach", daemon=True).start()
+
+    def ready(self) -> None:
+        if self._error:
+            raise self._error
+        self._attached.wait()
+
+    def _attach(self, engine: str) -> None:
+        while not self._attached.is_set():
+            time.sleep(0.1)
+            with contextlib.suppress(EngineUnavailableError):  # the controller starts after the gateway
+                self._app.state.engine = Engine(engine)
+                gc.freeze()
+                self._attached.set()
+
+
+def free_port(host: str, port: int) -> int:
+    """Fails before anything slow has begun if the port is taken. Port 0 becomes a real one."""
+    with _listen(host, port) as listener:
+        return int(listener.getsockname()[1])
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        raise LaunchError(f"cannot listen on host {quote(host)}, port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

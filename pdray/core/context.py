@@ -16,7 +16,11 @@ class NodeConfig:
     max_sequences: int
     chunk_tokens: int
     max_steps_in_flight: int
-    handoff: HandoffPolicy
+    handoff: HandoffPolicy = field(default_factory=HandoffPolicy)
+    max_queued_requests: int = 4096  # in the whole cluster
+    prefill_decode_interval: int = 0
+    interval_chunked_only: bool = False
+    stall_timeout: float = 8.0
 
 
 @dataclass
@@ -31,4 +35,6 @@ class Context:
     effects: list[Effect] = field(default_factory=list)
 
     def members(self, role: Role) -> list[Member]:
-        return [member for member in self.orders.members if member.role == role]
+        """Those that take new work."""
+        leaving = self.orders.leaving
+        return [member for member in self.orders.members if member.role == role and member.id.name not in leaving]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from pdray.core.membership import Membership, Seat
-from pdray.protocol.cluster import PAUSE_MODES, NodeId, Orders, PauseMode, Role, View
+from pdray.protocol.cluster import PAUSE_MODES, NodeId, Orders, PauseMode, Role, Share, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.requests import Version
 
@@ -43,9 +43,10 @@ class Operation:
 class Coordinator:
     """Operations run in the order that they were asked for, so any race between them has a serial result."""
 
-    def __init__(self, roles: Mapping[str, Role], *, term: int, node_timeout: float) -> None:
+    def __init__(self, roles: Mapping[str, Role], shares: dict[str, Share], *, term: int, node_timeout: float) -> None:
+        """`roles` names the nodes that can be asked for their orders. `shares` stands if none has any."""
         self.membership = Membership(roles, node_timeout)
-        self.orders = Orders()
+        self.orders = Orders(shares=shares)
         self.term = term
         self.recovered = False
         self._recalled: set[str] = set()
@@ -66,6 +67,10 @@ class Coordinator:
 
     def rename(self, name: str) -> Operation:
         return self._enqueue(self._while_paused("in_place", self._rename(name), escalate=False))
+
+    def resize(self, shares: dict[str, Share], leaving: frozenset[str]) -> Operation:
+        """Sets which nodes there should be. Any that is left out must have been drained and then killed."""
+        return self._enqueue(self._resize(shares, leaving))
 
     def settle(self) -> Operation:
         """Ends once earlier operations have, a commit that a new controller found among them."""
@@ -95,6 +100,7 @@ class Coordinator:
         decode_nodes = tuple(member.id for member in usable if member.role == "decode")
         return View(
             decode_nodes=decode_nodes,
+            leaving=orders.leaving,
             loads=loads,
             version=orders.version,
             gate=orders.gate,
@@ -107,7 +113,7 @@ class Coordinator:
             return problem
         if seat.status.state == "joining" and self.orders.version.epoch and not self.orders.members:
             return "no node holds the committed weights; send a full update"
-        return None if seat.status.state == "serving" else seat.status.state
+        return None if seat.status.state in ("serving", "draining") else seat.status.state
 
     def _recover(self) -> Steps:
         """Carries on from the latest orders that any node has, finishing a commit that it finds."""
@@ -117,6 +123,8 @@ class Coordinator:
             if self.orders.launched and membership.now > membership.timeout:
                 break
             yield
+        membership.resize(self.orders.shares)
+        seats = membership.seats
         for member in self.orders.members:
             # A member that has not answered is taken to be as the orders left it, until it proves silent.
             if seats[member.id.name].id.incarnation < 0:
@@ -142,6 +150,13 @@ class Coordinator:
     def _resume(self) -> Steps:
         self._order(gate="open", caller_paused=False)
         yield from self._until_confirmed("continue")
+
+    def _resize(self, shares: dict[str, Share], leaving: frozenset[str]) -> Steps:
+        removed = {name: seat.id.incarnation for name, seat in self.membership.seats.items() if name not in shares}
+        self.membership.resize(shares)
+        self._order(shares=shares, leaving=leaving, dead=self.orders.dead | removed)
+        self._review()
+        yield from self._until_confirmed("resize")
 
     def _flush_cache(self) -> Steps:
         self._order(num_flushes=self.orders.num_flushes + 1)

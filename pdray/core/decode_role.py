@@ -9,6 +9,7 @@ from pdray.core.handoff_receiver import HandoffReceiver
 from pdray.core.line import Line
 from pdray.core.scheduler import Progress, Scheduler
 from pdray.core.sequence import Sequence
+from pdray.policies.backpressure import queue_share
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.events import Event, Fenced
 from pdray.protocol.handoff import Settled, Stalled
@@ -17,6 +18,7 @@ from pdray.protocol.requests import (
     AbortMatching,
     FinishReason,
     Output,
+    Refused,
     Request,
     RequestKey,
     Span,
@@ -35,6 +37,9 @@ class Stage(StrEnum):
     TRANSFER = auto()  # for the word that its job has settled
     RUNNING = auto()
     ENDED = auto()
+
+
+_QUEUED = (Stage.HELD, Stage.WAITING, Stage.PREALLOC)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -57,13 +62,14 @@ class DecodeRole:
     """Every change of stage goes through `_move`, and every request ends in `_end`."""
 
     def __init__(self, context: Context, scheduler: Scheduler[Generation]) -> None:
-        self.num_preemptions = self.num_failed_handoffs = 0
+        self.num_preemptions = self.num_failed_handoffs = self.num_refusals = 0
         self._context, self._scheduler, self._cache = context, scheduler, scheduler.cache
         self._receiver = HandoffReceiver[Generation](context, self._cache.pool)
         self._live: dict[RequestKey, Generation] = {}
         self._lines: dict[Stage, Line[Generation]] = {
             stage: Line() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
         }
+        self._newcomers: list[Generation] = []  # not yet counted against the queue's limit
         self._num_arrivals = 0
 
     @property
@@ -76,8 +82,12 @@ class DecodeRole:
         return len(self._live)
 
     @property
-    def is_drained(self) -> bool:
-        return len(self._live) == len(self._lines[Stage.HELD])
+    def num_admitted(self) -> int:
+        return len(self._live) - len(self._lines[Stage.HELD])
+
+    @property
+    def waits_for_peer(self) -> bool:
+        return self.open_handoffs > 0 or self.has_writes or self._receiver.is_fencing
 
     @property
     def has_writes(self) -> bool:
@@ -100,8 +110,8 @@ class DecodeRole:
         match event:
             case Submit() if event.key not in self._live:
                 self._accept(event)
-            case Abort(key) if key in self._live:
-                self._abort(self._live[key], "aborted by its caller")
+            case Abort(key, message) if key in self._live:
+                self._abort(self._live[key], message)
             case AbortMatching(rid, client):
                 for generation in list(self._live.values()):
                     if rid in (None, generation.request.rid) and client in (None, generation.key.client):
@@ -126,6 +136,22 @@ class DecodeRole:
             # Short prompts may pass one that lacks only a credit, but not one that lacks pages.
             if generation and self._receiver.nodes_with_credit():
                 return
+
+    def limit_queue(self) -> None:
+        """Refuses the newcomers that could not start and overfill the queue. Nothing older is ever refused."""
+        newcomers, self._newcomers = self._newcomers, []
+        if not newcomers:
+            return
+        lines = [self._lines[stage] for stage in _QUEUED]
+        # One that waits only for a sibling's prefix, with a slot free for it, is as good as running.
+        sharing = min(sum(line.num_parked for line in lines), self._scheduler.num_free_slots)
+        excess = sum(map(len, lines)) - (sharing if self._context.orders.gate == "open" else 0) - self._queue_limit()
+        for generation in reversed(newcomers):
+            if excess > 0 and generation.stage in _QUEUED:
+                excess -= 1
+                self._end(generation, None)
+            elif generation.request.stream and generation.stage is not Stage.ENDED:
+                self._emit(generation)
 
     def on_progress(self, progress: Progress[Generation]) -> None:
         generation, _, version, sampled = progress
@@ -179,10 +205,17 @@ class DecodeRole:
             cache_salt=request.cache_salt,
         )
         self._lines[Stage.HELD].add(generation)
+        if not submit.moved:
+            self._newcomers.append(generation)
         if generation.num_output_tokens == request.max_new_tokens:
             self._end(generation, FinishReason("length", length=request.max_new_tokens))
         elif self._context.orders.gate == "open":
             self._move(generation, Stage.WAITING)
+
+    def _queue_limit(self) -> int:
+        config, peers = self._context.config, [member.id for member in self._context.members("decode")]
+        peers = peers if config.id in peers else [*peers, config.id]
+        return queue_share(config.max_queued_requests, rank=peers.index(config.id), num_nodes=len(peers))
 
     def _place(self, generation: Generation) -> bool:
         """Moves the head of a line on, unless it lacks room or a credit."""
@@ -236,8 +269,12 @@ class DecodeRole:
     def _abort(self, generation: Generation, message: str) -> None:
         self._end(generation, FinishReason("abort", message=message))
 
-    def _end(self, generation: Generation, finish: FinishReason) -> None:
-        self._emit(generation, finish)
+    def _end(self, generation: Generation, finish: FinishReason | None) -> None:
+        if finish:
+            self._emit(generation, finish)
+        else:
+            self.num_refusals += 1
+            self._context.effects.append(Refused(generation.key))
         self._move(generation, Stage.ENDED)
         del self._live[generation.key]
 

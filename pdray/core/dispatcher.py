@@ -1,18 +1,21 @@
-"""A client's state machine: it routes requests, and moves them on when their node is lost."""
+"""A client's state machine: it finds each request a node, and another when that one is full or lost."""
 
-from collections import Counter
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from pdray.policies.backpressure import Window
 from pdray.policies.routing import PrefixRouter
 from pdray.protocol.cluster import NodeId, View
+from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
 from pdray.protocol.requests import (
     Abort,
     AbortMatching,
     ClientMessage,
     FinishReason,
     Output,
+    Refused,
     Request,
     RequestKey,
     Submit,
@@ -28,120 +31,208 @@ T = TypeVar("T")
 class _Ticket(Generic[T]):
     owner: T
     request: Request
+    submitted_at: float
     delivered: list[int] = field(default_factory=list)
-    key: RequestKey | None = None
-    node: NodeId | None = None
-    unplaced_since: float = 0.0
+    placement: tuple[NodeId, RequestKey] | None = None
+    refused_by: set[NodeId] = field(default_factory=set)
     num_nodes_lost: int = 0
-    aborting: bool = False
+    abort_message: str | None = None
+
+
+@dataclass
+class _Node:
+    own_load: int = 0
+    other_load: int = 0
+    window: Window = field(default_factory=Window)
 
 
 class Dispatcher(Generic[T]):
-    """Each request has an owner, who gets its outputs in order. Exactly one of them finishes it."""
+    """Each request's owner gets its outputs in order, and then exactly one ending: a finish or an error."""
 
-    def __init__(self, client: str) -> None:
+    def __init__(self, client: str, now: float) -> None:
         self.mail: list[tuple[NodeId, ClientMessage]] = []
-        self.outputs: list[tuple[T, Output]] = []
-        self.stranded: list[T] = []  # owners whose requests found no node in time
+        self.outputs: list[tuple[T, Output | PdrayError]] = []
         self._client = client
         self._view = View()
         self._router = PrefixRouter(affinity=16)
+        self._nodes: defaultdict[NodeId, _Node] = defaultdict(_Node)
         self._tickets: dict[T, _Ticket[T]] = {}
         self._placed: dict[RequestKey, _Ticket[T]] = {}
-        self._unplaced: dict[T, _Ticket[T]] = {}
-        self._own_load: Counter[NodeId] = Counter()
-        self._other_load: dict[NodeId, int] = {}
+        self._unplaced: dict[_Ticket[T], None] = {}  # these go as soon as any node serves
+        self._backlog: OrderedDict[_Ticket[T], None] = OrderedDict()  # these wait for room
+        self._deadlines: dict[_Ticket[T], float] = {}
+        self._now = self._had_nodes_at = now
+        self._unpaused_time = 0.0
         self._num_keys = 0
 
     def __len__(self) -> int:
         return len(self._tickets)
 
+    @property
+    def needs_frequent_ticks(self) -> bool:
+        return bool(self._backlog or self._deadlines)
+
     def submit(self, samples: Iterable[tuple[T, Request]], now: float) -> None:
+        self._pass_time(now)
         for owner, request in samples:
-            self._tickets[owner] = self._unplaced[owner] = _Ticket(owner, request, unplaced_since=now)
+            ticket = self._tickets[owner] = _Ticket(owner, request, now)
+            (self._backlog if request.wait_for_room else self._unplaced)[ticket] = None
+            if request.timeout is not None:
+                self._deadlines[ticket] = self._unpaused_time + request.timeout
         self._place()
 
     def cancel(self, owner: T) -> None:
         """Stops a request whose owner wants to hear no more of it."""
         if ticket := self._tickets.get(owner):
-            if ticket.node and ticket.key:
-                self.mail.append((ticket.node, Abort(ticket.key)))
+            if ticket.placement:
+                self.mail.append((ticket.placement[0], Abort(ticket.placement[1], "cancelled")))
             self._forget(ticket)
 
-    def abort(self, rid: str | None) -> None:
-        """Aborts the matching requests of every client. Their owners get the tokens so far."""
+    def abort(self, owner: T, message: str) -> None:
+        """Stops a request. Its owner gets the tokens so far."""
+        if (ticket := self._tickets.get(owner)) and not ticket.abort_message:
+            ticket.abort_message = message
+            if ticket.placement:
+                self.mail.append((ticket.placement[0], Abort(ticket.placement[1], message)))
+            else:
+                self._end_here(ticket, message)
+
+    def abort_matching(self, rid: str | None) -> None:
+        """Aborts the requests of every client that have this `rid`, or all."""
         self.mail += [(node, AbortMatching(rid)) for node in self._view.decode_nodes]
         for ticket in list(self._tickets.values()):
             if rid in (None, ticket.request.rid):
-                ticket.aborting = True
-                if ticket.node is None:
-                    self._end_here(ticket, "aborted on request")
+                self.abort(ticket.owner, "aborted on request")
 
-    def on_output(self, output: Output) -> None:
-        if ticket := self._placed.get(output.key):
-            ticket.delivered += output.token_ids
-            self.outputs.append((ticket.owner, output))
-            if output.finish:
-                self._forget(ticket)
+    def on_replies(self, replies: Iterable[Output | Refused]) -> None:
+        for reply in replies:
+            ticket = self._placed.get(reply.key)
+            if ticket and isinstance(reply, Refused):
+                self._on_refusal(ticket)
+            elif ticket and isinstance(reply, Output):
+                ticket.delivered += reply.token_ids
+                self.outputs.append((ticket.owner, reply))
+                if reply.finish:
+                    self._forget(ticket)
+        self._place()
 
     def on_view(self, view: View, now: float) -> None:
-        lost = [node for node in self._view.decode_nodes if node not in view.decode_nodes]
+        self._pass_time(now)
         self._view = view
-        self._other_load = {
-            node: max(0, view.loads.get(node.name, 0) - self._own_load[node]) for node in view.decode_nodes
-        }
-        for node in lost:
-            self.on_node_lost(node, now)
-        self._place()
-        for ticket in list(self._unplaced.values()):
-            if now - ticket.unplaced_since > PLACEMENT_TIMEOUT:
-                self._forget(ticket)
-                self.stranded.append(ticket.owner)
+        for node in [node for node in self._nodes if node not in view.decode_nodes]:
+            self._move_on_from(node)
+            del self._nodes[node]
+        for node in view.decode_nodes:
+            self._nodes[node].other_load = max(0, view.loads.get(node.name, 0) - self._nodes[node].own_load)
+        self.tick(now)
 
-    def on_node_lost(self, node: NodeId, now: float) -> None:
+    def on_node_lost(self, node: NodeId) -> None:
+        """The node holds nothing of this client's any more, whatever the view says."""
+        self._move_on_from(node)
+        self._place()
+
+    def tick(self, now: float) -> None:
+        self._pass_time(now)
+        for ticket in [ticket for ticket, deadline in self._deadlines.items() if deadline <= self._unpaused_time]:
+            self.abort(ticket.owner, f"its timeout of {ticket.request.timeout:g} s passed")
+        for node in self._nodes.values() if self._backlog else ():
+            node.window.on_tick(node.own_load)
+        self._place()
+        if now - self._had_nodes_at > PLACEMENT_TIMEOUT:
+            reason = f"no decode node has served for {PLACEMENT_TIMEOUT:g} s ({'; '.join(self._view.problems)})"
+            for ticket in list(self._tickets.values()):
+                if now - ticket.submitted_at > PLACEMENT_TIMEOUT:
+                    self._fail(ticket, EngineUnavailableError(reason))
+
+    def _pass_time(self, now: float) -> None:
+        if self._view.gate == "open":
+            self._unpaused_time += now - self._now
+        if self._view.decode_nodes:
+            self._had_nodes_at = now
+        self._now = now
+
+    def _on_refusal(self, ticket: _Ticket[T]) -> None:
+        node = self._unplace(ticket)
+        if ticket.abort_message:
+            self._end_here(ticket, ticket.abort_message)
+        elif ticket.request.wait_for_room:
+            self._nodes[node].window.on_refusal(self._nodes[node].own_load)
+            self._backlog[ticket] = None
+            self._backlog.move_to_end(ticket, last=False)
+        else:
+            ticket.refused_by.add(node)
+            self._unplaced[ticket] = None
+
+    def _move_on_from(self, node: NodeId) -> None:
         """The tokens delivered so far are all the state there is, so the requests go on from them."""
-        for ticket in [ticket for ticket in self._placed.values() if ticket.node == node]:
+        for ticket in [ticket for ticket in self._placed.values() if ticket.placement and ticket.placement[0] == node]:
+            self._unplace(ticket)
             ticket.num_nodes_lost += 1
-            if ticket.aborting:
-                self._end_here(ticket, "aborted on request")
+            ticket.refused_by.clear()
+            if ticket.abort_message:
+                self._end_here(ticket, ticket.abort_message)
             elif ticket.num_nodes_lost == MAX_NODES_LOST:
                 self._end_here(ticket, f"given up: {MAX_NODES_LOST} nodes were lost while they held this request")
             else:
-                self._unplace(ticket)
-                ticket.unplaced_since, self._unplaced[ticket.owner] = now, ticket
-        self._place()
+                self._unplaced[ticket] = None
 
     def _place(self) -> None:
-        if not self._view.decode_nodes:
+        alive = self._view.decode_nodes
+        nodes = [node for node in alive if node.name not in self._view.leaving] or alive
+        if not nodes:
             return
-        prompt, node = None, self._view.decode_nodes[0]
-        for ticket in self._unplaced.values():
-            # The samples of a prompt stay together, so that its KV is made and moved once.
-            if ticket.request.prompt is not prompt:
-                prompt = ticket.request.prompt
-                loads = {node: load + self._own_load[node] for node, load in self._other_load.items()}
-                node = self._router.choose(prompt, loads)
-            self._num_keys += 1
-            ticket.key, ticket.node = RequestKey(self._client, self._num_keys), node
-            self._placed[ticket.key] = ticket
-            self._own_load[node] += 1
-            self.mail.append((node, Submit(ticket.key, ticket.request, tuple(ticket.delivered))))
-        self._unplaced.clear()
+        last: tuple[list[int], NodeId] | None = None
+        for ticket in list(self._unplaced):
+            if candidates := [node for node in nodes if node not in ticket.refused_by]:
+                last = self._send(ticket, candidates, last)
+            else:
+                self._fail(ticket, QueueFullError("the queue is full (max_queued_requests); retry, or wait_for_room"))
+        while self._backlog and (
+            candidates := [node for node in nodes if self._nodes[node].own_load < self._nodes[node].window.size]
+        ):
+            last = self._send(next(iter(self._backlog)), candidates, last)
+
+    def _send(
+        self, ticket: _Ticket[T], candidates: list[NodeId], last: tuple[list[int], NodeId] | None
+    ) -> tuple[list[int], NodeId]:
+        prompt = ticket.request.prompt
+        # The samples of a prompt stay together, so that its KV is made and moved once.
+        if last and last[0] is prompt and last[1] in candidates:
+            node = last[1]
+        else:
+            loads = {node: self._nodes[node].own_load + self._nodes[node].other_load for node in candidates}
+            node = self._router.choose(prompt, loads)
+        self._dequeue(ticket)
+        self._num_keys += 1
+        key = RequestKey(self._client, self._num_keys)
+        ticket.placement, self._placed[key] = (node, key), ticket
+        self._nodes[node].own_load += 1
+        self.mail.append((node, Submit(key, ticket.request, tuple(ticket.delivered), ticket.num_nodes_lost > 0)))
+        return prompt, node
 
     def _end_here(self, ticket: _Ticket[T], message: str) -> None:
         finish = FinishReason("abort", message=message)
-        self.outputs.append(
-            (ticket.owner, Output(RequestKey(self._client, 0), [], [], self._view.version, [], 0, 0, finish))
-        )
+        self.outputs.append((ticket.owner, Output(RequestKey(self._client, 0), self._view.version, finish=finish)))
         self._forget(ticket)
 
-    def _unplace(self, ticket: _Ticket[T]) -> None:
-        if ticket.key and ticket.node:
-            del self._placed[ticket.key]
-            self._own_load -= Counter([ticket.node])
-        ticket.key = ticket.node = None
+    def _fail(self, ticket: _Ticket[T], error: PdrayError) -> None:
+        self.outputs.append((ticket.owner, error))
+        self._forget(ticket)
+
+    def _unplace(self, ticket: _Ticket[T]) -> NodeId:
+        assert ticket.placement is not None
+        (node, key), ticket.placement = ticket.placement, None
+        del self._placed[key]
+        self._nodes[node].own_load -= 1
+        return node
+
+    def _dequeue(self, ticket: _Ticket[T]) -> None:
+        self._unplaced.pop(ticket, None)
+        self._backlog.pop(ticket, None)
 
     def _forget(self, ticket: _Ticket[T]) -> None:
-        self._unplace(ticket)
-        self._unplaced.pop(ticket.owner, None)
+        if ticket.placement:
+            self._unplace(ticket)
+        self._dequeue(ticket)
+        self._deadlines.pop(ticket, None)
         del self._tickets[ticket.owner]

@@ -8,7 +8,7 @@ from pdray.core.context import Context
 from pdray.core.line import S
 from pdray.core.page_pool import PagePool
 from pdray.policies.routing import PrefixRouter
-from pdray.protocol.cluster import Member, NodeId
+from pdray.protocol.cluster import PAUSE_MODES, Member, NodeId
 from pdray.protocol.events import Fence, Send
 from pdray.protocol.geometry import PAGE_TOKENS, pages_for
 from pdray.protocol.handoff import Attempt, Cancel, Job, Settled
@@ -39,7 +39,7 @@ class HandoffReceiver(Generic[S]):
         self._num_open: Counter[NodeId] = Counter()
         self._heard_at: dict[NodeId, float] = {}  # of each prefill node with open jobs
         self._num_attempts = 0
-        self._fencing = False
+        self.is_fencing = False
 
     @property
     def num_quarantined(self) -> int:
@@ -50,7 +50,7 @@ class HandoffReceiver(Generic[S]):
         return frozenset(attempt.prefill for attempt, transfer in self._overdue() if transfer.direct)
 
     def nodes_with_credit(self) -> dict[NodeId, Member]:
-        members = [] if self._fencing else self._context.members("prefill")
+        members = [] if self.is_fencing else self._context.members("prefill")
         return {member.id: member for member in members if self._num_open[member.id] < self._policy.credits}
 
     def request(self, sequence: S) -> None:
@@ -92,7 +92,7 @@ class HandoffReceiver(Generic[S]):
             self._transfers[attempt].fence_at = self._context.now
 
     def after_fence(self) -> None:
-        self._fencing = False
+        self.is_fencing = False
 
     def supervise(self) -> list[S]:
         """Frees what is safe to free, and returns the sequences whose handoffs will not end well."""
@@ -104,15 +104,16 @@ class HandoffReceiver(Generic[S]):
             silent = context.unpaused_time - self._heard_at[writer] > self._policy.silence_timeout
             if orders.is_evicted(writer) and not transfer.direct:
                 transfer.fence_at = context.now
-            hopeless = fenced or silent or orders.is_evicted(writer) or transfer.fence_at <= context.now
+            frozen = writer.name in orders.leaving and orders.gate in PAUSE_MODES  # it could not leave
+            hopeless = fenced or silent or frozen or orders.is_evicted(writer) or transfer.fence_at <= context.now
             if hopeless and (sequence := transfer.sequence):
                 failed.append(sequence)
                 self.give_up(sequence)
             # Even a dead writer's bytes may still be on the network, so only a fence clears that path.
             if orders.is_dead(writer) if transfer.direct else fenced:
                 self._close(attempt)
-        if not self._fencing and any(not transfer.direct for _, transfer in self._overdue()):
-            self._fencing = True
+        if not self.is_fencing and any(not transfer.direct for _, transfer in self._overdue()):
+            self.is_fencing = True
             context.effects.append(Fence())
         return failed
 

@@ -32,6 +32,10 @@ class HandoffSender:
     def has_writes(self) -> bool:
         return any(link.writes for link in self._links.values())
 
+    @property
+    def is_connecting(self) -> bool:
+        return any(map(self.is_pending, self._links))
+
     def is_writing(self, attempt: Attempt, agent: str) -> bool:
         return agent in self._links and any(write.attempt == attempt for write in self._links[agent].writes)
 

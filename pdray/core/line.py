@@ -24,6 +24,10 @@ class Line(Generic[S]):
         return iter([*self._ready, *self._waits_for])
 
     @property
+    def num_parked(self) -> int:
+        return len(self._waits_for)
+
+    @property
     def head(self) -> S | None:
         return self._ready[0] if self._ready else None
 

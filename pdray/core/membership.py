@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from pdray.protocol.cluster import Member, NodeId, Orders, Report, Role, Status
+from pdray.protocol.cluster import Member, NodeId, Orders, Report, Role, Share, Status
 
 _STARTUP_TIMEOUT = 120.0  # importing libraries can hold the interpreter far longer than serving ever does
 _KILL_INTERVAL = 30.0
@@ -30,8 +30,15 @@ class Membership:
         self.now = 0.0
         self.timeout = timeout
 
+    def resize(self, shares: Mapping[str, Share]) -> None:
+        self.seats = {
+            name: self.seats.get(name) or Seat(NodeId(name, -1), share.role, heard_at=self.now)
+            for name, share in shares.items()
+        }
+
     def on_report(self, report: Report) -> None:
-        seat = self.seats[report.id.name]
+        if (seat := self.seats.get(report.id.name)) is None:
+            return
         if report.id.incarnation > seat.id.incarnation:
             seat = self.seats[report.id.name] = Seat(report.id, report.role)
         if report.id == seat.id:
@@ -56,7 +63,9 @@ class Membership:
 
     def review(self, orders: Orders) -> Orders:
         """The same orders, with the membership that the latest reports call for."""
-        dead = {name: seat.id.incarnation - 1 for name, seat in self.seats.items()}
+        dead = orders.dead | {
+            name: max(seat.id.incarnation - 1, orders.dead.get(name, -1)) for name, seat in self.seats.items()
+        }
         evicted = {name: max(incarnation, orders.evicted.get(name, -1)) for name, incarnation in dead.items()}
         were_members = {member.id for member in orders.members}
         stuck = {writer for seat in self.active(orders) for writer in seat.status.stuck_writers}
@@ -67,7 +76,7 @@ class Membership:
         for name, seat in self.seats.items():
             holds, was_member = _holds(seat, orders), seat.id in were_members
             useless = self.fault(seat) or seat.id in stuck or (was_member and not holds)
-            if orders.launched and useless and not (holds and irreplaceable and not seat.status.error):
+            if orders.launched and useless and not (holds and irreplaceable):
                 evicted[name] = seat.id.incarnation
             elif holds and seat.status.endpoint and seat.id.incarnation > evicted[name]:
                 members.append(Member(seat.id, seat.role, seat.status.endpoint))
@@ -77,7 +86,11 @@ class Membership:
     def dying(self, orders: Orders) -> list[Seat]:
         """Evicted nodes whose processes may still run."""
         seats = self.seats.values()
-        return [seat for seat in seats if orders.launched and orders.is_evicted(seat.id) and not seat.gone]
+        return [seat for seat in seats if orders.launched and orders.is_evicted(seat.id) and self._may_run(seat)]
+
+    def _may_run(self, seat: Seat) -> bool:
+        # A seat that has been added and never heard from is evicted only in name.
+        return not seat.gone and (seat.id.incarnation >= 0 or self.fault(seat) is not None)
 
     def take_kills(self, orders: Orders) -> list[NodeId]:
         victims = [seat for seat in self.dying(orders) if self.now - seat.killed_at >= _KILL_INTERVAL]

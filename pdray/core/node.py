@@ -8,6 +8,8 @@ from pdray.core.decode_role import DecodeRole
 from pdray.core.kv_cache import KVCache
 from pdray.core.prefill_role import PrefillRole
 from pdray.core.scheduler import Scheduler
+from pdray.policies.cadence import PrefillCadence
+from pdray.policies.health import has_runnable_work
 from pdray.protocol.cluster import PAUSE_MODES, Counters, Endpoint, Orders, Status
 from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Staged, WeightsInstalled
 from pdray.protocol.plan import StepResult
@@ -21,41 +23,56 @@ class Node:
         self._context = Context(config, endpoint, now=now)
         self._cache = KVCache(config.geometry.num_pages)
         self._scheduler = Scheduler[Any](
-            self._cache, max_sequences=config.max_sequences, chunk_tokens=config.chunk_tokens
+            self._cache,
+            max_sequences=config.max_sequences,
+            chunk_tokens=config.chunk_tokens,
+            cadence=PrefillCadence(config.prefill_decode_interval, config.interval_chunked_only),
         )
         self._role = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
         self._has_weights = self._is_member = self._committing = False
         self._staged_update: str | None = None
         self._pause_applied = False
+        self._stalled_for = 0.0
 
     def turn(self, take_events: Callable[[], Iterable[Event]], now: float) -> list[Effect]:
         """Only advancing the queues and launching a step start anything, and the gate stands before each."""
-        context = self._context
+        context, elapsed = self._context, now - self._context.now
         if self._gate_is_open:
-            context.unpaused_time += now - context.now
+            context.unpaused_time += elapsed
         context.now = now
 
         self._settle(take_events())
         if self._gate_is_open:
             self._role.advance_queues()
+        self._role.limit_queue()
         self._settle(take_events())
         if self._gate_is_open:
             self._launch_step()
 
+        runnable = has_runnable_work(
+            gate_is_open=self._gate_is_open,
+            num_admitted=self._role.num_admitted,
+            waits_for_peer=self._role.waits_for_peer,
+        )
+        idle = not (context.effects or self._scheduler.num_steps_in_flight)
+        self._stalled_for = self._stalled_for + min(elapsed, 1.0) if runnable and idle else 0.0
         effects, context.effects = context.effects, []
         return effects
 
     def status(self) -> Status:
         context, role = self._context, self._role
         quiet = self._pause_applied and not role.has_writes
+        leaving = context.config.id.name in context.orders.leaving
+        stalled = self._stalled_for > context.config.stall_timeout
         return Status(
-            state="serving" if self._is_member else "joining",
+            state="joining" if not self._is_member else "draining" if leaving else "serving",
+            error="it has work that could run, and does not" if stalled else None,
             serial=context.orders.serial,
             version=self._cache.version if self._has_weights else None,
             staged_update=self._staged_update,
             endpoint=context.endpoint,
             quiet=quiet,
-            drained=context.orders.gate == "draining" and role.is_drained,
+            drained=context.orders.gate == "draining" and not role.num_admitted,
             open_handoffs=role.open_handoffs if quiet else 0,
             stuck_writers=role.stuck_writers,
         )
@@ -69,6 +86,7 @@ class Node:
             kv_bytes_sent=role.kv_bytes if sends else 0,
             kv_bytes_received=0 if sends else role.kv_bytes,
             preemptions=role.num_preemptions,
+            refusals=role.num_refusals,
             failed_handoffs=role.num_failed_handoffs,
             load=role.load,
             queues=role.queues,

@@ -49,8 +49,7 @@ class _Ledger:
 class PrefillRole:
     """Each chunk is written while the next computes. Every job ends in `_settle_if_idle`."""
 
-    num_preemptions = num_failed_handoffs = 0
-    is_drained = True
+    num_preemptions = num_failed_handoffs = num_refusals = 0
     stuck_writers: frozenset[NodeId] = frozenset()
 
     def __init__(self, context: Context, scheduler: Scheduler[Prefill]) -> None:
@@ -70,6 +69,14 @@ class PrefillRole:
     @property
     def load(self) -> int:
         return len(self._live)
+
+    @property
+    def num_admitted(self) -> int:
+        return len(self._live)
+
+    @property
+    def waits_for_peer(self) -> bool:
+        return self._sender.has_writes or self._sender.is_connecting
 
     @property
     def open_handoffs(self) -> int:
@@ -110,6 +117,9 @@ class PrefillRole:
             pass
         for prefill in [*self._inflight, *self._scheduler.running]:
             self._write_finished_pages(prefill)
+
+    def limit_queue(self) -> None:
+        """Nothing to do: the decode nodes' credits bound it."""
 
     def on_progress(self, progress: Progress[Prefill]) -> None:
         prefill = progress.sequence

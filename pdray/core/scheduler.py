@@ -10,6 +10,7 @@ from pdray.core.kv_cache import KVCache, Match
 from pdray.core.line import S
 from pdray.core.sequence import Sequence, arrival_of
 from pdray.policies.admission import Admission
+from pdray.policies.cadence import PrefillCadence
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, SlotSetup, StepPlan, StepResult
 from pdray.protocol.requests import Version, extend_spans
@@ -34,18 +35,22 @@ class _Step(Generic[S]):
 class Scheduler(Generic[S]):
     """Knows no phases: a prompt, a chunk, a decode and a recompute are all tokens that lack KV."""
 
-    def __init__(self, cache: KVCache, *, max_sequences: int, chunk_tokens: int) -> None:
+    def __init__(self, cache: KVCache, *, max_sequences: int, chunk_tokens: int, cadence: PrefillCadence) -> None:
         self.cache = cache
         self.running: list[S] = []  # oldest first
         self.num_steps = 0
         self._admission = Admission(max_sequences)
-        self._chunk_tokens = chunk_tokens
+        self._chunk_tokens, self._cadence = chunk_tokens, cadence
         self._free_slots = list(reversed(range(max_sequences)))
         self._steps: deque[_Step[S]] = deque()
 
     @property
     def num_steps_in_flight(self) -> int:
         return len(self._steps)
+
+    @property
+    def num_free_slots(self) -> int:
+        return len(self._free_slots)
 
     def has_room(self, sequence: S, match: Match) -> bool:
         num_admitted = self._admission.max_sequences - len(self._free_slots)
@@ -82,17 +87,18 @@ class Scheduler(Generic[S]):
         """Every decode, then as much of the oldest prompts as fits in one chunk."""
         if not self._grow(preempt):
             return None
-        budget = self._chunk_tokens
-        counts: dict[S, int] = {}
-        for sequence in self.running:
-            count = sequence.num_to_compute
-            if count > 1:
-                count = min(count, budget)
-                budget -= count
-            if count and _has_pages(sequence):
-                counts[sequence] = count
-        if not counts:
+        wanted = {sequence: sequence.num_to_compute for sequence in self.running if _has_pages(sequence)}
+        counts = {sequence: 1 for sequence, count in wanted.items() if count == 1}
+        budget = self._chunk_tokens if self._cadence.allows_prefill(has_decodes=bool(counts)) else 0
+        chunks: dict[S, int] = {}
+        for sequence, count in wanted.items():
+            if count > 1 and budget:
+                chunks[sequence] = min(count, budget)
+                budget -= chunks[sequence]
+        if not (counts := counts | chunks):
             return None
+        unfinished = any(count < wanted[sequence] for sequence, count in chunks.items())
+        self._cadence.after_step(prefilled=bool(chunks), prompt_unfinished=unfinished)
 
         plan, step = StepPlan(), _Step[S](self.cache.version)
         for sequence in sorted(counts, key=lambda sequence: counts[sequence] > 1):

@@ -10,7 +10,7 @@ class HandoffPolicy:
     credits: int = 32  # jobs that one decode node may have open at one prefill node
     silence_timeout: float = 120.0  # unpaused seconds in which a prefill node settles none of those jobs
     write_timeout: float = 10.0  # seconds in which no write to a peer ends
-    fence_timeout: float = 30.0  # seconds from a cancel until its writer is shut out
+    fence_timeout: float = 90.0  # seconds from a cancel until its writer is shut out
 
     def is_remote(self, *, tokens_missing: int, failed_attempts: int, num_prefill_nodes: int) -> bool:
         return tokens_missing >= self.min_tokens and failed_attempts < self.max_attempts and num_prefill_nodes > 0

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from pdray.protocol.cluster import Role
-from pdray.protocol.deployment import Share, Survey
+from pdray.protocol.cluster import Role, Share
+from pdray.protocol.deployment import Survey
 from pdray.protocol.geometry import Device, DType
 
 _USABLE_MEMORY = 0.9

@@ -10,7 +10,7 @@ from pdray.protocol.requests import Version
 Role = Literal["prefill", "decode"]
 PauseMode = Literal["drain", "in_place", "retract", "abort"]
 Gate = Literal["open", "draining"] | PauseMode
-NodeState = Literal["starting", "joining", "serving", "failed"]
+NodeState = Literal["starting", "joining", "serving", "draining", "failed"]
 
 PAUSE_MODES: tuple[PauseMode, ...] = ("drain", "in_place", "retract", "abort")
 """From the weakest to the strongest."""
@@ -42,6 +42,17 @@ class Endpoint(Struct, frozen=True):
         return self.machine == other.machine and not (self.tcp_only or other.tcp_only)
 
 
+class Share(Struct, frozen=True):
+    """One node's part of the hardware."""
+
+    role: Role
+    ray_node: str = ""
+    gpu: str | None = None
+    threads: int = 1
+    memory_bytes: int = 0
+    kv_tokens: int | None = None
+
+
 class Member(Struct, frozen=True):
     id: NodeId
     role: Role
@@ -55,7 +66,9 @@ class Orders(Struct, frozen=True):
     """
 
     serial: tuple[int, int] = (0, 0)  # the controller's term, then a count
-    members: tuple[Member, ...] = ()
+    shares: dict[str, Share] = {}  # of every node that there should be, by name
+    members: tuple[Member, ...] = ()  # those that serve
+    leaving: frozenset[str] = frozenset()  # these finish what they have, and are sent no more
     evicted: dict[str, int] = {}  # by name: this incarnation and earlier ones are out for good
     dead: dict[str, int] = {}  # by name: this incarnation and earlier ones no longer run
     gate: Gate = "open"
@@ -96,6 +109,7 @@ class Counters(Struct, frozen=True):
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
     preemptions: int = 0
+    refusals: int = 0
     failed_handoffs: int = 0
     load: int = 0  # requests on a decode node, jobs on a prefill node
     queues: dict[str, int] = {}
@@ -115,6 +129,7 @@ class View(Struct, frozen=True):
     """What clients need to know of the cluster."""
 
     decode_nodes: tuple[NodeId, ...] = ()
+    leaving: frozenset[str] = frozenset()
     loads: dict[str, int] = {}
     version: Version = Version()
     gate: Gate = "open"

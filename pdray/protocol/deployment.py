@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pdray.protocol.cluster import Role
+from pdray.protocol.cluster import Share
 from pdray.protocol.geometry import Device, DType
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.settings import Settings
@@ -23,16 +23,6 @@ class Survey(Struct, frozen=True):
     cores: int
     memory_bytes: int  # free on its GPU, or on its host
     native_bfloat16: bool
-
-
-class Share(Struct, frozen=True):
-    """One node's part of its device."""
-
-    role: Role
-    ray_node: str
-    gpu: str | None
-    threads: int
-    memory_bytes: int
 
 
 class Deployment(Struct, frozen=True):

@@ -25,6 +25,10 @@ class EngineUnavailableError(PdrayError):
     """The engine cannot be reached, or cannot do what was asked with the nodes that it has."""
 
 
+class QueueFullError(PdrayError):
+    """As many requests wait as `max_queued_requests` allows."""
+
+
 class WeightUpdateError(PdrayError):
     """An update was refused. The previous weights go on serving."""
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from pdray.protocol.cluster import Endpoint, NodeId, Orders
 from pdray.protocol.handoff import Attempt, PeerMessage
 from pdray.protocol.plan import StepPlan, StepResult
-from pdray.protocol.requests import ClientMessage, Output, Version
+from pdray.protocol.requests import ClientMessage, Output, Refused, Version
 
 
 class Connect(Struct, frozen=True):
@@ -38,7 +38,7 @@ class CommitWeights(Struct, frozen=True):
     version: Version
 
 
-Effect = StepPlan | Output | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
+Effect = StepPlan | Output | Refused | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
 
 
 class Connected(Struct, frozen=True):

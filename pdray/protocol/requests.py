@@ -45,6 +45,8 @@ class Request(Struct, frozen=True):
     rid: str = ""
     cache_salt: str = ""
     stream: bool = False  # report every token at once, not in batches
+    wait_for_room: bool = False
+    timeout: float | None = None  # seconds, not counting pauses
 
 
 class FinishReason(Struct, frozen=True, omit_defaults=True):
@@ -60,10 +62,12 @@ class Submit(Struct, frozen=True):
     key: RequestKey
     request: Request
     resumed: tuple[int, ...] = ()  # output that an earlier attempt delivered
+    moved: bool = False  # from a node that was lost, so it may not be refused
 
 
 class Abort(Struct, frozen=True):
     key: RequestKey
+    message: str
 
 
 class AbortMatching(Struct, frozen=True):
@@ -77,13 +81,22 @@ ClientMessage = Submit | Abort | AbortMatching
 
 
 class Output(Struct, frozen=True):
-    """What is new for one request. All of its tokens were made by `version`."""
+    """What is new for one request. All of its tokens were made by `version`.
+
+    A request that streams gets an empty one first, to say that it has been admitted.
+    """
 
     key: RequestKey
-    token_ids: list[int]
-    logprobs: list[float]
     version: Version
-    prompt_spans: list[Span]
-    num_cached_tokens: int
-    num_retractions: int
-    finish: FinishReason | None
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    prompt_spans: list[Span] = []
+    num_cached_tokens: int = 0
+    num_retractions: int = 0
+    finish: FinishReason | None = None
+
+
+class Refused(Struct, frozen=True):
+    """The node's queue is full, and the request never ran."""
+
+    key: RequestKey

@@ -41,6 +41,18 @@ class Settings(Struct, frozen=True, kw_only=True):
         Meta(description="prompt tokens computed in one step; by default 512 on a CPU and 8192 on a GPU"),
     ] = None
     max_running_requests: Annotated[int, Meta(ge=1, le=4096, description="samples that one node runs at once")] = 256
+    max_queued_requests: Annotated[
+        int, Meta(ge=1, description="samples that may wait in the whole cluster; more are refused")
+    ] = 4096
+    prefill_decode_interval: Annotated[
+        int, Meta(ge=0, description="decode-only steps after each step that carries prefill")
+    ] = 0
+    interval_chunked_only: Annotated[
+        bool, Meta(description="hold prefill back only after a step that left a prompt unfinished")
+    ] = False
+    handoff_credits: Annotated[
+        int, Meta(ge=1, description="handoffs that one decode node may have open at one prefill node")
+    ] = 32
     min_handoff_tokens: Annotated[int, Meta(ge=1, description="a decode node computes a shorter cache miss itself")] = (
         64
     )

@@ -48,6 +48,8 @@ def validate(
     rid: str,
     cache_salt: str,
     stream: bool,
+    wait_for_room: bool = False,
+    timeout: float | None = None,
 ) -> tuple[list[Request], TextRules]:
     """Returns one request for each of the prompt's samples."""
     values = _with_defaults(params)
@@ -64,6 +66,8 @@ def validate(
             rid=short_text("rid", rid),
             cache_salt=short_text("cache_salt", cache_salt),
             stream=stream or bool(rules.stop),
+            wait_for_room=wait_for_room,
+            timeout=None if timeout is None else _number("timeout", timeout, 0, 1e9, above_low=True),
         )
         for index in range(integer("n", values["n"], 1, MAX_SAMPLES))
     ]

@@ -10,6 +10,7 @@ from pdray.protocol.errors import (
     InvalidRequestError,
     LaunchError,
     PdrayError,
+    QueueFullError,
     WeightUpdateError,
 )
 from pdray.protocol.params import SamplingParams
@@ -23,6 +24,7 @@ __all__ = [
     "InvalidRequestError",
     "LaunchError",
     "PdrayError",
+    "QueueFullError",
     "Result",
     "SamplingParams",
     "VersionSpan",

@@ -5,16 +5,16 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, get_args
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from pdray.client.directory import find_actor
+from pdray.client.directory import actor_names, find_actor
 from pdray.core.coordinator import Coordinator, Join, Kill, Operation
-from pdray.protocol.cluster import NodeId, Orders, Report
+from pdray.protocol.cluster import NodeId, Orders, Report, Role
 from pdray.protocol.deployment import Deployment
-from pdray.protocol.errors import PdrayError, WeightUpdateError
+from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.updates import Writer
 
 logger = logging.getLogger(__name__)
@@ -25,18 +25,20 @@ _RETRY_SECONDS = 0.25
 
 class Cluster:
     def __init__(self, deployment: Deployment) -> None:
-        roles = {name: share.role for name, share in deployment.shares.items()}
-        self.coordinator = Coordinator(roles, term=time.time_ns(), node_timeout=deployment.settings.node_timeout)
+        parts = [part for engine, part in actor_names() if engine == deployment.name]
+        roles = {part: role for part in parts for role in get_args(Role) if part.startswith(f"{role}-")}
+        timeout = deployment.settings.node_timeout
+        self.coordinator = Coordinator(roles, deployment.shares, term=time.time_ns(), node_timeout=timeout)
         self.reports: dict[str, Report] = {}
         self._deployment = deployment
-        self._actors = {name: find_actor(deployment.name, name) for name in roles}
+        self._actors: dict[str, Any] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
         self._announced = Orders()
         self._advanced_at = time.monotonic()
         self._advanced = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self.spawn(self._keep_time())
-        for name in roles:
-            self.spawn(self._watch(name))
+        self._follow_seats()
 
     async def run(self, operation: Operation) -> None:
         self._advance()
@@ -60,10 +62,13 @@ class Cluster:
     async def weights_task(self, node: NodeId, task: str, *arguments: object) -> Any:
         """Runs a method of a node's `NodeWeights`, for as long as that node stays sound."""
         membership = self.coordinator.membership
+        if node.name not in self._actors:
+            raise WeightUpdateError(f"{node.name} was removed")
         call = self._actors[node.name].run_weights_task.remote(node.incarnation, task, *arguments)
         future = asyncio.wrap_future(call.future())
         while not (await asyncio.wait([future], timeout=_RETRY_SECONDS))[0]:
-            if fault := membership.fault(membership.seats[node.name]):
+            seat = membership.seats.get(node.name)
+            if fault := membership.fault(seat) if seat else "it was removed":
                 future.add_done_callback(lambda done: done.exception())
                 raise WeightUpdateError(f"{node.name} was lost: {fault}")
         try:
@@ -74,10 +79,24 @@ class Cluster:
         except RayError:
             raise WeightUpdateError(f"{node.name} was lost: its process has gone") from None
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _follow_seats(self) -> None:
+        seats = self.coordinator.membership.seats
+        for name in self._watchers.keys() - seats.keys():
+            self._watchers.pop(name).cancel()
+            self._actors.pop(name, None)
+            self.reports.pop(name, None)
+        for name in seats.keys() - self._watchers.keys():
+            try:
+                self._actors[name] = find_actor(self._deployment.name, name)
+                self._watchers[name] = self.spawn(self._watch(name))
+            except EngineUnavailableError:  # it was killed for good, and its seat is about to go
+                seats[name].gone = True
 
     async def _keep_time(self) -> None:
         while True:
@@ -110,9 +129,11 @@ class Cluster:
     def _advance(self) -> None:
         coordinator, now = self.coordinator, time.monotonic()
         elapsed, self._advanced_at = now - self._advanced_at, now
-        for effect in coordinator.advance(elapsed):
+        effects = coordinator.advance(elapsed)
+        self._follow_seats()
+        for effect in effects:
             match effect:
-                case Kill(node):
+                case Kill(node) if node.name in self._actors:
                     reason = coordinator.problem(coordinator.membership.seats[node.name]) or "evicted"
                     logger.warning("replacing %s: %s", node.name, reason)
                     ray.kill(self._actors[node.name], no_restart=False)
@@ -137,6 +158,6 @@ class Cluster:
                 await self.weights_task(source, "send_to", endpoint)
                 await self.weights_task(node, "install_from_peer", version)
         except WeightUpdateError as error:
-            if (seat := self.coordinator.membership.seats[node.name]).id == node:
+            if (seat := self.coordinator.membership.seats.get(node.name)) and seat.id == node:
                 seat.join_error = str(error)
             self._advance()

@@ -9,18 +9,23 @@ from typing import Any
 from pdray.actors.cluster import HEARTBEAT_SECONDS, Cluster
 from pdray.actors.groups import Groups
 from pdray.actors.updates import Updates
-from pdray.protocol.cluster import PauseMode, View
+from pdray.core.coordinator import DRAIN_TIMEOUT
+from pdray.protocol.cluster import PAUSE_MODES, PauseMode, Report, Role, Share, View
 from pdray.protocol.deployment import Deployment, EngineInfo
-from pdray.protocol.errors import LaunchError
+from pdray.protocol.errors import EngineUnavailableError, LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.weight_layout import WeightLayout
 
 _REPORT_PATIENCE = 0.5
+_SUPERVISOR_POLL_SECONDS = 5.0
 
 
 class ControllerActor:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
+        self._scaling = asyncio.Lock()
+        self._scales_wanted: asyncio.Queue[dict[Role, int | None]] = asyncio.Queue()
+        self._scales_done: asyncio.Queue[PdrayError | None] = asyncio.Queue()
 
     # Ray runs __init__ outside the actor's event loop, which these need.
     @cached_property
@@ -35,16 +40,23 @@ class ControllerActor:
     def _groups(self) -> Groups:
         return Groups(self._deployment)
 
-    async def launch_progress(self) -> float | None:
-        """How much of the weights has been loaded, or None once every node serves."""
+    async def launch_progress(self, names: list[str]) -> float | None:
+        """How much of the weights these new nodes have loaded, or None once they all serve."""
         coordinator, reports = self._cluster.coordinator, self._cluster.reports
-        await self._briefly_until(lambda: coordinator.orders.launched and not coordinator.view({}).problems, 0.2)
-        for name, seat in coordinator.membership.seats.items():
+
+        def all_serve() -> bool:
+            seats = coordinator.membership.seats
+            return coordinator.orders.launched and not any(coordinator.problem(seats[name]) for name in names)
+
+        await self._cluster.until(lambda: coordinator.recovered)
+        await self._briefly_until(all_serve, 0.2)
+        for name in names:
+            seat = coordinator.membership.seats[name]
             if reason := seat.join_error or coordinator.membership.fault(seat):
                 raise LaunchError(f"{name} could not start: {reason}")
-        if coordinator.orders.launched and not coordinator.view({}).problems:
-            return None
-        return sum(report.load_progress for report in reports.values()) / len(self._deployment.shares)
+        return (
+            None if all_serve() else sum(reports[name].load_progress for name in names if name in reports) / len(names)
+        )
 
     async def info(self) -> EngineInfo:
         cluster = self._cluster
@@ -92,6 +104,44 @@ class ControllerActor:
     async def rename(self, weight_version: str) -> None:
         if not self._updates.name_pending(weight_version):
             await self._cluster.run(self._cluster.coordinator.rename(weight_version))
+
+    async def scale(self, prefill: int | None, decode: int | None) -> None:
+        """Passes the wish to the supervisor, which comes back with `drain_nodes` and `resize`."""
+        async with self._scaling:
+            self._scales_done = asyncio.Queue()  # an answer to this controller's predecessor is not for this call
+            self._scales_wanted.put_nowait({"prefill": prefill, "decode": decode})
+            if error := await self._scales_done.get():
+                raise error
+
+    async def next_scale(self) -> dict[Role, int | None] | None:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(self._scales_wanted.get(), _SUPERVISOR_POLL_SECONDS)
+        return None
+
+    async def finish_scale(self, error: PdrayError | None) -> None:
+        self._scales_done.put_nowait(error)
+
+    async def resize(self, shares: dict[str, Share]) -> None:
+        await self._cluster.run(self._cluster.coordinator.resize(shares, frozenset()))
+
+    async def drain_nodes(self, shares: dict[str, Share], leaving: frozenset[str]) -> None:
+        """Returns when they may be killed. A request that is still on one then goes on elsewhere."""
+        cluster, coordinator = self._cluster, self._cluster.coordinator
+        await cluster.run(coordinator.resize(shares, leaving))
+        await asyncio.sleep(HEARTBEAT_SECONDS)  # for clients to hear of it
+        await cluster.refresh(_REPORT_PATIENCE)
+
+        def is_done(report: Report) -> bool:
+            frozen = report.role == "decode" and coordinator.orders.gate in PAUSE_MODES
+            return frozen or report.counters.load == 0 or coordinator.orders.is_evicted(report.id)
+
+        def may_go() -> bool:
+            return all(is_done(cluster.reports[name]) for name in leaving if name in cluster.reports)
+
+        await self._briefly_until(may_go, DRAIN_TIMEOUT)
+        if all(seat.id.name in leaving for seat in coordinator.membership.holders(coordinator.orders)):
+            await self.resize(shares)
+            raise EngineUnavailableError("the nodes that would leave are the only ones that hold the weights")
 
     async def update(self, task: str, *arguments: Any) -> Any:
         """Runs a method of `Updates`."""

@@ -8,17 +8,21 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+from msgspec.structs import replace
+
 from pdray.actors.node_weights import NodeWeights
 from pdray.core.context import NodeConfig
 from pdray.core.node import Node
 from pdray.model.runner import Runner, RunnerConfig
 from pdray.policies.handoff import HandoffPolicy
-from pdray.protocol.cluster import Counters, NodeId, Status
+from pdray.policies.health import StallDetector
+from pdray.protocol.cluster import Counters, NodeId, Share, Status
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.events import CommitWeights, Effect, Event, Send
 from pdray.protocol.plan import StepPlan
-from pdray.protocol.requests import Output
+from pdray.protocol.requests import Output, Refused
 from pdray.transfer.addressing import memory_of
 from pdray.transfer.page_transport import PageTransport
 
@@ -33,24 +37,44 @@ class Snapshot(NamedTuple):
 
 
 class Driver:
-    """Other threads only `post` events and read `snapshot`. `publish` is called with what must go out."""
+    """Other threads only `post` events and `inspect` it. `publish` is called with what must go out."""
 
-    def __init__(self, node_id: NodeId, publish: Callable[[list[Output | Send]], None]) -> None:
-        self.snapshot = Snapshot(Status(), Counters())
+    def __init__(self, node_id: NodeId, publish: Callable[[list[Output | Refused | Send]], None]) -> None:
+        self._snapshot = Snapshot(Status(), Counters())
         self._id, self._publish = node_id, publish
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._arrived = threading.Event()
         self._took_events = False
-        self._steps_in_flight = 0
+        self._steps_in_flight = self._num_turns = 0
+        self._in_step = False
+        self._inspected_at = time.monotonic()
+        self._thread: threading.Thread | None = None
 
-    def start(self, deployment: Deployment) -> None:
-        threading.Thread(target=self._run, args=(deployment,), name="loop", daemon=True).start()
+    def run_with(self, deployment: Deployment, share: Share) -> None:
+        """Starts the loop, or tells it of a new share of the cores."""
+        self._share = share
+        if self._thread is None:
+            self._stall = StallDetector(deployment.settings.node_timeout)
+            self._thread = threading.Thread(target=self._run, args=(deployment,), name="loop", daemon=True)
+            self._thread.start()
+
+    def inspect(self) -> Snapshot:
+        """The latest snapshot, marked if the loop has stalled since."""
+        status, counters = self._snapshot
+        now = time.monotonic()
+        elapsed, self._inspected_at = now - self._inspected_at, now
+        if status.state not in ("starting", "failed") and self._stall.is_stalled(
+            elapsed=elapsed, turns=self._num_turns, in_step=self._in_step, cpu_time=time.clock_gettime(self._cpu_clock)
+        ):
+            status = replace(status, error=f"its loop has not moved for over {self._stall.limit:g} s")
+        return Snapshot(status, counters)
 
     def post(self, event: Event) -> None:
         self._inbox.put(event)
         self._arrived.set()
 
     def _run(self, deployment: Deployment) -> None:
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         try:
             self._build(deployment)
             while True:
@@ -59,15 +83,18 @@ class Driver:
             if not isinstance(error, PdrayError):
                 logger.exception("%s failed", self._id.name)
             reason = str(error) if isinstance(error, PdrayError) else f"{type(error).__name__}: {error}"
-            self.snapshot = Snapshot(Status(state="failed", error=reason), self.snapshot.counters)
+            self._snapshot = Snapshot(Status(state="failed", error=reason), self._snapshot.counters)
             self._publish([])
+            threading.Event().wait()  # its clock must stay readable until the controller ends the process
 
     def _turn(self) -> None:
         self._arrived.clear()
-        self._took_events = False
+        self._took_events = self._in_step = False
+        self._num_turns += 1
         effects = self._node.turn(self._take_events, time.monotonic())
         # Mail leaves before the step is launched, because on a CPU launching is computing.
-        self._send([effect for effect in effects if isinstance(effect, Output | Send)])
+        self._send([effect for effect in effects if isinstance(effect, Output | Refused | Send)])
+        self._in_step = any(isinstance(effect, StepPlan | CommitWeights) for effect in effects)
         for effect in effects:
             self._perform(effect)
 
@@ -83,25 +110,27 @@ class Driver:
         self._took_events |= bool(events)
         return events
 
-    def _send(self, mail: list[Output | Send]) -> None:
-        previous, self.snapshot = self.snapshot, Snapshot(self._node.status(), self._node.counters())
-        if mail or self.snapshot.status != previous.status:
+    def _send(self, mail: list[Output | Refused | Send]) -> None:
+        previous, self._snapshot = self._snapshot, Snapshot(self._node.status(), self._node.counters())
+        if mail or self._snapshot.status != previous.status:
             self._publish(mail)
 
     def _perform(self, effect: Effect) -> None:
         match effect:
             case StepPlan():
+                if torch.get_num_threads() != self._share.threads:
+                    torch.set_num_threads(self._share.threads)
                 self._runner.launch(effect)
                 self._steps_in_flight += 1
             case CommitWeights(version):
                 self.weights.commit(version)
-            case Output() | Send():
+            case Output() | Refused() | Send():
                 pass
             case _:
                 self._transport.perform(effect)
 
     def _build(self, deployment: Deployment) -> None:
-        settings, share = deployment.settings, deployment.shares[self._id.name]
+        settings, share = deployment.settings, self._share
         self._max_steps_in_flight = 2 if deployment.overlap else 1
         self._runner = runner = Runner(
             RunnerConfig(
@@ -112,7 +141,7 @@ class Driver:
                 max_step_tokens=deployment.chunk_tokens + settings.max_running_requests,
                 context_length=deployment.spec.context_length,
                 memory_bytes=share.memory_bytes,
-                kv_tokens=settings.kv_tokens,
+                kv_tokens=share.kv_tokens or settings.kv_tokens,
                 threads=share.threads,
                 decodes=share.role == "decode",
             )
@@ -129,7 +158,15 @@ class Driver:
             max_sequences=settings.max_running_requests,
             chunk_tokens=deployment.chunk_tokens,
             max_steps_in_flight=self._max_steps_in_flight,
-            handoff=HandoffPolicy(min_tokens=settings.min_handoff_tokens),
+            handoff=HandoffPolicy(
+                min_tokens=settings.min_handoff_tokens,
+                credits=settings.handoff_credits,
+                write_timeout=settings.node_timeout + 2,  # a silent peer is evicted first
+            ),
+            max_queued_requests=settings.max_queued_requests,
+            prefill_decode_interval=settings.prefill_decode_interval,
+            interval_chunked_only=settings.interval_chunked_only,
+            stall_timeout=settings.node_timeout,
         )
         self._node = Node(config, self._transport.endpoint, time.monotonic())
         gc.freeze()  # or each full collection walks all that torch imported, in the middle of a stream

@@ -18,7 +18,7 @@ from pdray.protocol.cluster import NodeId, Orders, Report, Role, Status
 from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.events import Event, Send
 from pdray.protocol.geometry import Device
-from pdray.protocol.requests import AbortMatching, Output
+from pdray.protocol.requests import AbortMatching, Output, Refused
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class NodeActor:
         self._host = ray.util.get_node_ip_address()
         self._driver = Driver(self._id, self._publish)
         self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._deployment: Deployment | None = None
         self._orders, self._term = Orders(), 0
         self._changed = asyncio.Event()
         self._mailers: dict[NodeId, Mailer] = {}
@@ -41,18 +42,18 @@ class NodeActor:
         return await _on_new_thread(survey, device)
 
     async def enlist(self, term: int, deployment: Deployment) -> tuple[Report, Orders]:
-        """Starts this node if it is new, and from now on ignores the controllers of earlier terms."""
-        self._term = max(self._term, term)
-        if self._event_loop is None:
-            self._event_loop = asyncio.get_running_loop()
-            self._driver.start(deployment)
+        """From now on, the controllers of earlier terms are ignored."""
+        self._term, self._deployment = max(self._term, term), deployment
         return await self.report(), self._orders
 
     async def obey(self, orders: Orders) -> None:
-        if orders.serial[0] < self._term or orders.serial <= self._orders.serial:
+        if self._deployment is None or orders.serial[0] < self._term or orders.serial <= self._orders.serial:
             return
         self._orders = orders
         self._driver.post(orders)
+        if self._deployment and (share := orders.shares.get(self._id.name)):
+            self._event_loop = asyncio.get_running_loop()
+            self._driver.run_with(self._deployment, share)
         for peer in [peer for peer in self._mailers if orders.is_evicted(peer)]:
             self._mailers.pop(peer).close()
 
@@ -61,10 +62,10 @@ class NodeActor:
         self._drop_abandoned_clients()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                while self._driver.snapshot.status == seen:
+                while self._driver.inspect().status == seen:
                     self._changed.clear()
                     await self._changed.wait()
-        status, counters = self._driver.snapshot
+        status, counters = self._driver.inspect()
         progress = 0.0 if status.state in ("starting", "failed") else self._driver.weights.load_progress
         return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress)
 
@@ -80,14 +81,14 @@ class NodeActor:
         async with self._weights_lock:
             return await _on_new_thread(getattr(self._driver.weights, task), *arguments)
 
-    def _publish(self, mail: list[Output | Send]) -> None:
+    def _publish(self, mail: list[Output | Refused | Send]) -> None:
         assert self._event_loop is not None
         self._event_loop.call_soon_threadsafe(self._route, mail)
 
-    def _route(self, mail: list[Output | Send]) -> None:
+    def _route(self, mail: list[Output | Refused | Send]) -> None:
         self._changed.set()
         for item in mail:
-            if isinstance(item, Output):
+            if not isinstance(item, Send):
                 if outbox := self._outboxes.get(item.key.client):
                     outbox.add(item)
             elif not self._orders.is_evicted(item.to):
@@ -112,7 +113,7 @@ class DecodeActor(NodeActor):
         """Opens an outbox. A client does this once, before it submits."""
         self._outboxes.setdefault(client, Outbox())
 
-    async def poll(self, client: str, cursor: int) -> tuple[int, list[Output]] | None:
+    async def poll(self, client: str, cursor: int) -> tuple[int, list[Output | Refused]] | None:
         """None means that this node holds nothing of the client's: it restarted, or the lease ran out."""
         outbox = self._outboxes.get(client)
         return await outbox.poll(cursor) if outbox else None

@@ -58,3 +58,10 @@ def broadcast_for(
         flattened=load_format is not None,
         weight_version=version_name(version),
     )
+
+
+def node_counts(prefill: int | None, decode: int | None) -> tuple[int | None, int | None]:
+    return (
+        None if prefill is None else integer("prefill", prefill, 0, 1024),
+        None if decode is None else integer("decode", decode, 1, 1024),
+    )

@@ -18,10 +18,15 @@ def find_actor(engine: str, part: str) -> Any:
         raise EngineUnavailableError(f"no engine named {quote(engine)} is running") from None
 
 
-def engine_names() -> list[str]:
+def actor_names() -> list[tuple[str, str]]:
+    """Each actor's engine, and its part in it."""
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     names = [actor["name"].partition("/") for actor in actors if actor["namespace"] == NAMESPACE]
-    return sorted(engine for engine, _, part in names if part == CONTROLLER)
+    return sorted((engine, part) for engine, _, part in names)
+
+
+def engine_names() -> list[str]:
+    return [engine for engine, part in actor_names() if part == CONTROLLER]
 
 
 @contextlib.contextmanager

@@ -5,18 +5,18 @@ import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from pdray.client.arguments import broadcast_for, commit_for, group_for, pause_mode
-from pdray.client.calls import collect, collect_async, pieces, pieces_async
+from pdray.client.arguments import broadcast_for, commit_for, group_for, node_counts, pause_mode
 from pdray.client.control import Control
 from pdray.client.directory import find_tokenizer
-from pdray.client.prompts import Params, PromptReader, Prompts
+from pdray.client.prompts import Options, Params, PromptReader, Prompts
+from pdray.client.reading import collect, collect_async, news, pieces_async
 from pdray.client.session import Session
 from pdray.core.coordinator import DRAIN_TIMEOUT
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.deployment import EngineInfo
-from pdray.protocol.results import Result
+from pdray.protocol.results import Result, has_news
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket
 from pdray.protocol.validation import short_text
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 NamedTensors = Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
 Folder = str | os.PathLike[str]
-Label = str | Sequence[str | None] | None
 
 DEFAULT_GROUP = "weight_update_group"
 
@@ -76,56 +75,53 @@ class Engine:
         """A fresh snapshot of each live node."""
         return list(self._control.call("nodes"))
 
+    def status(self) -> dict[str, Any]:
+        """The nodes, with the engine's health and the reason for any trouble."""
+        nodes, view = self.nodes(), self._control.call("view")
+        return {
+            "name": self.name,
+            "healthy": view.healthy,
+            "problems": list(view.problems),
+            "gate": view.gate,
+            "weight_version": view.version.name,
+            "nodes": nodes,
+        }
+
+    def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
+        """Returns when added nodes serve, and those that go have finished their work. None keeps a count."""
+        self._control.call("scale", *node_counts(prefill, decode), repeatable=False)
+
     # Generating
 
     def generate(
-        self,
-        prompts: Prompts,
-        params: Params | Sequence[Params] | None = None,
-        *,
-        rid: Label = None,
-        cache_salt: Label = None,
+        self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> list[Result]:
         """Returns `n` results for each prompt, in the prompts' order."""
-        samples = self._reader.read(prompts, params, rid, cache_salt, stream=False)
+        samples = self._reader.read(prompts, params, options, stream=False)
         return collect(self._session, samples)
 
     async def generate_async(
-        self,
-        prompts: Prompts,
-        params: Params | Sequence[Params] | None = None,
-        *,
-        rid: Label = None,
-        cache_salt: Label = None,
+        self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> list[Result]:
         """Like `generate`. Cancelling it aborts its requests."""
-        samples = await asyncio.to_thread(self._reader.read, prompts, params, rid, cache_salt, stream=False)
+        samples = await asyncio.to_thread(self._reader.read, prompts, params, options, stream=False)
         return await collect_async(self._session, samples)
 
     def stream(
-        self,
-        prompts: Prompts,
-        params: Params | Sequence[Params] | None = None,
-        *,
-        rid: Label = None,
-        cache_salt: Label = None,
+        self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> Generator[Result, None, None]:
         """Yields pieces of results as their tokens are made. Closing it aborts what is unfinished."""
-        return pieces(self._session, self._reader.read(prompts, params, rid, cache_salt, stream=True))
+        return news(self._session, self._reader.read(prompts, params, options, stream=True))
 
     async def stream_async(
-        self,
-        prompts: Prompts,
-        params: Params | Sequence[Params] | None = None,
-        *,
-        rid: Label = None,
-        cache_salt: Label = None,
+        self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Result, None]:
         """Like `stream`."""
-        samples = await asyncio.to_thread(self._reader.read, prompts, params, rid, cache_salt, stream=True)
+        samples = await asyncio.to_thread(self._reader.read, prompts, params, options, stream=True)
         async with contextlib.aclosing(pieces_async(self._session, samples)) as stream:
             async for piece in stream:
-                yield piece
+                if has_news(piece):
+                    yield piece
 
     def abort(self, rid: str) -> None:
         """Ends the requests that have this `rid`, whoever sent them. They return their tokens so far."""

@@ -3,12 +3,12 @@
 import secrets
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from pdray.client.sample import Sample
 from pdray.client.text import Vocabulary
 from pdray.protocol.deployment import EngineInfo
-from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.params import SamplingParams
 from pdray.protocol.validation import Limits, valid_text, validate
 
@@ -20,30 +20,41 @@ MAX_SAMPLES_PER_CALL = 1 << 20
 _MAX_CHARS_PER_TOKEN = 64  # above any real average, so a longer text can be refused without tokenising it
 
 
+class Options(TypedDict, total=False):
+    """Like the sampling parameters, `rid` and `cache_salt` may be one for all prompts or a list of one for each."""
+
+    rid: str | Sequence[str | None] | None  # a handle for `abort`
+    cache_salt: str | Sequence[str | None] | None  # a namespace in the prefix cache
+    timeout: float | None  # seconds, not counting pauses, after which a sample is aborted
+    wait_for_room: bool  # rather than raise QueueFullError; by default, only a batch waits
+
+
 class PromptReader:
     def __init__(self, info: EngineInfo, tokenizer_json: str | None) -> None:
         spec = info.deployment.spec
-        self._limits = Limits(spec.vocab_size, spec.context_length, info.pool_tokens, spec.eos_token_ids)
+        self.limits = Limits(spec.vocab_size, spec.context_length, info.pool_tokens, spec.eos_token_ids)
         self._vocabulary = Vocabulary(tokenizer_json) if tokenizer_json else None
 
-    def read(self, prompts: object, params: object, rid: object, cache_salt: object, *, stream: bool) -> list[Sample]:
-        """Checks the whole call before any of it runs. The other arguments may be one for all or one for each."""
+    def read(self, prompts: object, params: object, options: Options, *, stream: bool) -> list[Sample]:
+        """Checks the whole call before any of it runs."""
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise InvalidRequestError(unknown_name("option", unknown.pop(), Options.__annotations__))
         batch = _as_batch(prompts)
-        options = [
-            _for_each(name, value, len(batch))
-            for name, value in (("sampling_params", params), ("rid", rid), ("cache_salt", cache_salt))
-        ]
+        varying = {"sampling_params": params, "rid": options.get("rid"), "cache_salt": options.get("cache_salt")}
+        columns = [_for_each(name, value, len(batch)) for name, value in varying.items()]
         samples: list[Sample] = []
-        for index, (prompt, own_params, own_rid, salt) in enumerate(zip(batch, *options, strict=True)):
+        for index, (prompt, own_params, own_rid, salt) in enumerate(zip(batch, *columns, strict=True)):
             try:
                 requests, rules = validate(
                     self._encode(prompt) if isinstance(prompt, str) else prompt,
                     SamplingParams() if own_params is None else own_params,
-                    self._limits,
+                    self.limits,
                     fresh_seed=secrets.randbits(64),
                     rid=uuid.uuid4().hex if own_rid is None else own_rid,
                     cache_salt="" if salt is None else salt,
                     stream=stream,
+                    wait_for_room=bool(options.get("wait_for_room", len(batch) > 1)),
+                    timeout=options.get("timeout"),
                 )
                 if rules.stop and self._vocabulary is None:
                     raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
@@ -57,9 +68,9 @@ class PromptReader:
     def _encode(self, text: str) -> list[int]:
         if self._vocabulary is None:
             raise InvalidRequestError("text needs a tokenizer, and this model has none; send token ids")
-        if len(text) > _MAX_CHARS_PER_TOKEN * self._limits.context_length:
+        if len(text) > _MAX_CHARS_PER_TOKEN * self.limits.context_length:
             raise InvalidRequestError(
-                f"text has {len(text):,} characters but the model takes {self._limits.context_length:,} tokens"
+                f"text has {len(text):,} characters but the model takes {self.limits.context_length:,} tokens"
             )
         return self._vocabulary.encode(valid_text("text", text))
 

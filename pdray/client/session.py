@@ -11,18 +11,17 @@ from typing import Any
 
 from ray.exceptions import ActorDiedError, RayError
 
+from pdray.client.call import READ_TIMEOUT, Call
 from pdray.client.control import Control
 from pdray.client.mailer import Mailer, with_retries
 from pdray.client.sample import Sample
-from pdray.core.dispatcher import PLACEMENT_TIMEOUT, Dispatcher
+from pdray.core.dispatcher import Dispatcher
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.results import Result
 
-Delivery = list[Result] | Exception
-Deliver = Callable[[Delivery], object]
-
 _FLUSH_PATIENCE = 1.0
+_TICK_SECONDS = 0.1
 
 
 class Session:
@@ -32,8 +31,9 @@ class Session:
         self.id = uuid.uuid4().hex
         self.view: View = control.call("view")
         self._control = control
-        self._dispatcher = Dispatcher[Sample](self.id)
-        self._deliver_to: dict[Sample, Deliver] = {}
+        self._dispatcher = Dispatcher[Sample](self.id, time.monotonic())
+        self._call_of: dict[Sample, Call] = {}
+        self._tick_due = False
         self._links: dict[NodeId, tuple[Mailer, asyncio.Task[None]]] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -43,17 +43,18 @@ class Session:
         self._thread.start()
 
     @contextlib.contextmanager
-    def running(self, samples: list[Sample], deliver: Deliver) -> Iterator[None]:
-        """Submits the samples, and stops any that have not finished when the block is left."""
-        if not self._soon(self._submit, samples, deliver):
+    def running(self, call: Call) -> Iterator[Call]:
+        """Submits the call's samples, and stops any that have not finished when the block is left."""
+        if not self._soon(self._submit, call):
             raise self._closed_error()
         try:
-            yield
+            yield call
         finally:
-            self._soon(self._cancel, samples)
+            if call.unfinished:
+                self._soon(self._cancel, call.samples)
 
     def abort(self, rid: str | None) -> None:
-        self._soon(self._dispatcher.abort, rid)
+        self._soon(self._dispatcher.abort_matching, rid)
         self.flush()
 
     def flush(self) -> None:
@@ -69,7 +70,7 @@ class Session:
             flushed.wait(30 * _FLUSH_PATIENCE)
 
     def close(self) -> None:
-        self._soon(lambda: self._cancel(list(self._deliver_to), self._closed_error()))
+        self._soon(self._fail_all)
         self.flush()
         self._soon(self._main.cancel)
         self._thread.join()
@@ -92,7 +93,7 @@ class Session:
                 with self._lock:
                     self._closed = True
                 runner.run(asyncio.sleep(0))  # whatever was asked for before the door shut
-                self._cancel(list(self._deliver_to), self._closed_error())
+                self._fail_all()
 
     async def _follow_controller(self) -> None:
         while True:
@@ -112,40 +113,60 @@ class Session:
         attached.set()
         cursor = 0
         while reply := await with_retries(actor.poll.remote, self.id, cursor):
-            cursor, outputs = reply
-            for output in outputs:
-                self._dispatcher.on_output(output)
+            cursor, replies = reply
+            self._dispatcher.on_replies(replies)
             self._pump()
         self._links.pop(node)[0].close()
-        self._dispatcher.on_node_lost(node, time.monotonic())
+        self._dispatcher.on_node_lost(node)
         self._pump()
 
-    def _submit(self, samples: list[Sample], deliver: Deliver) -> None:
-        self._deliver_to |= dict.fromkeys(samples, deliver)
-        self._dispatcher.submit([(sample, sample.request) for sample in samples], time.monotonic())
+    def _submit(self, call: Call) -> None:
+        self._call_of |= dict.fromkeys(call.samples, call)
+        self._dispatcher.submit([(sample, sample.request) for sample in call.samples], time.monotonic())
 
-    def _cancel(self, samples: list[Sample], error: Exception | None = None) -> None:
-        callers = {self._deliver_to.pop(sample) for sample in samples if sample in self._deliver_to}
+    def _cancel(self, samples: list[Sample]) -> None:
         for sample in samples:
+            self._call_of.pop(sample, None)
             self._dispatcher.cancel(sample)
-        for deliver in callers if error else ():
-            deliver(error)  # type: ignore[arg-type]
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        self._cancel(call.samples)
+        call.deliver(error)
+
+    def _fail_all(self) -> None:
+        for call in set(self._call_of.values()):
+            self._fail(call, self._closed_error())
+
+    def _tick(self) -> None:
+        self._tick_due = False
+        self._dispatcher.tick(time.monotonic())
+        self._pump()
+
+    def _deliver(self) -> None:
+        pieces: defaultdict[Call, list[Result]] = defaultdict(list)
+        for sample, output in _drain(self._dispatcher.outputs):
+            if (call := self._call_of.get(sample)) is None:
+                continue
+            if isinstance(output, Exception):
+                call.deliver(pieces.pop(call, []))
+                self._fail(call, output)
+                continue
+            pieces[call].append(piece := sample.piece_for(output))
+            if piece.finish_reason:
+                self._cancel([sample])  # its node does not know of a stop string
+            elif call.is_neglected:
+                self._dispatcher.abort(sample, f"its reader took nothing for {READ_TIMEOUT:g} s")
+        for call, delivery in pieces.items():
+            call.deliver(delivery)
 
     def _pump(self) -> None:
         """Carries out the dispatcher's effects."""
         dispatcher = self._dispatcher
-        pieces: defaultdict[Deliver, list[Result]] = defaultdict(list)
-        for sample, output in _drain(dispatcher.outputs):
-            if deliver := self._deliver_to.get(sample):
-                pieces[deliver].append(piece := sample.piece_for(output))
-                if piece.finish_reason:
-                    self._cancel([sample])
-        for deliver, delivery in pieces.items():
-            deliver(delivery)
-        if dispatcher.stranded:
-            problems = "; ".join(self.view.problems)
-            error = EngineUnavailableError(f"no decode node has served for {PLACEMENT_TIMEOUT:g} s ({problems})")
-            self._cancel(_drain(dispatcher.stranded), error)
+        while dispatcher.outputs:
+            self._deliver()
+        if dispatcher.needs_frequent_ticks and not self._tick_due:
+            self._tick_due = True
+            self._loop.call_later(_TICK_SECONDS, self._tick)
         for node, message in _drain(dispatcher.mail):
             if not self._closed:
                 self._link(node).post(message)

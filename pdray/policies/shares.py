@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from pdray.protocol.cluster import Role, Share
 from pdray.protocol.deployment import Survey
 from pdray.protocol.geometry import Device, DType
@@ -17,14 +19,21 @@ def gpus_per_node(num_nodes: int, num_gpus: int) -> float:
 
 
 def divide(roles: Mapping[str, Role], surveys: Mapping[str, Survey]) -> dict[str, Share]:
-    on_host = Counter(survey.ray_node for survey in surveys.values())
     shares = {}
     for name, survey in surveys.items():
         sharers = [other for other in surveys.values() if (other.ray_node, other.gpu) == (survey.ray_node, survey.gpu)]
         memory_bytes = int(_USABLE_MEMORY * min(other.memory_bytes for other in sharers) / len(sharers))
-        threads = 1 if survey.gpu else max(1, survey.cores // on_host[survey.ray_node])
-        shares[name] = Share(roles[name], survey.ray_node, survey.gpu, threads, memory_bytes)
-    return shares
+        shares[name] = Share(roles[name], survey.ray_node, survey.gpu, memory_bytes=memory_bytes)
+    return redivide_cores(shares, surveys)
+
+
+def redivide_cores(shares: Mapping[str, Share], surveys: Mapping[str, Survey]) -> dict[str, Share]:
+    """Threads that outnumber the cores spin against each other, so this follows every change of size."""
+    on_host = Counter(share.ray_node for share in shares.values())
+    return {
+        name: replace(share, threads=1 if share.gpu else max(1, surveys[name].cores // on_host[share.ray_node]))
+        for name, share in shares.items()
+    }
 
 
 def default_dtype(device: Device, checkpoint: DType, surveys: Iterable[Survey]) -> DType:

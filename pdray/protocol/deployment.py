@@ -9,6 +9,7 @@ from pdray.protocol.settings import Settings
 
 NAMESPACE = "pdray"
 CONTROLLER = "controller"
+GATEWAY = "gateway"
 
 
 def actor_name(engine: str, part: str) -> str:
@@ -33,7 +34,7 @@ class Deployment(Struct, frozen=True):
     device: Device
     dtype: DType
     loopback: bool  # the cluster is embedded, so nothing may listen beyond this machine
-    shares: dict[str, Share]
+    shares: dict[str, Share]  # at launch
     url: str | None
 
     @property

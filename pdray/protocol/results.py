@@ -38,6 +38,11 @@ class Result:
     e2e_latency: float = 0.0
 
 
+def has_news(piece: Result) -> bool:
+    """The other pieces say only that a request has been admitted."""
+    return bool(piece.token_ids or piece.finish_reason)
+
+
 def join(earlier: Result | None, piece: Result) -> Result:
     """Makes `piece` the whole sample so far. `earlier` is used up."""
     if earlier is not None:

@@ -12,6 +12,8 @@ from pdray.client.engine import Engine
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
 from pdray.server.app import make_app
 
+_DRAIN_SECONDS = 60.0
+
 
 class GatewayActor:
     """Listens at once, and answers 503 until every node serves."""
@@ -26,13 +28,26 @@ class GatewayActor:
             self._error = error
             return
         config = uvicorn.Config(self._app, log_level="warning", timeout_keep_alive=600, backlog=4096)
-        threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="http", daemon=True).start()
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), name="http", daemon=True)
+        self._thread.start()
         threading.Thread(target=self._attach, args=(engine,), name="attach", daemon=True).start()
 
     def ready(self) -> None:
         if self._error:
             raise self._error
         self._attached.wait()
+
+    def drain(self) -> None:
+        """Stops listening, and lets every request finish. Those that outlast the wait return their tokens so far."""
+        engine: Engine = self._app.state.engine
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        self._server.should_exit = True
+        self._thread.join(_DRAIN_SECONDS)
+        with contextlib.suppress(EngineUnavailableError):  # for the requests of Python clients
+            engine.pause_generation("drain", drain_timeout=max(0.0, deadline - time.monotonic()))
+        engine.abort_all()
+        self._thread.join(5)
 
     def _attach(self, engine: str) -> None:
         while not self._attached.is_set():

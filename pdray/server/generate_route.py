@@ -2,22 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator
+from typing import Any
 
 import msgspec
-from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Request, Response
 
-from pdray.client.calls import collect_async, pieces_async
-from pdray.client.prompts import is_batch
+from pdray.client.prompts import Options, is_batch
+from pdray.client.reading import collect_async, pieces_async
 from pdray.protocol.errors import InvalidRequestError, PdrayError, quote, unknown_name
-from pdray.protocol.results import Result, join
-from pdray.server.http import engine_of, error_body, read_json, reply, typed
+from pdray.protocol.results import Result, has_news, join
+from pdray.server.http import EventStream, engine_of, error_body, read_json, reply, typed, unless_disconnected
 
 router = APIRouter()
-
-T = TypeVar("T")
 
 
 class _Body(msgspec.Struct):
@@ -29,6 +26,8 @@ class _Body(msgspec.Struct):
     extra_key: Any = None
     return_logprob: bool = False
     stream: bool = False
+    timeout: Any = None
+    wait_for_room: bool = False
 
 
 _HINTS = {"routed_dp_rank", "disagg_prefill_dp_rank", "priority", "model"}
@@ -49,14 +48,15 @@ async def generate(request: Request) -> Response:
     body = typed(fields, _Body)
     _refuse_unsupported(fields)
     prompts = _prompts(body)
-    samples = await asyncio.to_thread(
-        engine._reader.read, prompts, body.sampling_params, body.rid, _salt(body), stream=body.stream
-    )
+    options = Options(rid=body.rid, cache_salt=_salt(body), timeout=body.timeout, wait_for_room=body.wait_for_room)
+    samples = await asyncio.to_thread(engine._reader.read, prompts, body.sampling_params, options, stream=body.stream)
     if body.stream:
+        pieces = pieces_async(engine._session, samples)
+        # The status line waits for the queue's answer, so that a refusal is a 503 here too.
+        first = await unless_disconnected(request, _until_admitted(pieces, 0 if body.wait_for_room else len(samples)))
         order = {(sample.prompt_index, sample.request.sample_index): i for i, sample in enumerate(samples)}
-        events = _events(pieces_async(engine._session, samples), order, body.return_logprob)
-        return StreamingResponse(events, media_type="text/event-stream")
-    results = await _unless_disconnected(request, collect_async(engine._session, samples))
+        return EventStream(_events(first, pieces, order, body.return_logprob))
+    results = await unless_disconnected(request, collect_async(engine._session, samples))
     replies = [_render(result, body.return_logprob) for result in results]
     return reply(replies if is_batch(prompts) or len(replies) > 1 else replies[0])
 
@@ -122,16 +122,31 @@ def _render(result: Result, return_logprob: bool) -> dict[str, Any]:
     }
 
 
+async def _until_admitted(pieces: AsyncGenerator[Result, None], num_samples: int) -> list[Result]:
+    first: list[Result] = []
+    admitted: set[tuple[int, int]] = set()
+    while len(admitted) < num_samples:
+        first.append(piece := await anext(pieces))
+        admitted.add((piece.prompt_index, piece.sample_index))
+    return first
+
+
 async def _events(
-    pieces: AsyncGenerator[Result, None], order: dict[tuple[int, int], int], return_logprob: bool
+    first: list[Result], rest: AsyncGenerator[Result, None], order: dict[tuple[int, int], int], return_logprob: bool
 ) -> AsyncGenerator[bytes, None]:
     so_far: dict[int, Result] = {}
+
+    def event_for(piece: Result) -> bytes:
+        index = order[piece.prompt_index, piece.sample_index]
+        so_far[index] = join(so_far.get(index), piece)
+        return _event(_render(so_far[index], return_logprob) | ({"index": index} if len(order) > 1 else {}))
+
     try:
-        async with contextlib.aclosing(pieces):
-            async for piece in pieces:
-                index = order[piece.prompt_index, piece.sample_index]
-                so_far[index] = join(so_far.get(index), piece)
-                yield _event(_render(so_far[index], return_logprob) | ({"index": index} if len(order) > 1 else {}))
+        async with contextlib.aclosing(rest):
+            yield b"".join(map(event_for, filter(has_news, first)))
+            async for piece in rest:
+                if has_news(piece):
+                    yield event_for(piece)
     except PdrayError as error:
         yield _event(error_body(str(error)))
     yield b"data: [DONE]\n\n"
@@ -139,17 +154,3 @@ async def _events(
 
 def _event(content: object) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
-
-
-async def _unless_disconnected(request: Request, work: Awaitable[T]) -> T:
-    task = asyncio.ensure_future(work)
-    # The body has been read, so the next message is the disconnect.
-    disconnect = asyncio.ensure_future(request.receive())
-    try:
-        done, _ = await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        if task not in done:
-            raise HTTPException(499, "the client disconnected")
-        return task.result()
-    finally:
-        task.cancel()
-        disconnect.cancel()

@@ -1,10 +1,16 @@
 """What every route needs of a request or a reply."""
 
+import asyncio
+import contextlib
 import json
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from pdray.client.engine import Engine
 from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError
@@ -12,6 +18,33 @@ from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError
 MAX_BODY_BYTES = 256 << 20
 
 T = TypeVar("T")
+
+
+class EventStream(StreamingResponse):
+    """Closes its events however the reply ends, so that a disconnect aborts at once."""
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        super().__init__(events, media_type="text/event-stream")
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._events):
+            with contextlib.suppress(ClientDisconnect):
+                await unless_disconnected(Request(scope, receive), self.stream_response(send))
+
+
+async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:
+    task = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
+    try:
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        disconnect.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    if task.cancelled():
+        raise ClientDisconnect
+    return task.result()
 
 
 def engine_of(request: Request) -> Engine:

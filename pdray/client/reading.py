@@ -7,33 +7,35 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 
 from tqdm import tqdm
 
+from pdray.client.call import Call, Delivery
 from pdray.client.sample import Sample
-from pdray.client.session import Delivery, Session
-from pdray.protocol.results import Result, join
+from pdray.client.session import Session
+from pdray.protocol.results import Result, has_news, join
 
 
 def pieces(session: Session, samples: list[Sample]) -> Generator[Result, None, None]:
     inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-    unfinished = len(samples)
-    with session.running(samples, inbox.put):
-        while unfinished:
-            for piece in _opened(inbox.get()):
-                unfinished -= piece.finish_reason is not None
-                yield piece
+    with session.running(Call(samples, inbox.put)) as call:
+        while call.unfinished:
+            yield from call.read(inbox.get())
+
+
+def news(session: Session, samples: list[Sample]) -> Generator[Result, None, None]:
+    with contextlib.closing(pieces(session, samples)) as stream:
+        yield from filter(has_news, stream)
 
 
 async def pieces_async(session: Session, samples: list[Sample]) -> AsyncGenerator[Result, None]:
     inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-    loop, unfinished = asyncio.get_running_loop(), len(samples)
+    loop = asyncio.get_running_loop()
 
     def deliver(delivery: Delivery) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             loop.call_soon_threadsafe(inbox.put_nowait, delivery)
 
-    with session.running(samples, deliver):
-        while unfinished:
-            for piece in _opened(await inbox.get()):
-                unfinished -= piece.finish_reason is not None
+    with session.running(Call(samples, deliver)) as call:
+        while call.unfinished:
+            for piece in call.read(await inbox.get()):
                 yield piece
 
 
@@ -75,9 +77,3 @@ def _joining(count: int, results: list[Result]) -> Iterator[Callable[[Result], N
 
         yield add
     results += [joined[key] for key in sorted(joined)]
-
-
-def _opened(delivery: Delivery) -> list[Result]:
-    if isinstance(delivery, Exception):
-        raise delivery
-    return delivery

@@ -1,0 +1,169 @@
+"""The launching process's part in a running engine: it owns every actor, so it alone adds or removes one."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
+
+from pdray.actors.node_actor import DecodeActor, PrefillActor
+from pdray.client.control import Control
+from pdray.policies.shares import divide, gpus_per_node, redivide_cores
+from pdray.protocol.cluster import Role, Share
+from pdray.protocol.deployment import NAMESPACE, EngineInfo, Survey, actor_name
+from pdray.protocol.errors import LaunchError, PdrayError
+from pdray.protocol.geometry import Device
+
+_PLACEMENT_TIMEOUT = 180.0
+_CONTROLLER_TIMEOUT = 30.0
+_INHERITED = ("UCX_", "HF_HUB_")
+
+
+class Supervisor:
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._actors: dict[str, Any] = {}
+        self._environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+        # A name is never used twice, as the cluster remembers which have gone.
+        self._numbers = {"prefill": itertools.count(), "decode": itertools.count()}
+        self._surveys: dict[str, Survey] = {}
+        self._shares: dict[str, Share] = {}
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def create(self, actor_class: type, part: str, *arguments: object, **options: object) -> Any:
+        defaults = {
+            "name": actor_name(self._engine, part),
+            "namespace": NAMESPACE,
+            "num_cpus": 0,  # so that the program's own Ray tasks still run
+            "max_restarts": -1,
+            "max_concurrency": 100_000,  # every client keeps a poll open
+            "runtime_env": {"env_vars": self._environment},
+            "enable_task_events": False,
+        }
+        remote_class: Any = ray.remote(actor_class)
+        self._actors[part] = remote_class.options(**defaults | options).remote(*arguments)
+        return self._actors[part]
+
+    def add_nodes(self, roles: list[Role], device: Device) -> tuple[dict[str, Share], list[Survey]]:
+        """Places nodes, and divides the hardware that they find among them."""
+        num_gpus = _gpus_for_each(len(roles)) if device == "cuda" else 0
+        names = {f"{role}-{next(self._numbers[role])}": role for role in roles}
+        for name, role in names.items():
+            actor_class = PrefillActor if role == "prefill" else DecodeActor
+            strategy = "DEFAULT" if num_gpus else "SPREAD"
+            self.create(actor_class, name, self._engine, name, num_gpus=num_gpus, scheduling_strategy=strategy)
+        surveys = dict(zip(names, started([self._actors[name].survey.remote(device) for name in names]), strict=True))
+        self._surveys |= surveys
+        shares = divide(names, surveys)
+        self._shares |= shares
+        return shares, list(surveys.values())
+
+    def watch(self, control: Control) -> None:
+        self._thread = threading.Thread(target=self._serve, args=(control,), name="pdray-supervisor", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if ray.is_initialized():
+            self._kill(list(self._actors))
+            if self._thread:
+                self._thread.join(_CONTROLLER_TIMEOUT)  # Ray must not shut down under a call
+
+    def _serve(self, control: Control) -> None:
+        """Carries out `scale` for any client, and restarts a controller that has stopped answering."""
+        misses = 0
+        while not self._closed.is_set() and ray.is_initialized():
+            try:
+                wanted = ray.get(control.actor.next_scale.remote(), timeout=_CONTROLLER_TIMEOUT / 3)
+                misses = 0
+                if wanted:
+                    control.actor.finish_scale.remote(self._try_scale(control, wanted))
+            except GetTimeoutError:
+                misses += 1  # counted, so that a stop of this process is not taken for the controller's
+                if misses % 3 == 0:
+                    ray.kill(control.actor, no_restart=False)
+            except ActorDiedError:
+                return
+            except RayError:
+                self._closed.wait(0.2)
+
+    def _try_scale(self, control: Control, wanted: dict[Role, int | None]) -> PdrayError | None:
+        roles: list[Role] = []
+        leaving: list[str] = []
+        for role, count in wanted.items():
+            names = [name for name, share in self._shares.items() if share.role == role]
+            if count is not None:
+                roles += [role] * (count - len(names))
+                leaving += names[count:]
+        try:
+            if roles:  # first, so that those that leave are never the last holders of the weights
+                self._grow(control, roles)
+            if leaving:
+                control.call("drain_nodes", self._shares, frozenset(leaving))
+                self._remove(control, leaving)
+        except PdrayError as error:
+            return error
+        return None
+
+    def _grow(self, control: Control, roles: list[Role]) -> None:
+        info: EngineInfo = control.call("info")
+        with self._undone_on_error(control):
+            added, _ = self.add_nodes(roles, info.deployment.device)
+            # Clients have been told how long a request may be, so a new pool is as large as the smallest.
+            self._shares |= {name: replace(share, kv_tokens=info.pool_tokens) for name, share in added.items()}
+            self._resize(control)
+            while control.call("launch_progress", list(added)) is not None:
+                pass
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, control: Control) -> Iterator[None]:
+        before = set(self._actors)
+        try:
+            yield
+        except PdrayError:
+            self._remove(control, [name for name in self._actors if name not in before])
+            raise
+
+    def _remove(self, control: Control, names: list[str]) -> None:
+        self._kill(names)
+        self._shares = {name: share for name, share in self._shares.items() if name not in names}
+        self._resize(control)
+
+    def _resize(self, control: Control) -> None:
+        self._shares = redivide_cores(self._shares, self._surveys)
+        control.call("resize", self._shares)
+
+    def _kill(self, names: list[str]) -> None:
+        for name in names:
+            if actor := self._actors.pop(name, None):
+                ray.kill(actor)
+
+
+def started(calls: Any) -> Any:
+    """The results of first calls to new actors."""
+    try:
+        return ray.get(calls, timeout=_PLACEMENT_TIMEOUT)
+    except RayTaskError as error:
+        own = isinstance(error.cause, PdrayError)
+        raise LaunchError(str(error.cause) if own else f"an actor could not start: {error.cause!r}") from None
+    except GetTimeoutError:
+        raise LaunchError(f"Ray did not start the actors within {_PLACEMENT_TIMEOUT:g} s; see `ray status`") from None
+    except RayError as error:
+        raise LaunchError(f"an actor died as it started: {error}") from None
+
+
+def _gpus_for_each(num_nodes: int) -> float:
+    free = int(ray.available_resources().get("GPU", 0))
+    if not free:
+        total = int(ray.cluster_resources().get("GPU", 0))
+        raise LaunchError(
+            f"too few GPUs: the nodes need at least 1, and Ray has {total} with none free; "
+            "free one, or choose the device 'cpu'"
+        )
+    return gpus_per_node(num_nodes, free)

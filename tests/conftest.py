@@ -1,7 +1,54 @@
 import pytest
 import torch
 
+from pdray.client.ray_cluster import ray_cluster
+from tests.engines import SMOL, Checkpoint, assert_sound, launch, wait_until
+from tests.models import save_random_model
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # the oracle shares its cores with the nodes
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """One private Ray for all the engines that tests launch in this process."""
+    with ray_cluster(None):
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Three sets of weights for one small model."""
+    return [Checkpoint(save_random_model(tmp_path_factory.mktemp("model"), seed=seed)) for seed in range(3)]
+
+
+@pytest.fixture(scope="session")
+def smol(shared_ray):
+    """A real model with its tokenizer, behind HTTP."""
+    with launch(SMOL, port=0, kv_tokens=4096) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def cluster(request, shared_ray, checkpoints):
+    """An engine with the module's `SETTINGS`, shared by its tests."""
+    settings = request.module.SETTINGS | getattr(request, "param", {})
+    with launch(checkpoints[0], **settings) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(cluster, checkpoints):
+    """The module's engine, on the first checkpoint. Whatever the test does, it must leave it sound."""
+    cluster.update_weights(checkpoints[0].tensors(), "start")
+    yield cluster
+    assert cluster.status()["gate"] == "open"
+    wait_until(lambda: not cluster.status()["problems"])
+    cluster.update_weights(checkpoints[0].tensors(), "end")
+    assert_sound(cluster, checkpoints[0])

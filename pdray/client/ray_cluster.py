@@ -21,7 +21,9 @@ from ray.exceptions import RayError
 from pdray.protocol.errors import LaunchError, quote
 
 _TOKEN_FILE = ".ray/auth_token"
-_LEAN = {  # what only Ray's dashboard or an autoscaler would use costs CPU in every idle process
+_SYSTEM_CONFIG = {
+    "worker_niceness": 0,  # at Ray's 15, any busy program on the host starves the nodes
+    # The rest serves only Ray's dashboard or an autoscaler, and costs CPU in every idle process.
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
@@ -94,7 +96,7 @@ def _started() -> Iterator[None]:
                     address="local",
                     include_dashboard=False,
                     runtime_env={"env_vars": workers_see},
-                    _system_config=_LEAN,
+                    _system_config=_SYSTEM_CONFIG,
                 )
             yield
         finally:

@@ -1,0 +1,110 @@
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import uuid
+
+import pytest
+import ray
+
+import pdray
+from tests.engines import assert_sound, fresh_prompt, in_background, launch, wait_until
+from tests.http import get, post
+from tests.serving import PDRAY, assert_all_end, serving
+
+
+def request(server, max_new_tokens):
+    sampling = {"max_new_tokens": max_new_tokens, "ignore_eos": True}
+    return post(server, "/generate", input_ids=fresh_prompt(100), sampling_params=sampling).json()["output_ids"]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_private_cluster_stays_on_loopback_and_ends_on_ctrl_c(checkpoints, tmp_path):
+    trace, name = tmp_path / "trace", uuid.uuid4().hex
+    strace = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", trace]
+    with serving(checkpoints[0].folder, "--name", name, command=[*strace, *PDRAY]) as server:
+        assert [node["state"] for node in get(server, "/nodes").json()] == ["serving"] * 2
+        assert len(request(server, 2)) == 2
+        status = [*strace[:-1], f"{trace}-client", *PDRAY, "status", "--name", name]
+        assert re.search(r"healthy.*\nNODE.*\nprefill-0 +serving", subprocess.check_output(status, text=True))
+        os.killpg(server.process.pid, signal.SIGINT)
+        server.process.wait(60)
+    assert_all_end(server.family)
+
+    calls = [line for file in tmp_path.glob("trace*") for line in file.read_text().splitlines()]
+    contacts = [line for line in calls if "bind(" not in line]
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', "\n".join(contacts)))
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_sigterm_lets_requests_finish(checkpoints, tmp_path):
+    name, config = uuid.uuid4().hex, tmp_path / "pdray.yaml"
+    config.write_text(f"model: {checkpoints[0].folder}\nprefill: 0\nname: {name}\n")
+    with serving("--config", config) as server:
+        status = json.loads(subprocess.check_output([*PDRAY, "status", "--name", name, "--json"]))
+        assert (status["healthy"], [node["role"] for node in status["nodes"]]) == (True, ["decode"])
+        long = in_background(request, server, 1900)
+        wait_until(lambda: get(server, "/nodes").json()[0]["steps"])
+
+        server.process.terminate()
+
+        assert len(long.result()) == 1900
+        assert server.process.wait(60) == 0
+    assert_all_end(server.family)
+
+
+def test_nothing_outlives_a_killed_launcher(checkpoints):
+    with serving(checkpoints[0].folder, "--prefill", "0") as server:
+        server.process.kill()
+        server.process.wait()
+    assert_all_end(server.family)
+
+
+def test_an_existing_cluster_is_used_and_left_running(shared_ray, checkpoints):
+    name, address = uuid.uuid4().hex, ray.get_runtime_context().gcs_address
+    # That cluster knows only loopback, so its drivers must too.
+    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "UCX_NET_DEVICES": "lo"}
+    with serving(checkpoints[0].folder, "--address", address, "--name", name, env=environment) as server:
+        assert server.family == []
+        with pdray.connect(name) as engine:
+            assert_sound(engine, checkpoints[0])
+        with pytest.raises(pdray.LaunchError, match="already running"):
+            launch(checkpoints[0], name=name)
+    with pytest.raises(pdray.EngineUnavailableError):
+        pdray.connect(name)
+
+
+def test_a_taken_port_is_one_line_on_the_terminal(checkpoints):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        run = subprocess.run([*PDRAY, "serve", checkpoints[0].folder, "--port", port], capture_output=True, text=True)
+    assert run.returncode == 1
+    assert re.fullmatch(rf"Starting .*\npdray: cannot listen .* port {port}: .*already in use.*\n", run.stderr)
+
+
+def test_a_launch_that_fails_says_why_and_leaves_no_actor(shared_ray, checkpoints, tmp_path):
+    truncated = shutil.copytree(checkpoints[0].folder, tmp_path / "truncated")
+    os.truncate(truncated / "model.safetensors", 10_000)
+    cases = [
+        (tmp_path / "absent", {}, "absent.* is not a folder"),
+        (truncated, {"prefill": 0}, "decode-0 could not start: cannot read .*model.safetensors"),
+        (checkpoints[0], {"prefill": 0, "kv_tokens": 10**12}, "kv_tokens"),
+    ]
+    if not ray.cluster_resources().get("GPU"):
+        cases.append((checkpoints[0], {"device": "cuda"}, "too few GPUs"))
+    for model, settings, message in cases:
+        with pytest.raises(pdray.LaunchError, match=message):
+            launch(model, name="doomed", **settings)
+        wait_until(lambda: not [a for a in ray.util.list_named_actors(all_namespaces=True) if "doomed" in a["name"]])
+
+
+def test_a_wrong_ray_address_is_refused_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        run = subprocess.run([*PDRAY, "status", "--address", address], capture_output=True, text=True, timeout=60)
+    assert (run.returncode, f"cannot join the Ray cluster at '{address}'" in run.stderr) == (1, True)

@@ -1,0 +1,80 @@
+import pytest
+
+from pdray.cli import parse, settings_of
+from pdray.protocol.errors import SettingsError
+from pdray.protocol.settings import Settings, make_settings
+
+CLEAN = "model: org/model\nprefill: 2\nkv_tokens: 4096\ndtype: float32\ninterval_chunked_only: true\n"
+EXPECTED = Settings(model="org/model", prefill=2, kv_tokens=4096, dtype="float32", interval_chunked_only=True)
+
+
+def read(tmp_path, content):
+    path = tmp_path / "pdray.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return make_settings({}, path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("kv_tokens", "kv-tokens"),
+        CLEAN.replace("kv_tokens", "--kv-tokens"),
+        CLEAN.replace("4096", '"4096"'),
+        CLEAN.replace("true", "yes"),
+        CLEAN.replace("true", "True"),
+        CLEAN.replace("\n", "  # why\n\n"),
+        CLEAN.replace("org/model", "org/model\u00a0"),
+        f"---\n{CLEAN}address:\nport: null\n",
+    ],
+)
+def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, content):
+    assert read(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "decodes: 2", "line 6: unknown setting 'decodes'; did you mean 'decode'"),
+        (CLEAN + "Port: 2", "did you mean 'port'"),
+        (CLEAN + "kv-tokens: 16", "line 6: kv_tokens is set twice"),
+        (CLEAN + "port: 010", "port cannot be '010'"),
+        (CLEAN + "port: 30,000", "port cannot be '30,000'"),
+        (CLEAN + "port: 70000", "<= 65535"),
+        (CLEAN + "decode: 0", ">= 1"),
+        (CLEAN + "decode: yes", "decode cannot be 'yes'"),
+        (CLEAN + "device: gpu", "auto, cpu or cuda"),
+        (CLEAN + "name: a/b", "name cannot be 'a/b'"),
+        (CLEAN + "decode: [1]", "decode takes a single value"),
+        (CLEAN + "\tdecode: 1", "line 6"),
+        (CLEAN + "---\ndecode: 1", "single document"),
+        ("model:org/model", "with a space after the colon"),
+        ("# caf\xe9\n".encode("cp1252") + CLEAN.encode(), "cannot read the settings file"),
+        ("", "no model was given"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, content, message):
+    with pytest.raises(SettingsError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(SettingsError, match=r"absent\.yaml"):
+        make_settings({}, tmp_path / "absent.yaml")
+
+
+def test_flags_override_the_file_and_share_its_record(tmp_path):
+    read(tmp_path, CLEAN)
+    flags = ["serve", "--config", str(tmp_path / "pdray.yaml"), "--prefill", "0", "--no-interval-chunked-only"]
+    expected = make_settings({"model": "org/model", "prefill": 0, "kv_tokens": 4096, "dtype": "float32", "port": 30000})
+    assert settings_of(parse(flags)) == expected
+
+
+def test_a_misspelt_flag_or_keyword_names_its_nearest_match():
+    with pytest.raises(SettingsError, match="did you mean '--kv-tokens'"):
+        parse(["serve", "org/model", "--kv-token", "64"])
+    with pytest.raises(SettingsError, match="did you mean 'prefill'"):
+        make_settings({"model": "org/model", "prefil": 1})

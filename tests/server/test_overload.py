@@ -1,0 +1,213 @@
+"""One slot, one credit and a queue of four."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+
+import pdray
+from tests.engines import assert_matches, fresh_prompt, in_background, params, queued, total, wait_until
+from tests.faults import held_writes, inside, signal_node, slow_steps, wait_for_successor, wedge_loop
+from tests.http import events, get, post
+
+SETTINGS = {"max_running_requests": 1, "handoff_credits": 1, "max_queued_requests": 4, "port": 0, "node_timeout": 4}
+
+
+def body(length=80, max_new_tokens=5, n=1, **more):
+    sampling = {"max_new_tokens": max_new_tokens, "ignore_eos": True, "temperature": 0, "n": n}
+    return {"input_ids": fresh_prompt(length), "sampling_params": sampling, **more}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_of_a_flood_gets_its_whole_output_or_one_refusal(engine, stream):
+    bodies = [body(stream=stream) for _ in range(32)]
+    engine.pause_generation()
+    calls = [in_background(post, engine, "/generate", **each) for each in bodies]
+    wait_until(lambda: sum(call.done() for call in calls) == 28)
+    assert total(engine, "load") == 4
+    engine.continue_generation()
+
+    replies = [call.result() for call in calls]
+    assert sorted(reply.status_code for reply in replies) == [200] * 4 + [503] * 28
+    for each, reply in zip(bodies, replies, strict=True):
+        if reply.status_code == 503:
+            assert reply.headers["Retry-After"]
+            assert "queue is full" in reply.json()["error"]["message"]
+        else:
+            (expected,) = engine.generate(each["input_ids"], each["sampling_params"])
+            assert (events(reply)[-1] if stream else reply.json())["output_ids"] == expected.token_ids
+
+
+def test_a_refused_sample_stops_its_siblings(engine):
+    steps = total(engine, "steps")
+    with pytest.raises(pdray.QueueFullError):
+        list(engine.stream(fresh_prompt(80), params(1500, n=32)))
+    wait_until(lambda: total(engine, "load") == 0)
+    assert total(engine, "steps") - steps < 1500
+
+
+def test_a_batch_waits_for_room_and_so_may_any_caller(engine, checkpoints):
+    prompts = [fresh_prompt(80) for _ in range(32)]
+    singles = [in_background(post, engine, "/generate", **body(wait_for_room=True)) for _ in range(16)]
+    for prompt, result in zip(prompts, engine.generate(prompts, params(3)), strict=True):
+        assert_matches(checkpoints[0].oracle, prompt, result)
+    assert [single.result().status_code for single in singles] == [200] * 16
+
+
+def test_requests_that_wait_for_room_can_be_aborted(engine):
+    engine.pause_generation()
+    batch = in_background(engine.generate, [fresh_prompt(80) for _ in range(16)], params(3))
+    wait_until(lambda: total(engine, "load") == 4)
+    engine.abort_all()
+    assert [result.finish_reason.type for result in batch.result()] == ["abort"] * 16
+    engine.continue_generation()
+
+
+def test_a_pause_stops_deadlines(engine):
+    engine.pause_generation()
+    wait_until(lambda: engine._session.view.gate == "retract")
+    request = in_background(engine.generate, fresh_prompt(10), params(1), timeout=2)
+    time.sleep(4)
+    engine.continue_generation()
+    assert request.result()[0].finish_reason.type == "length"
+
+
+@contextlib.contextmanager
+def open_request(engine, **fields):
+    """A connection that is closed without its reply being read."""
+    address, content = urlsplit(engine.url), json.dumps(fields).encode()
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(
+            b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(content), content)
+        )
+        yield
+
+
+@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["waiting", "transfer", "running"])
+def test_a_disconnect_frees_the_request_at_any_stage(engine, stream, paused, stage):
+    # Left alone, each of these requests would take minutes.
+    with slow_steps(engine, "decode-0", 0.1), slow_steps(engine, "prefill-0", 0.3), contextlib.ExitStack() as stack:
+        for _ in range(2 if stage == "waiting" else 1):
+            stack.enter_context(open_request(engine, **body(1100 if stage == "transfer" else 10, 900, stream=stream)))
+        wait_until(lambda: engine.nodes()[1]["queues"][stage])
+        if paused:
+            engine.pause_generation("in_place")
+        stack.close()
+        wait_until(lambda: total(engine, "load") == total(engine, "pages_in_use") == 0, timeout=30)
+    engine.continue_generation()
+
+
+def test_a_client_that_dies_is_noticed(engine):
+    program = f"import pdray; pdray.connect({engine.name!r}).generate([5])"
+    engine.pause_generation()
+    with subprocess.Popen([sys.executable, "-c", program]) as client:
+        wait_until(lambda: total(engine, "load") == 1)
+        client.kill()
+    wait_until(lambda: total(engine, "load") == 0)
+    engine.continue_generation()
+
+
+def assert_healthy_without_enqueueing(engine):
+    before = total(engine, "load"), total(engine, "refusals")
+    for path in "/health", "/health_generate":
+        assert get(engine, path, timeout=3).status_code == 200
+    assert (total(engine, "load"), total(engine, "refusals")) == before
+
+
+@contextlib.contextmanager
+def backlog_with_no_batch(engine, tmp_path):
+    """One request waits for a write, and others for its slot."""
+    with held_writes(engine, "prefill-0", tmp_path / "go"):
+        batch = in_background(engine.generate, [fresh_prompt(80) for _ in range(3)], params(2))
+        wait_until(lambda: queued(engine, "inflight") and queued(engine, "waiting") == 2)
+        try:
+            yield
+        finally:
+            (tmp_path / "go").touch()
+            batch.result()
+
+
+def test_backlog_and_pause_are_healthy(engine, tmp_path):
+    with backlog_with_no_batch(engine, tmp_path):
+        assert_healthy_without_enqueueing(engine)
+    with slow_steps(engine, "decode-0", 0.05):
+        batch = in_background(engine.generate, [fresh_prompt(10) for _ in range(3)], params(1000))
+        wait_until(lambda: queued(engine, "waiting") == 2)
+        assert_healthy_without_enqueueing(engine)
+        engine.pause_generation("abort")
+    batch.result()
+    time.sleep(SETTINGS["node_timeout"] + 2)
+    assert_healthy_without_enqueueing(engine)
+    engine.continue_generation()
+
+
+@pytest.mark.parametrize("fault", ["it queues", "it waits for a batch"])
+def test_a_probe_with_an_old_fault_would_be_caught(engine, tmp_path, fault):
+    def plant(_):
+        import asyncio
+
+        from pdray.server import health_routes as routes
+
+        async def is_idle(engine):
+            def steps():
+                return engine.nodes()[1]["steps"]
+
+            before = steps()
+            while fault == "it waits for a batch" and routes._is_idle is is_idle and steps() == before:
+                await asyncio.sleep(0.1)
+            return fault == "it queues"
+
+        routes._sound, routes._is_idle = routes._is_idle, is_idle
+
+    def remove(_):
+        from pdray.server import health_routes as routes
+
+        routes._is_idle = routes._sound
+
+    inside(engine, "gateway", plant)
+    try:
+        with backlog_with_no_batch(engine, tmp_path), pytest.raises(httpx.ReadTimeout):
+            assert_healthy_without_enqueueing(engine)
+    finally:
+        inside(engine, "gateway", remove)
+
+
+def test_an_idle_cluster_is_probed_with_a_real_token(engine):
+    before = engine.nodes()[1]
+    assert get(engine, "/health_generate").status_code == 200
+    after = engine.nodes()[1]
+    assert after["steps"] == before["steps"] + 1
+    assert after["kv_bytes_received"] > before["kv_bytes_received"]
+
+
+def test_a_wedged_loop_is_unhealthy_and_then_replaced(engine):
+    pid = engine.nodes()[1]["pid"]
+    wedge_loop(engine, "decode-0")
+    wait_until(lambda: get(engine, "/health").status_code == 503)
+    assert get(engine, "/health").json()["problems"][0].startswith("decode-0")
+    assert get(engine, "/live").status_code == 200
+    wait_for_successor(engine, "decode-0", pid)
+
+
+def test_with_no_prefill_node_decode_serves_on_and_status_says_so(engine):
+    pid = signal_node(engine, "prefill-0", signal.SIGKILL)
+    wait_until(lambda: any("prefill-0" in problem for problem in get(engine, "/health").json()["problems"]))
+    assert get(engine, "/health").status_code == post(engine, "/generate", **body()).status_code == 200
+    wait_for_successor(engine, "prefill-0", pid)
+
+
+def test_nodes_uses_the_last_snapshot_of_a_node_that_is_slow(engine):
+    pid = signal_node(engine, "prefill-0", signal.SIGSTOP)
+    try:
+        assert get(engine, "/nodes").json()[0]["pid"] == pid
+    finally:
+        subprocess.run(["kill", "-CONT", str(pid)], check=False)

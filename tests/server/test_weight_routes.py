@@ -1,0 +1,196 @@
+"""A trainer's side of SGLang's control routes, with a real gloo group."""
+
+import uuid
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from tests.engines import assert_sound, fresh_prompt, in_background, total, wait_until
+from tests.faults import slow_steps
+from tests.http import get, post
+
+SETTINGS = {"port": 0, "kv_tokens": 2048}
+
+
+def ok(reply):
+    assert (reply.status_code, reply.json()["success"], reply.json()["status"]) == (200, True, "ok"), reply.text
+    return reply.json()
+
+
+def refused(reply):
+    assert (reply.status_code, reply.json()["success"]) == (400, False)
+    return reply.json()["message"]
+
+
+class Trainer:
+    def __init__(self, engine):
+        self.engine, self.name = engine, uuid.uuid4().hex
+        timeout = timedelta(seconds=120)
+        store = dist.TCPStore("127.0.0.1", 0, 2, True, timeout, wait_for_workers=False)
+        address = {"master_address": "127.0.0.1", "master_port": str(store.port)}
+        joined = self.post("/init_weights_update_group", **address, rank_offset=1, world_size=2, backend="gloo")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+            self.group, _ = distributed_c10d._new_process_group_helper(
+                2, 0, [], "gloo", dist.PrefixStore(self.name, store), group_name=self.name, timeout=timeout
+            )
+        distributed_c10d._world.pg_group_ranks[self.group] = {0: 0, 1: 1}
+        ok(joined.result())
+
+    def post(self, path, **body):
+        return in_background(post, self.engine, path, group_name=self.name, **body)
+
+    def announce(self, items, **more):
+        return self.post(
+            "/update_weights_from_distributed",
+            names=[name for name, _ in items],
+            dtypes=[str(tensor.dtype).removeprefix("torch.") for _, tensor in items],
+            shapes=[list(tensor.shape) for _, tensor in items],
+            **more,
+        )
+
+    def send(self, items, **more):
+        reply, tensors = self.announce(items, **more), [tensor for _, tensor in items]
+        if more.get("load_format"):
+            tensors = [torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])]
+        for tensor in tensors:
+            dist.broadcast(tensor, 0, group=self.group)
+        return reply.result()
+
+
+@pytest.fixture(scope="module")
+def trainers(cluster):
+    """Two groups, as two pipeline stages would have."""
+    both = [Trainer(cluster), Trainer(cluster)]
+    yield both
+    for trainer in both:
+        ok(trainer.post("/destroy_weights_update_group").result())
+
+
+def send_all(trainers, checkpoint, **more):
+    items = list(checkpoint.tensors().items())
+    for index in range(5):
+        ok(trainers[index % 2].send(items[index::5], **more))
+
+
+def version(engine):
+    return get(engine, "/get_weight_version").json()["weight_version"]
+
+
+def test_buckets_that_repeat_a_version_commit_on_continue(engine, trainers, checkpoints):
+    long = {"input_ids": fresh_prompt(10), "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}}
+    with slow_steps(engine, "decode-0", 0.02):
+        request = in_background(post, engine, "/generate", **long)
+        wait_until(lambda: total(engine, "pages_in_use"))
+        ok(post(engine, "/pause_generation"))
+    aborted = request.result().json()
+    assert aborted["output_ids"]
+    assert aborted["meta_info"]["finish_reason"] == {"type": "abort", "message": "aborted by a pause"}
+
+    ok(get(engine, "/flush_cache"))
+    send_all(trainers, checkpoints[1], weight_version="7")
+    assert version(engine) == "start"
+    ok(post(engine, "/continue_generation"))
+
+    assert version(engine) == "7"
+    assert len(set(ok(post(engine, "/weights_checker", action="checksum"))["checksums"].values())) == 1
+    assert_sound(engine, checkpoints[1])
+
+
+def test_begin_buckets_version_end(engine, trainers, checkpoints):
+    ok(post(engine, "/pause_generation", mode="in_place"))
+    ok(post(engine, "/begin_weight_update"))
+    send_all(trainers, checkpoints[1], load_format="flattened_bucket")
+    ok(post(engine, "/update_weight_version", new_version="8"))
+    assert version(engine) == "start"
+    ok(post(engine, "/end_weight_update"))
+    assert (version(engine), engine.status()["gate"]) == ("8", "in_place")
+    ok(post(engine, "/continue_generation"))
+    assert_sound(engine, checkpoints[1])
+
+
+def test_with_no_pause_the_last_bucket_commits(engine, trainers, checkpoints):
+    send_all(trainers, checkpoints[2], abort_all_requests=True)
+    assert_sound(engine, checkpoints[2])
+
+
+def test_a_refused_bucket_is_received_to_its_end(engine, trainers, checkpoints):
+    items = [("model.nrom.weight", torch.ones(3)), *checkpoints[1].tensors().items()]
+    assert "the nearest name is 'model.norm.weight'" in refused(trainers[0].send(items))
+    assert_sound(engine, checkpoints[0])
+    send_all(trainers, checkpoints[1])
+    assert_sound(engine, checkpoints[1])
+
+
+def test_continue_fails_with_the_missing_names_and_resumes(engine, trainers, checkpoints):
+    (name, _), *rest = checkpoints[1].tensors().items()
+    ok(post(engine, "/pause_generation", mode="retract"))
+    ok(trainers[0].send(rest))
+    assert name in refused(post(engine, "/continue_generation"))
+    assert_sound(engine, checkpoints[0])
+
+
+def test_a_trainer_that_vanishes_mid_bucket_changes_nothing(engine, checkpoints):
+    trainer, items = Trainer(engine), list(checkpoints[1].tensors().items())
+    reply = trainer.announce(items)
+    dist.broadcast(items[0][1], 0, group=trainer.group)
+    dist.destroy_process_group(trainer.group)
+    del trainer.group
+    assert "the broadcast in group" in refused(reply.result())
+    assert_sound(engine, checkpoints[0])
+
+
+def test_from_disk_may_keep_its_pause(engine, checkpoints):
+    ok(
+        post(
+            engine,
+            "/update_weights_from_disk",
+            model_path=str(checkpoints[1].folder),
+            weight_version=3,
+            keep_pause=True,
+        )
+    )
+    assert (version(engine), engine.status()["gate"]) == ("3", "retract")
+    ok(post(engine, "/continue_generation"))
+    assert_sound(engine, checkpoints[1])
+
+
+def test_a_rename_keeps_the_weights_and_their_cache(engine):
+    body = {"input_ids": fresh_prompt(40), "sampling_params": {"max_new_tokens": 1}}
+    post(engine, "/generate", **body)
+    ok(post(engine, "/update_weight_version", new_version="renamed"))
+    meta = post(engine, "/generate", **body).json()["meta_info"]
+    assert (meta["weight_version"], meta["cached_tokens"]) == ("renamed", 32)
+
+
+def test_abort_by_rid(engine):
+    ok(post(engine, "/pause_generation"))
+    request = in_background(post, engine, "/generate", input_ids=[5], rid="mine")
+    wait_until(lambda: total(engine, "load"))
+    ok(post(engine, "/abort_request", rid="mine"))
+    assert request.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
+    ok(post(engine, "/continue_generation"))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/pause_generation", {"mode": "freeze"}, "mode"),
+        ("/abort_request", {}, "give a rid"),
+        ("/update_weights_from_disk", {}, "model_path"),
+        ("/update_weights_from_disk", {"model_path": "no\0where"}, "no checkpoint folder"),
+        ("/update_weights_from_distributed", {"names": ["a"], "dtypes": [], "shapes": []}, "equally long"),
+        ("/update_weights_from_distributed", {"names": [], "dtypes": [], "shapes": []}, "init the group first"),
+        ("/end_weight_update", {}, "nothing staged"),
+        ("/weights_checker", {"action": "reset_tensors"}, "action"),
+    ],
+)
+def test_bad_calls_name_their_cause(cluster, path, body, message):
+    assert message in refused(post(cluster, path, **body))
+
+
+def test_pickles_are_refused(cluster):
+    assert post(cluster, "/update_weights_from_tensor", serialized_named_tensors=["x"]).status_code == 501

@@ -1,0 +1,80 @@
+import queue
+import time
+import uuid
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from pdray.protocol.events import Connect, Connected, Disconnect, Fence, WriteEnded, WritePages
+from pdray.protocol.geometry import PoolGeometry
+from pdray.transfer.addressing import memory_of, page_blocks
+from pdray.transfer.agent import is_tcp_only
+from pdray.transfer.page_transport import PageTransport, slow_link_warning
+
+GEOMETRY = PoolGeometry(num_pages=8, page_bytes=4096, num_scratch_pages=1)
+
+
+class Side:
+    def __init__(self):
+        self.pool = torch.rand(GEOMETRY.total_pages, GEOMETRY.page_bytes // 4)
+        self.events = queue.SimpleQueue()
+        self.transport = PageTransport(uuid.uuid4().hex, memory_of(self.pool), GEOMETRY, self.events.put, loopback=True)
+
+    def perform(self, effect):
+        self.transport.perform(effect)
+        return self.events.get(timeout=30)
+
+
+@pytest.fixture(params=["all", "tcp"])
+def linked(request, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", request.param)
+    writer, reader = Side(), Side()
+    peer = reader.transport.endpoint
+    assert writer.perform(Connect(peer)) == Connected(peer.agent, ok=True)
+    yield writer, reader, peer
+    writer.transport.perform(Disconnect(peer.agent))
+
+
+def test_pages_land_where_they_are_sent_and_nowhere_else(linked):
+    writer, reader, peer = linked
+    expected, write = reader.pool.clone(), WritePages(None, peer.agent, [0, 1, 5], [6, 7, 2])
+    expected[write.destination] = writer.pool[write.source]
+    assert writer.perform(write) == WriteEnded(write, ok=True)
+    assert torch.equal(reader.pool, expected)
+
+
+@pytest.mark.parametrize("linked", ["tcp"], indirect=True)
+def test_a_fence_shuts_out_a_writer_on_the_network(linked):
+    writer, reader, peer = linked
+    successor, before = reader.perform(Fence()).endpoint, reader.pool.clone()
+    assert not writer.perform(WritePages(None, peer.agent, [0], [0])).ok
+    assert torch.equal(reader.pool, before)
+    assert writer.perform(Connect(successor)).ok
+    assert writer.perform(WritePages(None, successor.agent, [0], [0])).ok
+    writer.transport.perform(Disconnect(successor.agent))
+
+
+def test_idle_agents_do_not_spin(linked):
+    before = time.process_time()
+    time.sleep(1)
+    assert time.process_time() - before < 0.3
+
+
+def test_only_a_slow_gpu_link_is_warned_of():
+    host = Side().transport.endpoint
+    gpu = replace(host, device="cuda")
+    assert "0.40 GB/s" in slow_link_warning(gpu, gpu, 0.4e9)
+    assert slow_link_warning(gpu, gpu, 100e9) is slow_link_warning(host, host, 0.4e9) is None
+
+
+def test_pages_that_are_adjacent_on_both_sides_become_one_copy():
+    assert page_blocks([3, 4, 5, 6, 2], [0, 1, 2, 7, 8], 10).tolist() == [[30, 0, 30], [60, 70, 10], [20, 80, 10]]
+
+
+@pytest.mark.parametrize(
+    ("transports", "expected"),
+    [("tcp", True), ("tcp,cuda_copy", True), ("all", False), ("tcp,sm", False), ("^cma", False), ("rc", False)],
+)
+def test_a_fence_is_trusted_only_where_tcp_is_all_there_is(transports, expected):
+    assert is_tcp_only(transports) == expected

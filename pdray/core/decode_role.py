@@ -1,61 +1,20 @@
 """The life of a request on its decode node."""
 
 import math
-from dataclasses import dataclass, field
-from enum import StrEnum, auto
 
 from pdray.core.context import Context
+from pdray.core.generation import Generation, Stage
 from pdray.core.handoff_receiver import HandoffReceiver
 from pdray.core.line import Line
 from pdray.core.scheduler import Progress, Scheduler
-from pdray.core.sequence import Sequence
 from pdray.policies.backpressure import queue_share
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.events import Event, Fenced
 from pdray.protocol.handoff import Settled, Stalled
-from pdray.protocol.requests import (
-    Abort,
-    AbortMatching,
-    FinishReason,
-    Output,
-    Refused,
-    Request,
-    RequestKey,
-    Span,
-    Submit,
-    Version,
-    extend_spans,
-)
+from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, Submit
 
 _TOKENS_PER_OUTPUT = 32  # for requests that do not stream; also the most that a node's death costs them
-
-
-class Stage(StrEnum):
-    HELD = auto()  # arrived during a pause
-    WAITING = auto()  # for a slot and pages, or for a prefix that another request is making
-    PREALLOC = auto()  # for destination pages and a credit at a prefill node
-    TRANSFER = auto()  # for the word that its job has settled
-    RUNNING = auto()
-    ENDED = auto()
-
-
 _QUEUED = (Stage.HELD, Stage.WAITING, Stage.PREALLOC)
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class Generation(Sequence):
-    key: RequestKey
-    request: Request
-    stage: Stage = Stage.HELD
-    unsent_logprobs: list[float] = field(default_factory=list)  # of the last tokens
-    unsent_version: Version = field(default_factory=Version)
-    num_cached_tokens: int = 0
-    num_retractions: int = 0
-    failed_handoffs: int = 0
-
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
 
 
 class DecodeRole:
@@ -70,6 +29,7 @@ class DecodeRole:
             stage: Line() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
         }
         self._newcomers: list[Generation] = []  # not yet counted against the queue's limit
+        self._last_submitted: dict[str, int] = {}  # by client, whose mail is in order but may come twice
         self._num_arrivals = 0
 
     @property
@@ -108,11 +68,13 @@ class DecodeRole:
 
     def handle(self, event: Event) -> None:
         match event:
-            case Submit() if event.key not in self._live:
+            case Submit(key) if key.number > self._last_submitted.get(key.client, -1):
                 self._accept(event)
             case Abort(key, message) if key in self._live:
                 self._abort(self._live[key], message)
             case AbortMatching(rid, client):
+                if client is not None and rid is None:  # it has gone
+                    self._last_submitted.pop(client, None)
                 for generation in list(self._live.values()):
                     if rid in (None, generation.request.rid) and client in (None, generation.key.client):
                         self._abort(generation, "aborted on request")
@@ -138,19 +100,23 @@ class DecodeRole:
                 return
 
     def limit_queue(self) -> None:
-        """Refuses the newcomers that could not start and overfill the queue. Nothing older is ever refused."""
-        newcomers, self._newcomers = self._newcomers, []
+        """Refuses the newcomers that overfill the queue. Nothing older is ever refused."""
+        newcomers = [generation for generation in self._newcomers if generation.stage is not Stage.ENDED]
+        self._newcomers = []
         if not newcomers:
             return
         lines = [self._lines[stage] for stage in _QUEUED]
         # One that waits only for a sibling's prefix, with a slot free for it, is as good as running.
         sharing = min(sum(line.num_parked for line in lines), self._scheduler.num_free_slots)
-        excess = sum(map(len, lines)) - (sharing if self._context.orders.gate == "open" else 0) - self._queue_limit()
+        limit = self._queue_limit()
+        excess = sum(map(len, lines)) - (sharing if self._context.orders.gate == "open" else 0) - limit
         for generation in reversed(newcomers):
-            if excess > 0 and generation.stage in _QUEUED:
+            # One that did start may have taken a slot that was counted as a sibling's.
+            overfull = self.load > limit + self._context.config.max_sequences
+            if overfull or (excess > 0 and generation.stage in _QUEUED):
                 excess -= 1
                 self._end(generation, None)
-            elif generation.request.stream and generation.stage is not Stage.ENDED:
+            elif generation.request.stream:
                 self._emit(generation)
 
     def on_progress(self, progress: Progress[Generation]) -> None:
@@ -184,8 +150,7 @@ class DecodeRole:
             if mode == "abort":
                 self._abort(generation, "aborted by a pause")
                 continue
-            if generation.unsent_logprobs:
-                self._emit(generation)  # an output holds the tokens of one version only
+            self._flush(generation)
             if mode == "retract" and generation.slot is not None:
                 self._retract(generation)
 
@@ -196,6 +161,7 @@ class DecodeRole:
 
     def _accept(self, submit: Submit) -> None:
         request = submit.request
+        self._last_submitted[submit.key.client] = submit.key.number
         self._num_arrivals += 1
         generation = self._live[submit.key] = Generation(
             key=submit.key,
@@ -238,14 +204,14 @@ class DecodeRole:
         if not has_room:
             return False
         self._scheduler.admit(generation, match)
-        self._count_cached(generation, match.num_tokens)
+        generation.count_cached(match.num_tokens)
         self._move(generation, Stage.TRANSFER if remote else Stage.RUNNING)
         return True
 
     def _settle(self, message: Settled) -> None:
         generation = self._receiver.settle(message)
         if generation and message.done:
-            self._count_cached(generation, max(generation.num_computed, message.num_cached_tokens))
+            generation.count_cached(max(generation.num_computed, message.num_cached_tokens))
             self._cache.receive(generation, message.spans)
             self._move(generation, Stage.RUNNING)
         elif generation and self._context.orders.gate in ("retract", "abort"):
@@ -253,16 +219,13 @@ class DecodeRole:
         elif generation:
             self._retry_handoff(generation)
 
-    def _count_cached(self, generation: Generation, num_tokens: int) -> None:
-        if not generation.num_retractions:
-            generation.num_cached_tokens = min(num_tokens, len(generation.request.prompt))
-
     def _retry_handoff(self, generation: Generation) -> None:
         generation.failed_handoffs += 1
         self.num_failed_handoffs += 1
         self._move(generation, Stage.WAITING)
 
     def _retract(self, generation: Generation) -> None:
+        self._flush(generation)
         generation.num_retractions += 1
         self._move(generation, Stage.WAITING)
 
@@ -294,20 +257,9 @@ class DecodeRole:
         elif stage is not Stage.ENDED:
             self._lines[stage].add(generation)
 
+    def _flush(self, generation: Generation) -> None:
+        if generation.unsent_logprobs:
+            self._emit(generation)
+
     def _emit(self, generation: Generation, finish: FinishReason | None = None) -> None:
-        logprobs, generation.unsent_logprobs = generation.unsent_logprobs, []
-        prompt_spans: list[Span] = []
-        for span in generation.spans:
-            extend_spans(prompt_spans, span.version, min(span.end, len(generation.request.prompt)))
-        self._context.effects.append(
-            Output(
-                key=generation.key,
-                token_ids=generation.tokens[len(generation.tokens) - len(logprobs) :],
-                logprobs=logprobs,
-                version=generation.unsent_version if logprobs else self._cache.version,
-                prompt_spans=prompt_spans,
-                num_cached_tokens=generation.num_cached_tokens,
-                num_retractions=generation.num_retractions,
-                finish=finish,
-            )
-        )
+        self._context.effects.append(generation.take_output(self._cache.version, finish))

@@ -1,23 +1,20 @@
 """The controller's state machine: pauses, commits and joins, one at a time."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from pdray.core.barrier import Barrier, Steps
 from pdray.core.membership import Membership, Seat
 from pdray.protocol.cluster import PAUSE_MODES, NodeId, Orders, PauseMode, Role, Share, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.requests import Version
 
-BARRIER_TIMEOUT = 120.0
 DRAIN_TIMEOUT = 600.0
 JOIN_TIMEOUT = 1800.0
-
-Steps = Generator[None, None, None]
-"""An operation, which yields whenever it must wait for reports or for time."""
 
 
 class Kill(NamedTuple):
@@ -49,9 +46,11 @@ class Coordinator:
         self.orders = Orders(shares=shares)
         self.term = term
         self.recovered = False
+        self._barrier = Barrier(self.membership, lambda: self.orders)
         self._recalled: set[str] = set()
         self._effects: list[Kill | Join] = []
         self._operations = deque([Operation(self._recover())])
+        self._last_join: Operation | None = None
 
     def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> Operation:
         return self._enqueue(self._pause(mode, drain_timeout), mode)
@@ -70,11 +69,13 @@ class Coordinator:
 
     def resize(self, shares: dict[str, Share], leaving: frozenset[str]) -> Operation:
         """Sets which nodes there should be. Any that is left out must have been drained and then killed."""
+        # Noted at once, since a pause that is ahead in the queue may be waiting to hear that a writer is dead.
+        self.membership.wanted = frozenset(shares)
         return self._enqueue(self._resize(shares, leaving))
 
     def settle(self) -> Operation:
         """Ends once earlier operations have, a commit that a new controller found among them."""
-        return self._enqueue(self._until_confirmed("answer"))
+        return self._enqueue(self._barrier.until_confirmed("answer"))
 
     def recall(self, name: str, orders: Orders) -> None:
         """Takes the orders that a node had when it first heard from this controller."""
@@ -86,8 +87,10 @@ class Coordinator:
         # If the controller itself was stopped or starved, that says nothing about the nodes.
         self.membership.now += min(elapsed, 1.0)
         self._review()
-        if not self._operations and self._joiners():
-            self._enqueue(self._join())
+        # A join takes its turn like any other operation, or a busy trainer would keep replacements out.
+        may_join = self.recovered and (self._last_join is None or self._last_join.done)
+        if may_join and self.membership.joiners(self.orders):
+            self._last_join = self._enqueue(self._join())
         while self._operations and self._step(self._operations[0]):
             self._operations.popleft().done = True
         effects, self._effects = self._effects, []
@@ -123,21 +126,12 @@ class Coordinator:
             if self.orders.launched and membership.now > membership.timeout:
                 break
             yield
-        membership.resize(self.orders.shares)
-        seats = membership.seats
-        for member in self.orders.members:
-            # A member that has not answered is taken to be as the orders left it, until it proves silent.
-            if seats[member.id.name].id.incarnation < 0:
-                seat = seats[member.id.name]
-                seat.id = member.id
-                seat.status = replace(
-                    seat.status, state="serving", version=self.orders.version, endpoint=member.endpoint
-                )
+        membership.adopt(self.orders)
         self.recovered = True
         self._order(serial=(self.term, 0))
         self._review()
         try:
-            yield from self._until_confirmed("recover")
+            yield from self._barrier.until_confirmed("recover")
         finally:
             if not self.orders.caller_paused:
                 self._order(gate="open")
@@ -145,22 +139,22 @@ class Coordinator:
     def _pause(self, mode: PauseMode, drain_timeout: float) -> Steps:
         yield from self._close_gate(mode, drain_timeout)
         self._order(caller_paused=True)
-        yield from self._until_quiet()
+        yield from self._barrier.until_quiet()
 
     def _resume(self) -> Steps:
         self._order(gate="open", caller_paused=False)
-        yield from self._until_confirmed("continue")
+        yield from self._barrier.until_confirmed("continue")
 
     def _resize(self, shares: dict[str, Share], leaving: frozenset[str]) -> Steps:
         removed = {name: seat.id.incarnation for name, seat in self.membership.seats.items() if name not in shares}
         self.membership.resize(shares)
         self._order(shares=shares, leaving=leaving, dead=self.orders.dead | removed)
         self._review()
-        yield from self._until_confirmed("resize")
+        yield from self._barrier.until_confirmed("resize")
 
     def _flush_cache(self) -> Steps:
         self._order(num_flushes=self.orders.num_flushes + 1)
-        yield from self._until_confirmed("flush")
+        yield from self._barrier.until_confirmed("flush")
 
     def _commit(self, update_id: str, name: str | None, mode: PauseMode | None, keep_pause: bool) -> Steps:
         steps = self._roll_forward(update_id, name, keep_pause)
@@ -174,19 +168,19 @@ class Coordinator:
         # The commit point. From here a node either commits or is evicted.
         self._order(version=version, update_id=update_id, caller_paused=self.orders.caller_paused or keep_pause)
         self._review()
-        yield from self._until_confirmed("commit")
+        yield from self._barrier.until_confirmed("commit")
         if not self.orders.members:
             raise EngineUnavailableError("every node died while committing; send a full update")
 
     def _rename(self, name: str) -> Steps:
         self._order(version=self.orders.version._replace(name=name))
-        yield from self._until_confirmed("take the new name")
+        yield from self._barrier.until_confirmed("take the new name")
 
     def _while_paused(self, mode: PauseMode, steps: Steps, *, escalate: bool) -> Steps:
         """Runs `steps` on a quiet cluster. It lifts a pause of its own making, never a caller's."""
         if self.orders.caller_paused and not escalate:
             self._order()
-            yield from self._until_quiet()
+            yield from self._barrier.until_quiet()
         else:
             yield from self._close_gate(mode, DRAIN_TIMEOUT)
         try:
@@ -194,7 +188,7 @@ class Coordinator:
         finally:
             if not self.orders.caller_paused:
                 self._order(gate="open")
-        yield from self._until_confirmed("continue")
+        yield from self._barrier.until_confirmed("continue")
 
     def _close_gate(self, mode: PauseMode, drain_timeout: float) -> Steps:
         before = self.orders.gate
@@ -203,12 +197,12 @@ class Coordinator:
                 mode = max(mode, before, key=PAUSE_MODES.index)
             elif mode == "drain":
                 self._order(gate="draining")
-                yield from self._until(
-                    lambda seat: seat.status.drained or self._escalation() != "drain", drain_timeout, "drain"
+                yield from self._barrier.until(
+                    lambda seat: seat.status.drained or self._escalation() != "drain", "drain", drain_timeout
                 )
                 mode = self._escalation()
             self._order(gate=mode)
-            yield from self._until_quiet()
+            yield from self._barrier.until_quiet()
         except PdrayError:
             self._order(gate=before)
             raise
@@ -218,62 +212,14 @@ class Coordinator:
         modes: list[PauseMode] = ["drain", *(op.mode for op in self._operations if op.mode)]
         return max(modes, key=PAUSE_MODES.index)
 
-    def _until_quiet(self) -> Steps:
-        def is_quiet(seat: Seat) -> bool:
-            return seat.status.quiet and (seat.role == "decode" or self._no_mail_in_transit())
-
-        yield from self._until(is_quiet, BARRIER_TIMEOUT, "pause")
-
-    def _no_mail_in_transit(self) -> bool:
-        """A job or a settlement on its way would leave the two roles counting different handoffs."""
-        seats = self.membership.active(self.orders)
-        balance = sum(seat.status.open_handoffs * (1 if seat.role == "decode" else -1) for seat in seats)
-        return balance == 0
-
-    def _until_confirmed(self, action: str) -> Steps:
-        def is_current(seat: Seat) -> bool:
-            is_member = any(member.id == seat.id for member in self.orders.members)
-            return not is_member or seat.status.version == self.orders.version
-
-        yield from self._until(is_current, BARRIER_TIMEOUT, action)
-
-    def _until(self, condition: Callable[[Seat], bool], timeout: float, action: str) -> Steps:
-        """Waits until every node has the latest orders and meets the condition, or is evicted and dead."""
-        membership = self.membership
-        deadline = membership.now + timeout
-        while True:
-            active = membership.active(self.orders)
-            late = [seat for seat in active if seat.status.serial != self.orders.serial or not condition(seat)]
-            late += membership.dying(self.orders)
-            if not late:
-                return
-            for seat in active:
-                if fault := membership.fault(seat):
-                    raise EngineUnavailableError(
-                        f"cannot {action}: {seat.id.name} ({fault}) is the last holder of the weights"
-                    )
-            if membership.now > deadline:
-                names = ", ".join(seat.id.name for seat in late)
-                raise EngineUnavailableError(f"{names} did not {action} within {timeout:g} s")
-            yield
-
-    def _joiners(self) -> list[Seat]:
-        orders, membership = self.orders, self.membership
-        active, holders = membership.active(orders), membership.holders(orders)
-        if not orders.launched and len(active) < len(membership.seats):
-            return []  # at launch, all read the checkpoint together
-        if orders.version.epoch and not holders:
-            return []  # the launch checkpoint would silently undo training
-        return [seat for seat in active if not (seat in holders or seat.join_error or membership.fault(seat))]
-
     def _join(self) -> Steps:
-        membership, joiners = self.membership, self._joiners()
+        membership = self.membership
+        joiners = pending = membership.joiners(self.orders)
         holders = membership.holders(self.orders)
         source = holders[0] if holders and self.orders.launched else None
-        pending = joiners
         self._effects += [Join(seat.id, source.id if source else None, self.orders.version) for seat in joiners]
         deadline = membership.now + JOIN_TIMEOUT
-        while pending := [seat for seat in self._joiners() if seat in pending]:
+        while pending := [seat for seat in membership.joiners(self.orders) if seat in pending]:
             if membership.now > deadline or (source and source not in membership.holders(self.orders)):
                 break
             yield

@@ -27,6 +27,7 @@ class Seat:
 class Membership:
     def __init__(self, roles: Mapping[str, Role], timeout: float) -> None:
         self.seats = {name: Seat(NodeId(name, -1), role) for name, role in roles.items()}
+        self.wanted: frozenset[str] | None = None  # the latest resize's names; Ray restarts no other node
         self.now = 0.0
         self.timeout = timeout
 
@@ -35,6 +36,19 @@ class Membership:
             name: self.seats.get(name) or Seat(NodeId(name, -1), share.role, heard_at=self.now)
             for name, share in shares.items()
         }
+
+    def adopt(self, orders: Orders) -> None:
+        """Takes a node that has not answered a new controller to be as the orders left it, until it proves silent."""
+        self.resize(orders.shares)
+        members = {member.id.name: member for member in orders.members}
+        for name, seat in self.seats.items():
+            if seat.id.incarnation >= 0:
+                continue
+            if member := members.get(name):
+                seat.id, seat.status = member.id, Status("serving", version=orders.version, endpoint=member.endpoint)
+            elif orders.launched:
+                # It may have been evicted and not yet killed, or have joined under orders that only it received.
+                seat.id, seat.status = NodeId(name, orders.evicted.get(name, -1)), Status("joining")
 
     def on_report(self, report: Report) -> None:
         if (seat := self.seats.get(report.id.name)) is None:
@@ -61,26 +75,35 @@ class Membership:
         """The sound nodes that have the committed weights, or have them staged."""
         return [seat for seat in self.active(orders) if _holds(seat, orders) and not self.fault(seat)]
 
+    def joiners(self, orders: Orders) -> list[Seat]:
+        """The sound nodes that lack the committed weights, if those can be had."""
+        active, holders = self.active(orders), self.holders(orders)
+        if not orders.launched and len(active) < len(self.seats):
+            return []  # at launch, all read the checkpoint together
+        if orders.version.epoch and not holders:
+            return []  # the launch checkpoint would silently undo training
+        return [seat for seat in active if not (_holds(seat, orders) or seat.join_error or self.fault(seat))]
+
     def review(self, orders: Orders) -> Orders:
         """The same orders, with the membership that the latest reports call for."""
         dead = orders.dead | {
-            name: max(seat.id.incarnation - 1, orders.dead.get(name, -1)) for name, seat in self.seats.items()
+            name: max(self._last_dead(seat), orders.dead.get(name, -1)) for name, seat in self.seats.items()
         }
         evicted = {name: max(incarnation, orders.evicted.get(name, -1)) for name, incarnation in dead.items()}
         were_members = {member.id for member in orders.members}
         stuck = {writer for seat in self.active(orders) for writer in seat.status.stuck_writers}
         # With no sound holder, a silent one may be all that is left of a training run.
-        irreplaceable = orders.version.epoch > 0 and not self.holders(orders)
+        irreplaceable = orders.version.epoch > 0 and all(seat.id in stuck for seat in self.holders(orders))
 
         members = []
         for name, seat in self.seats.items():
             holds, was_member = _holds(seat, orders), seat.id in were_members
             useless = self.fault(seat) or seat.id in stuck or (was_member and not holds)
             if orders.launched and useless and not (holds and irreplaceable):
-                evicted[name] = seat.id.incarnation
+                evicted[name] = max(evicted[name], seat.id.incarnation)
             elif holds and seat.status.endpoint and seat.id.incarnation > evicted[name]:
                 members.append(Member(seat.id, seat.role, seat.status.endpoint))
-        launched = orders.launched or len(members) == len(self.seats)
+        launched = orders.launched or orders.version.epoch > 0 or len(members) == len(self.seats)
         return replace(orders, members=tuple(members), evicted=evicted, dead=dead, launched=launched)
 
     def dying(self, orders: Orders) -> list[Seat]:
@@ -88,15 +111,24 @@ class Membership:
         seats = self.seats.values()
         return [seat for seat in seats if orders.launched and orders.is_evicted(seat.id) and self._may_run(seat)]
 
-    def _may_run(self, seat: Seat) -> bool:
-        # A seat that has been added and never heard from is evicted only in name.
-        return not seat.gone and (seat.id.incarnation >= 0 or self.fault(seat) is not None)
-
     def take_kills(self, orders: Orders) -> list[NodeId]:
         victims = [seat for seat in self.dying(orders) if self.now - seat.killed_at >= _KILL_INTERVAL]
+        victims += [seat for seat in self.seats.values() if orders.is_evicted(seat.id) and self._successor_hangs(seat)]
         for seat in victims:
             seat.killed_at = self.now
         return [seat.id for seat in victims]
+
+    def _last_dead(self, seat: Seat) -> int:
+        """A failed call alone proves no death. A successor does, and so does a kill for good before it."""
+        removed = self.wanted is not None and seat.id.name not in self.wanted
+        return seat.id.incarnation if removed and seat.gone else seat.id.incarnation - 1
+
+    def _successor_hangs(self, seat: Seat) -> bool:
+        return seat.gone and self.now - max(seat.heard_at, seat.killed_at) > _STARTUP_TIMEOUT
+
+    def _may_run(self, seat: Seat) -> bool:
+        # A seat that has been added and never heard from is evicted only in name.
+        return not seat.gone and (seat.id.incarnation >= 0 or self.fault(seat) is not None)
 
 
 def _holds(seat: Seat, orders: Orders) -> bool:

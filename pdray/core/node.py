@@ -145,8 +145,8 @@ class Node:
     def _install(self, version: Version) -> None:
         self._cache.set_version(version)
         self._has_weights = True
-        if self._committing:
-            self._committing, self._staged_update = False, None
+        # A join uses the staging buffer too, so whatever was staged is gone either way.
+        self._committing, self._staged_update = False, None
 
     def _launch_step(self) -> None:
         if self._scheduler.num_steps_in_flight < self._context.config.max_steps_in_flight and (

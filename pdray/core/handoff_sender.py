@@ -27,6 +27,7 @@ class HandoffSender:
         self.bytes_sent = 0
         self._context, self._pool = context, pool
         self._links: dict[str, _Link] = {}
+        self._generations: dict[NodeId, int] = {}  # of each member's agent, since every turn asks for every link
 
     @property
     def has_writes(self) -> bool:
@@ -49,10 +50,7 @@ class HandoffSender:
         return link is not None and not (link.connecting or link.broken or link.stalled)
 
     def is_retired(self, peer: NodeId, endpoint: Endpoint) -> bool:
-        return self._context.orders.is_evicted(peer) or any(
-            member.id == peer and member.endpoint.generation > endpoint.generation
-            for member in self._context.orders.members
-        )
+        return self._generations.get(peer, 0) > endpoint.generation or self._context.orders.is_evicted(peer)
 
     def connect(self, peer: NodeId, endpoint: Endpoint) -> None:
         if endpoint.agent not in self._links and not self.is_retired(peer, endpoint):
@@ -66,6 +64,11 @@ class HandoffSender:
         link.writes.append(write)
         self._pool.retain(write.source)
         self._context.effects.append(write)
+
+    def on_orders(self) -> None:
+        self._generations = {member.id: member.endpoint.generation for member in self._context.orders.members}
+        for member in self._context.members("decode"):
+            self.connect(member.id, member.endpoint)
 
     def on_connected(self, event: Connected) -> None:
         if link := self._links.get(event.agent):

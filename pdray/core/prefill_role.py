@@ -135,8 +135,7 @@ class PrefillRole:
 
     def on_orders(self) -> None:
         orders = self._context.orders
-        for member in self._context.members("decode"):
-            self._sender.connect(member.id, member.endpoint)
+        self._sender.on_orders()
         for prefill in list(self._live.values()):
             if self._sender.is_retired(prefill.job.attempt.decode, prefill.job.endpoint):
                 self._fail(prefill)

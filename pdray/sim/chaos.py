@@ -1,0 +1,219 @@
+"""One seed's run: a random cluster under random use and random faults."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from random import Random
+
+from pdray.core.dispatcher import MAX_NODES_LOST
+from pdray.protocol.cluster import PAUSE_MODES, PauseMode
+from pdray.protocol.errors import QueueFullError
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.plan import Sampling
+from pdray.protocol.requests import FinishReason, Request
+from pdray.sim.client_process import Stream
+from pdray.sim.clock import Script
+from pdray.sim.cluster import Cluster
+from pdray.sim.controller_process import Call
+from pdray.sim.model import VOCABULARY
+from pdray.sim.node_process import NodeProcess
+from pdray.sim.setup import HANDOFF, Setup
+
+# A call may fail for these reasons. A barrier that times out is a bug, as every fault here ends or is evicted.
+_FAIR_FAILURES = ("controller died", "was lost", "last holder", "did not drain", "staged", "no node", "every node")
+
+
+def random_setup(random: Random) -> Setup:
+    return Setup(
+        prefill=random.choice([0, 1, 1, 2, 2]),
+        decode=random.choice([1, 2, 2]),
+        transport=random.choice(["direct", "tcp", "mixed"]),
+        num_pages=random.choice([4, 8, 12, 32]),
+        max_sequences=random.choice([1, 3, 8]),
+        chunk_tokens=random.choice([7, 16, 40, 128]),
+        steps_in_flight=random.choice([1, 2]),
+        handoff=replace(HANDOFF, min_tokens=random.choice([1, 16, 32]), credits=random.choice([1, 2, 8])),
+        max_queued_requests=random.choice([1, 4, 64, 64]),
+        prefill_decode_interval=random.choice([0, 0, 2]),
+        interval_chunked_only=random.random() < 0.5,
+        step_seconds=random.choice([0.005, 0.03, 0.1]),
+        longest_delay=random.choice([0.0, 0.05, 0.8]),
+        duplication=random.choice([0.0, 0.2]),
+    )
+
+
+def run_seed(seed: int, setup: Setup | None = None, num_moves: int = 30) -> Cluster:
+    """Raises if a promise is broken."""
+    random = Random(seed)
+    cluster = Cluster(setup or random_setup(random), seed)
+    Chaos(cluster, random).play(num_moves)
+    return cluster
+
+
+def _is_sound(node: NodeProcess) -> bool:
+    return node.alive and node.status.state == "serving" and not node.is_suspect
+
+
+class Chaos:
+    def __init__(self, cluster: Cluster, random: Random) -> None:
+        self._cluster, self._random, self._world = cluster, random, cluster.world
+        self._stems = [random.choices(range(VOCABULARY), k=128) for _ in range(2)]
+        self._numbers = count(1)
+        self._is_resizing = False
+        self._abort_messages = {"aborted on request"}
+        self._other_client = cluster.connect()
+
+    def play(self, num_moves: int) -> None:
+        cluster, random = self._cluster, self._random
+        weights: dict[Callable[[], object], int] = {
+            self._abort: 3,
+            self._pause: 2,
+            cluster.resume: 2,
+            self._update: 3,
+            cluster.flush_cache: 1,
+            lambda: cluster.rename("renamed"): 1,
+            self._resize: 1,
+            self._crash: 2,
+            self._stop: 2,
+            self._crash_controller: 2,
+            self._stop_controller: 1,
+            self._spoil_write: 3,
+            self._cut: 1,
+            self._lose_client: 1,
+        }
+        # Each seed leaves some moves out, since a few kinds repeated reach deeper than all kinds mixed.
+        moves = {move: weight for move, weight in weights.items() if random.random() < 0.6}
+        moves[self._submit] = max(4, 2 * sum(moves.values()) // 3)
+        for move in random.choices(list(moves), list(moves.values()), k=num_moves):
+            move()
+            cluster.run_for(random.choice([0, 0.005, 0.02, 0.1, 0.5]) * random.random())
+        self._recover()
+        cluster.check_ending()
+        for stream in cluster.streams:
+            assert stream.succeeded or stream.abandoned or self._was_fair(stream), f"it ended with {stream.ending}"
+        for call in cluster.calls:
+            assert not call.error or any(reason in str(call.error) for reason in _FAIR_FAILURES), call.error
+
+    def _recover(self) -> None:
+        """Does what an operator would: continues, and sends weights again if every holder was lost."""
+        cluster = self._cluster
+        cluster.run_until(lambda: not self._is_resizing)
+        cluster.finish(*cluster.calls)
+        for _ in range(20):
+            cluster.finish(resumed := cluster.resume())
+            if any("full update" in problem for problem in cluster.controller.view.problems):
+                cluster.finish(cluster.update(next(self._numbers)))
+            if not resumed.error and self._world.clock.run(5, cluster.is_whole):
+                return
+
+    def _was_fair(self, stream: Stream) -> bool:
+        if not isinstance(stream.ending, FinishReason):
+            return isinstance(stream.ending, QueueFullError)
+        message = stream.ending.message or ""
+        if message.startswith("given up"):
+            return any(client.num_nodes_lost >= MAX_NODES_LOST for client in self._cluster.clients)
+        return message in self._abort_messages or (stream.request.timeout is not None and "timeout" in message)
+
+    def _submit(self) -> None:
+        random, capacity = self._random, self._world.setup.num_pages * PAGE_TOKENS
+        length = min(random.choice([1, 15, 16, 17, 33, 48, 49, random.randint(1, 110)]), capacity - 1)
+        shared = random.choice([0, length, random.randint(0, length)])
+        prompt = random.choice(self._stems)[:shared] + random.choices(range(VOCABULARY), k=length - shared)
+        if (earlier := self._any_stream()) and random.random() < 0.2:
+            prompt = (earlier.request.prompt + earlier.tokens + prompt[:5])[: capacity - 1]
+        stops = frozenset(random.sample(range(VOCABULARY), random.choice([0, 4])))
+        sampling, rid = Sampling(seed=random.getrandbits(32), stop_token_ids=stops), f"rid{next(self._numbers)}"
+        max_new_tokens = min(random.choice([0, 1, 3, 8, 18, 36]), capacity - len(prompt))
+        salt, stream, waits = random.choice(["", "", "", "salt"]), random.random() < 0.5, random.random() < 0.5
+        timeout = random.choice([None] * 8 + [0.1, 2.0])
+        samples = [
+            Request(prompt, sampling, max_new_tokens, index, rid, salt, stream, waits, timeout)
+            for index in range(random.choice([1, 1, 1, 2, 4]))
+        ]
+        random.choice([self._cluster.client, self._other_client]).submit(samples)
+
+    def _abort(self) -> None:
+        client = self._random.choice([self._cluster.client, self._other_client])
+        if streams := [stream for stream in client.streams if not stream.done]:
+            stream = self._random.choice(streams)
+            self._random.choice([client.abort, client.disconnect, self._abort_by_rid])(stream)
+
+    def _abort_by_rid(self, stream: Stream) -> None:
+        self._cluster.client.abort_matching(stream.request.rid)
+
+    def _lose_client(self) -> None:
+        self._other_client.kill()
+        self._other_client = self._cluster.connect()
+
+    def _pause(self) -> None:
+        self._cluster.pause(self._mode(), drain_timeout=self._random.choice([0.2, 30]))
+        if self._random.random() < 0.7:
+            self._world.outside.after(self._random.uniform(0, 0.5), self._cluster.resume)
+
+    def _update(self) -> None:
+        self._cluster.update(next(self._numbers), self._random.choice([None, "in_place", self._mode()]))
+
+    def _mode(self) -> PauseMode:
+        if (mode := self._random.choice(PAUSE_MODES)) == "abort":
+            self._abort_messages.add("aborted by a pause")
+        return mode
+
+    def _resize(self) -> None:
+        cluster = self._cluster
+        if self._is_resizing:
+            return
+        node = self._random.choice(list(cluster.nodes.values()))
+        decoders = [other for other in cluster.nodes.values() if other.role == "decode" and other is not node]
+        if decoders and self._can_spare(node) and self._random.random() < 0.5:
+            self._world.outside.spawn(self._supervise(partial(cluster.remove_node, node.name)))
+        else:
+            name = f"{node.name[0]}x{next(self._numbers)}"
+            self._world.outside.spawn(self._supervise(partial(cluster.add_node, name, node.role)))
+
+    def _supervise(self, resize: Callable[[], Call]) -> Script:
+        """Sees a resize through, whatever becomes of the controller."""
+        self._is_resizing = True
+        while self._is_resizing:
+            call = resize()
+            while not call.done:
+                yield 0.25
+            self._is_resizing = call.error is not None and "would leave" not in str(call.error)
+
+    def _crash(self) -> None:
+        if self._can_spare(node := self._any_node()):
+            self._cluster.kill(node.name)
+
+    def _stop(self) -> None:
+        node = self._any_node()
+        node.stop()
+        self._world.outside.after(self._random.choice([0.1, 1, 3.5, 5, 12]), node.resume)
+
+    def _crash_controller(self) -> None:
+        if any(map(_is_sound, self._cluster.nodes.values())):
+            self._cluster.kill_controller(restart_after=self._random.choice([0.05, 1.0]))
+
+    def _stop_controller(self) -> None:
+        controller = self._cluster.controller
+        controller.stop()
+        self._world.outside.after(self._random.choice([0.5, 6]), controller.resume)
+
+    def _spoil_write(self) -> None:
+        trap = self._cluster.trap_next_write(self._random.choice(["stall", "fail"]))
+        if seconds := self._random.choice([0.3, 2, 7, None]):
+            self._world.outside.after(seconds, trap.release)
+
+    def _cut(self) -> None:
+        restore = self._cluster.cut(self._any_node().name, self._any_node().name)
+        self._world.outside.after(self._random.choice([0.5, 3, 12]), restore)
+
+    def _can_spare(self, node: NodeProcess) -> bool:
+        """The orders live only in the controller and the nodes, so some process must outlast each crash."""
+        return any(_is_sound(other) for other in self._cluster.nodes.values() if other is not node)
+
+    def _any_node(self) -> NodeProcess:
+        return self._random.choice(list(self._cluster.nodes.values()))
+
+    def _any_stream(self) -> Stream | None:
+        streams = self._cluster.client.streams
+        return self._random.choice(streams) if streams else None

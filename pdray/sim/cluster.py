@@ -1,0 +1,154 @@
+"""A whole simulated engine, with the handles by which a scenario uses and disturbs it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from pdray.core.coordinator import DRAIN_TIMEOUT
+from pdray.protocol.cluster import PauseMode, Role, View
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.plan import Sampling
+from pdray.protocol.requests import Request
+from pdray.sim.actors import Actors
+from pdray.sim.client_process import ClientProcess, Stream
+from pdray.sim.clock import Process, Script
+from pdray.sim.control import Control
+from pdray.sim.controller_process import Call, ControllerProcess, Task
+from pdray.sim.fabric import Trap
+from pdray.sim.setup import Setup
+from pdray.sim.world import World
+
+PATIENCE = 300.0
+
+
+class Cluster:
+    """Nodes are named `p0`, `p1`, ... and `d0`, `d1`, ... Time passes only in the methods that run or finish."""
+
+    def __init__(self, setup: Setup, seed: int = 0) -> None:
+        self.world = World(setup, seed)
+        self._actors = Actors(self.world)
+        self.nodes = self._actors.nodes
+        for index in range(setup.prefill):
+            self._actors.start(f"p{index}", "prefill")
+        for index in range(setup.decode):
+            self._actors.start(f"d{index}", "decode")
+        self.clients: list[ClientProcess] = []
+        self.client = self.connect()
+        self.calls: list[Call] = []
+        self.controller = ControllerProcess(self.world, self._actors, self._publish)
+        self._control = Control(self.world, self._actors)
+        self._traps: list[Trap] = []
+        self.run_until(self.is_whole)
+        self.run_for(0.01)  # for the client to hear of it
+
+    @property
+    def now(self) -> float:
+        return self.world.clock.now
+
+    @property
+    def streams(self) -> list[Stream]:
+        return [stream for client in self.clients for stream in client.streams]
+
+    def is_whole(self) -> bool:
+        """Whether every node serves, as the controller and the nodes themselves see it."""
+        view = self.controller.view
+        if not self.controller.alive or not view.healthy or view.problems:
+            return False
+        serial = self.controller.coordinator.orders.serial
+        return all(node.alive and node.status.serial == serial for node in self.nodes.values())
+
+    def run_for(self, seconds: float) -> None:
+        self.world.clock.run(seconds, lambda: False)
+
+    def run_until(self, condition: Callable[[], object], within: float = PATIENCE) -> None:
+        assert self.world.clock.run(within, condition), f"still waiting after {within:g} s\n{self.describe()}"
+
+    def finish(self, *pending: Stream | Call, within: float = PATIENCE) -> None:
+        deadline = self.now + within
+        for item in pending:
+            self.run_until(partial(getattr, item, "done"), deadline - self.now)
+
+    def connect(self) -> ClientProcess:
+        self.clients.append(ClientProcess(self.world, f"client{len(self.clients)}"))
+        return self.clients[-1]
+
+    def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> Call:
+        return self._call(lambda controller: self._control.pause(controller, mode, drain_timeout))
+
+    def resume(self) -> Call:
+        return self._call(self._control.resume)
+
+    def flush_cache(self) -> Call:
+        return self._call(self._control.flush_cache)
+
+    def rename(self, name: str) -> Call:
+        return self._call(lambda controller: self._control.rename(controller, name))
+
+    def update(self, weights: int, mode: PauseMode | None = None) -> Call:
+        """Stages and commits the weights with this number, which must be new. It is also their version's name."""
+        return self._call(lambda controller: self._control.update(controller, weights, mode))
+
+    def add_node(self, name: str, role: Role) -> Call:
+        return self._call(lambda controller: self._control.add(controller, name, role))
+
+    def remove_node(self, name: str) -> Call:
+        return self._call(lambda controller: self._control.remove(controller, name))
+
+    def kill(self, name: str) -> None:
+        self._actors.kill(name)
+
+    def kill_controller(self, restart_after: float = 1.0) -> None:
+        def restart() -> None:
+            self.controller = ControllerProcess(self.world, self._actors, self._publish)
+
+        if self.controller.alive:
+            self.controller.kill()
+            self.world.outside.after(restart_after, restart)
+
+    def cut(self, one: str, other: str) -> Callable[[], None]:
+        """Returns the function that restores the link."""
+        self.nodes[one].is_suspect = self.nodes[other].is_suspect = True
+        return self.world.network.cut(one, other)
+
+    def trap_next_write(self, kind: Literal["stall", "fail"]) -> Trap:
+        self._traps.append(Trap(kind))
+        self.world.fabric.traps.append(self._traps[-1])
+        return self._traps[-1]
+
+    def check_ending(self) -> None:
+        """Each request has ended, no page is held, and a fresh request succeeds."""
+        self.finish(*self.calls, *self.streams)
+        self.world.fabric.traps.clear()
+        self.run_until(self._is_idle)
+        for trap in self._traps:
+            trap.release()
+        prompt = list(range(min(40, self.world.setup.num_pages * PAGE_TOKENS - 2)))
+        [fresh] = self.client.submit([Request(prompt, Sampling(), max_new_tokens=2, wait_for_room=True)])
+        self.finish(fresh)
+        assert fresh.succeeded, f"a fresh request ended with {fresh.ending}"
+        self.run_until(lambda: not self.world.fabric.busy_links and self._is_idle())
+
+    def describe(self) -> str:
+        lines = [f"at {self.now:.3f} s, {self.controller.view}"]
+        for node in self.nodes.values():
+            state = "dead" if not node.alive else "stopped" if node.stopped else node.status.state
+            lines.append(f"{node.id} is {state} with {node.counters.pages_in_use} pages: {node.counters.queues}")
+        return "\n".join(lines)
+
+    def _is_idle(self) -> bool:
+        nodes = self.nodes.values()
+        return not any(node.counters.load or node.counters.pages_in_use for node in nodes) and self.is_whole()
+
+    def _call(self, task: Callable[[ControllerProcess], Task]) -> Call:
+        def ask() -> Script:
+            while not self.controller.alive:
+                yield 0.2
+            self.controller.start(task(self.controller), call)
+
+        self.calls.append(call := Call())
+        self.world.outside.spawn(ask())
+        return call
+
+    def _publish(self, controller: Process, view: View) -> None:
+        for client in self.clients:
+            self.world.network.send_in_order(controller, client, partial(client.on_view, view))

@@ -1,0 +1,36 @@
+"""A model made of hashes, in which any wrong cell of KV changes what is sampled."""
+
+from collections.abc import Sequence
+
+from pdray.protocol.requests import Request
+
+VOCABULARY = 64
+LAUNCH_WEIGHTS = 0
+
+Cell = tuple[int, int]
+"""One position's KV: a hash of its token and all before it, and the number of the weights that made it."""
+
+BLANK: Cell = (0, -1)
+
+
+def next_cell(before: Sequence[Cell], token: int, weights: int) -> Cell:
+    # Python hashes tuples of integers alike in every process.
+    return hash((before[-1][0] if before else 0, token)), weights
+
+
+def sample(context: Sequence[Cell], weights: int, seed: int, sample_index: int) -> tuple[int, float]:
+    """A token and its logprob, which has so many bits that it is never right by chance."""
+    noise = hash((weights, seed, sample_index, *context)) >> 8
+    return noise % VOCABULARY, -(noise % 2**48) / 2**48
+
+
+def undisturbed(request: Request, weights: int = LAUNCH_WEIGHTS) -> list[int]:
+    """The output of a cold start on these weights."""
+    context: list[Cell] = []
+    for token in request.prompt:
+        context.append(next_cell(context, token, weights))
+    output: list[int] = []
+    while len(output) < request.max_new_tokens and request.sampling.stop_token_ids.isdisjoint(output[-1:]):
+        output.append(sample(context, weights, request.sampling.seed, request.sample_index)[0])
+        context.append(next_cell(context, output[-1], weights))
+    return output

@@ -1,0 +1,178 @@
+"""One incarnation of a node, driven as the node actor drives it."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+
+from pdray.core.node import Node
+from pdray.protocol.cluster import Counters, NodeId, Orders, Report, Role, Status
+from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.events import CommitWeights, Effect, Event, Send, Staged, WeightsInstalled
+from pdray.protocol.handoff import Job
+from pdray.protocol.plan import StepPlan, StepResult
+from pdray.protocol.requests import Output, Refused, Version
+from pdray.sim.audit import Audit
+from pdray.sim.clock import Process, Script
+from pdray.sim.fabric import Transport
+from pdray.sim.runner import Runner
+from pdray.sim.world import World
+
+HEARTBEAT_SECONDS = 1.0
+_IDLE_TURN_SECONDS = 0.5
+
+
+class NodeProcess(Process):
+    def __init__(self, world: World, name: str, role: Role) -> None:
+        super().__init__(world.clock, name)
+        self.id, self.role = NodeId(name, next(world.numbers)), role
+        self.status, self.counters, self.orders = Status(), Counters(), Orders()
+        self.runner = Runner(world.setup.num_pages)
+        self.plans: list[StepPlan] = []  # every step that it has launched
+        self.steps_in_flight = 0
+        self.is_suspect = False  # a fault has touched it, so it may be evicted
+        self._world, self._audit = world, Audit(world)
+        self._transport = Transport(
+            world.fabric,
+            self.id,
+            self,
+            self.runner,
+            self.post,
+            machine=world.random.choice("ab") if world.setup.transport == "mixed" else "a",
+            tcp_only=world.setup.transport == "tcp",
+        )
+        self._node: Node | None = None
+        self._inbox: list[Event] = []
+        self._results: deque[StepResult] = deque()
+        self._staged: int | None = None
+        self._term = 0
+        self._send_report: Callable[[Report], None] = lambda report: None
+        self._device_free_at = 0.0
+        self._busy = True
+        self._collecting = False
+        world.nodes[self.id] = self, self.post
+        self.spawn(self._keep_time())
+
+    def stop(self) -> None:
+        self.is_suspect = True
+        super().stop()
+
+    def report(self) -> Report:
+        return Report(self.id, self.role, self.status, self.counters)
+
+    def enlist(self, term: int, send_report: Callable[[Report], None]) -> None:
+        if term >= self._term:
+            self._term, self._send_report = term, send_report
+
+    def obey(self, orders: Orders) -> None:
+        if not self._term or orders.serial[0] < self._term:
+            return
+        # Unlike the actor this passes on stale orders too, which the state machine must bear.
+        self.orders = max(self.orders, orders, key=lambda orders: orders.serial)
+        self.post(orders)
+        if self._node is None and self.name in orders.shares:
+            config = self._world.setup.node_config(self.id, self.role)
+            self._node = Node(config, self._transport.endpoint, self._world.clock.now)
+            self.after(self._world.random.uniform(0.01, 0.2), self._turn)
+
+    def post(self, event: Event) -> None:
+        self._inbox.append(event)
+        self._wake()
+
+    def stage(self, weights: int | None) -> None:
+        self._staged = weights
+        self.post(Staged(None))
+
+    def seal(self, weights: int) -> None:
+        if self._staged != weights:
+            raise WeightUpdateError(f"{self.name} no longer has this update staged")
+        self.post(Staged(str(weights)))
+
+    def install(self, weights: int | None, version: Version) -> None:
+        self.runner.weights, self._staged = weights, None
+        self.post(WeightsInstalled(version))
+
+    def _keep_time(self) -> Script:
+        while True:
+            self._send_report(self.report())
+            for _ in range(round(HEARTBEAT_SECONDS / _IDLE_TURN_SECONDS)):
+                yield _IDLE_TURN_SECONDS
+                self._wake()
+
+    def _wake(self) -> None:
+        if not self._busy:
+            self._busy = True
+            self.after(0.0005, self._turn)
+
+    def _turn(self) -> None:
+        assert self._node is not None
+        # Some events arrive only after the queues have advanced.
+        split = self._world.random.randint(0, len(self._inbox)) if self._world.random.random() < 0.3 else None
+        events, self._inbox = self._inbox, []
+        batches = iter([events, []] if split is None else [events[:split], events[split:]])
+
+        def take_events() -> list[Event]:
+            self._audit.on_events(batch := next(batches))
+            return batch
+
+        effects = self._node.turn(take_events, self._world.clock.now)
+        self._audit.on_effects(effects, self.steps_in_flight)
+        previous, self.status, self.counters = self.status, self._node.status(), self._node.counters()
+        self._audit.on_snapshot(self.status, self.counters, self.steps_in_flight)
+        if self.status != previous:
+            self._send_report(self.report())
+        self._perform(effects)
+
+        launched = any(isinstance(effect, StepPlan) for effect in effects)
+        if self.steps_in_flight == self._world.setup.steps_in_flight or (self.steps_in_flight and not launched):
+            self._collect()
+        elif effects or events or self._inbox:
+            self.after(0.0005, self._turn)
+        else:
+            self._busy = False
+
+    def _perform(self, effects: list[Effect]) -> None:
+        world = self._world
+        replies: defaultdict[str, list[Output | Refused]] = defaultdict(list)
+        for effect in effects:
+            match effect:
+                case StepPlan():
+                    self._launch(effect)
+                case Output() | Refused():
+                    replies[effect.key.client].append(effect)
+                case Send(to, message):
+                    if isinstance(message, Job):
+                        self.runner.lent_to |= dict.fromkeys(message.pages, message.attempt)
+                    peer, post = world.nodes[to]
+                    world.network.send(self, peer, partial(post, message))
+                case CommitWeights(version):
+                    self.runner.weights = None
+                    self.after(world.setup.step_seconds, partial(self.install, self._staged, version))
+                case _:
+                    self._transport.perform(effect)
+        for name, batch in replies.items():
+            client, receive = world.clients[name]
+            world.network.send_in_order(self, client, partial(receive, batch))
+
+    def _launch(self, plan: StepPlan) -> None:
+        world, version = self._world, self.status.version
+        assert version is not None and self.runner.weights == world.history.weights[version.epoch], "wrong weights"
+        assert version.epoch >= world.history.confirmed_epoch, "a step ran on weights that had been replaced"
+        self.plans.append(plan)
+        self.steps_in_flight += 1
+        seconds = world.setup.step_seconds * world.random.uniform(0.5, 1.5)
+        self._device_free_at = max(self._device_free_at, world.clock.now) + seconds
+        # A step touches its pages at the last moment, which is the worst for any that were freed too soon.
+        world.clock.schedule(self._device_free_at, self, partial(self._run_step, plan))
+
+    def _run_step(self, plan: StepPlan) -> None:
+        self._results.append(self.runner.run(plan))
+        if self._collecting:
+            self._collect()
+
+    def _collect(self) -> None:
+        """Blocks the loop until the oldest step has ended."""
+        self._collecting = not self._results
+        if self._results:
+            self.steps_in_flight -= 1
+            self._inbox.append(self._results.popleft())
+            self.after(0, self._turn)

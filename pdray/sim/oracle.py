@@ -1,0 +1,67 @@
+"""Judges what a caller receives against a model that has no pages, no cache and no neighbours."""
+
+from collections.abc import Iterator
+from itertools import combinations_with_replacement
+
+from pdray.protocol.requests import Output, Request, RequestKey
+from pdray.sim import model
+
+
+class History:
+    """What has been committed."""
+
+    def __init__(self) -> None:
+        self.weights = {0: model.LAUNCH_WEIGHTS}  # by epoch
+        self.clean_epochs = {0}  # those that began with no KV anywhere
+        self.confirmed_epoch = 0  # of the last update that returned
+
+
+class Oracle:
+    """Follows one request. It keeps the KV of older weights until an output says that it was recomputed."""
+
+    def __init__(self, request: Request, history: History) -> None:
+        self._request, self._history = request, history
+        self._oldest_epoch = history.confirmed_epoch
+        self._tokens = list(request.prompt)
+        self._kv: list[model.Cell] = []
+        self._run: tuple[RequestKey, int] | None = None
+
+    def check(self, output: Output) -> None:
+        if output.token_ids:
+            self._check_tokens(output)
+        produced, stops = self._tokens[len(self._request.prompt) :], self._request.sampling.stop_token_ids
+        assert stops.isdisjoint(produced[:-1]), "it ran past a stop token"
+        if output.finish and output.finish.type == "stop":
+            assert produced[-1] in stops, "it stopped early"
+        elif output.finish and output.finish.type == "length":
+            assert len(produced) == self._request.max_new_tokens, "it has the wrong length"
+
+    def _check_tokens(self, output: Output) -> None:
+        epoch, history = output.version.epoch, self._history
+        oldest = max(self._oldest_epoch, *(clean for clean in history.clean_epochs if clean <= epoch))
+        assert output.prompt_spans[0].version.epoch >= oldest, f"KV older than epoch {oldest} served {output}"
+
+        weights, pairs = history.weights[epoch], list(zip(output.token_ids, output.logprobs, strict=True))
+        if self._run != (output.key, output.num_retractions):
+            self._run = output.key, output.num_retractions
+            self._kv = next((kv for kv in self._recomputations(output) if self._sample(kv, weights) == pairs[0]), [])
+        for token, logprob in pairs:
+            assert self._sample(self._kv, weights) == (token, logprob), f"token {len(self._tokens)} is wrong: {output}"
+            self._kv.append(model.next_cell(self._kv, self._tokens[-1], weights))
+            self._tokens.append(token)
+
+    def _sample(self, kv: list[model.Cell], weights: int) -> tuple[int, float]:
+        context = [*kv, model.next_cell(kv, self._tokens[-1], weights)]
+        return model.sample(context, weights, self._request.sampling.seed, self._request.sample_index)
+
+    def _recomputations(self, output: Output) -> Iterator[list[model.Cell]]:
+        """The prompt's spans are reported. Earlier output may have been recomputed across any later update."""
+        prompt_epochs: list[int] = []
+        for version, end in output.prompt_spans:
+            prompt_epochs += [version.epoch] * (end - len(prompt_epochs))
+        later = range(prompt_epochs[-1], output.version.epoch + 1)
+        for rest in combinations_with_replacement(later, max(0, len(self._tokens) - 1 - len(prompt_epochs))):
+            kv: list[model.Cell] = []
+            for token, epoch in zip(self._tokens[:-1], [*prompt_epochs, *rest], strict=False):
+                kv.append(model.next_cell(kv, token, self._history.weights[epoch]))
+            yield kv

@@ -1,0 +1,46 @@
+"""What kind of cluster is simulated."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdray.core.context import NodeConfig
+from pdray.policies.handoff import HandoffPolicy
+from pdray.protocol.cluster import NodeId, Role
+from pdray.protocol.geometry import PoolGeometry
+
+# Shorter than production's, in the same order, since a run costs as much as the time that it covers.
+HANDOFF = HandoffPolicy(min_tokens=16, credits=4, write_timeout=6, fence_timeout=10, silence_timeout=15)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    prefill: int = 1
+    decode: int = 1
+    transport: Literal["direct", "tcp", "mixed"] = "direct"  # mixed spreads the nodes over two machines
+    num_pages: int = 32
+    max_sequences: int = 8
+    chunk_tokens: int = 32
+    steps_in_flight: int = 1
+    handoff: HandoffPolicy = HANDOFF
+    max_queued_requests: int = 256
+    prefill_decode_interval: int = 0
+    interval_chunked_only: bool = False
+    node_timeout: float = 4.0
+    step_seconds: float = 0.02
+    longest_delay: float = 0.0  # of the one message in ten that is held up
+    duplication: float = 0.0  # the share of messages that arrive twice
+
+    def node_config(self, node: NodeId, role: Role) -> NodeConfig:
+        return NodeConfig(
+            id=node,
+            role=role,
+            geometry=PoolGeometry(self.num_pages, page_bytes=1, num_scratch_pages=0),
+            max_sequences=self.max_sequences,
+            chunk_tokens=self.chunk_tokens,
+            max_steps_in_flight=self.steps_in_flight,
+            handoff=self.handoff,
+            max_queued_requests=self.max_queued_requests,
+            prefill_decode_interval=self.prefill_decode_interval,
+            interval_chunked_only=self.interval_chunked_only,
+            stall_timeout=self.node_timeout,
+        )

@@ -1,0 +1,29 @@
+"""What every simulated process shares."""
+
+from collections.abc import Callable
+from itertools import count
+from random import Random
+
+from pdray.protocol.cluster import NodeId
+from pdray.protocol.events import Event
+from pdray.protocol.requests import Output, Refused
+from pdray.sim.clock import Clock, Process
+from pdray.sim.fabric import Fabric
+from pdray.sim.network import Network
+from pdray.sim.oracle import History
+from pdray.sim.setup import Setup
+
+
+class World:
+    def __init__(self, setup: Setup, seed: int) -> None:
+        self.setup, self.random, self.clock = setup, Random(seed), Clock()
+        self.network = Network(self.clock, self.random, setup)
+        self.fabric = Fabric(self.clock, self.network)
+        self.outside = Process(self.clock, "outside")  # Ray itself, and whoever causes the faults
+        self.numbers = count(1)  # for incarnations, terms and weights
+        self.nodes: dict[NodeId, tuple[Process, Callable[[Event], None]]] = {}
+        self.clients: dict[str, tuple[Process, Callable[[list[Output | Refused]], None]]] = {}
+
+        # What callers have been told, which no process may contradict.
+        self.history = History()
+        self.paused = False  # a pause has returned, and nobody has asked to continue

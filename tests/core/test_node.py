@@ -1,0 +1,50 @@
+"""What a node says of itself, one event at a time."""
+
+import math
+
+from pdray.core.node import Node
+from pdray.core.scheduler import Scheduler
+from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders
+from pdray.protocol.events import Staged, WeightsInstalled
+from pdray.protocol.plan import Sampling, StepResult
+from pdray.protocol.requests import Output, Request, RequestKey, Submit, Version
+from pdray.sim.setup import Setup
+
+ID = NodeId("d0", 1)
+ENDPOINT = Endpoint("agent", 0, b"", 0, "cpu", 0, 0, 0, "machine", False)
+
+
+def turn(node, *events, now=0.0):
+    batches = iter([events, ()])
+    return node.turn(lambda: next(batches), now)
+
+
+def serving_node():
+    node = Node(Setup().node_config(ID, "decode"), ENDPOINT, now=0.0)
+    turn(node, WeightsInstalled(Version()), Orders(serial=(1, 1), members=(Member(ID, "decode", ENDPOINT),)))
+    return node
+
+
+def submit(number):
+    return Submit(RequestKey("client", number), Request([number], Sampling(), max_new_tokens=1))
+
+
+def test_runnable_work_that_does_not_move_is_ill_health(monkeypatch):
+    node = serving_node()
+    monkeypatch.setattr(Scheduler, "plan_step", lambda self, preempt: None)
+    turn(node, submit(1))
+    errors = [turn(node, now=float(second)) or node.status().error for second in range(1, 6)]
+    assert errors == [None] * 4 + ["it has work that could run, and does not"]
+
+
+def test_logits_that_are_not_finite_end_only_their_own_request():
+    node = serving_node()
+    turn(node, submit(1), submit(2))
+    outputs = [effect for effect in turn(node, StepResult([3, 4], [math.nan, -1.0])) if isinstance(effect, Output)]
+    assert [(output.token_ids, output.finish.type) for output in outputs] == [([], "abort"), ([4], "length")]
+
+
+def test_join_withdraws_an_update_that_was_staged_before_it():
+    node = Node(Setup().node_config(ID, "decode"), ENDPOINT, now=0.0)
+    turn(node, Staged("update"), WeightsInstalled(Version()))
+    assert node.status().staged_update is None

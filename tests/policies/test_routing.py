@@ -1,0 +1,33 @@
+"""Which node gets a prompt."""
+
+import pytest
+
+from pdray.policies.routing import PrefixRouter
+from pdray.protocol.cluster import NodeId
+
+A, B = NodeId("a", 0), NodeId("b", 0)
+PROMPT = list(range(128))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "extra_load", "chosen"),
+    [
+        (PROMPT, 3, A),
+        (PROMPT, 5, B),
+        (PROMPT[:64] + [0] * 64, 1, A),
+        (PROMPT[:64] + [0] * 64, 3, B),
+        ([0] * 64 + PROMPT[64:], 1, B),
+        (PROMPT[:63], 1, B),
+    ],
+)
+def test_known_prefix_outweighs_load_in_proportion_to_its_length(prompt, extra_load, chosen):
+    router = PrefixRouter(affinity=4)
+    assert router.choose(PROMPT, {A: 0, B: 1}) == A
+    assert router.choose(prompt, {A: extra_load, B: 0}) == chosen
+
+
+def test_router_forgets_the_oldest_prompts():
+    router = PrefixRouter(affinity=4, max_blocks=2)
+    router.choose(PROMPT, {A: 0, B: 1})
+    router.choose([0] * 128, {A: 0, B: 1})
+    assert router.choose(PROMPT, {A: 1, B: 0}) == B

@@ -1,0 +1,52 @@
+"""How nodes divide their hardware."""
+
+import pytest
+
+from pdray.policies.shares import default_dtype, divide, gpus_per_node, redivide_cores
+from pdray.protocol.deployment import Survey
+
+
+def survey(host="a", gpu=None, memory=1000, native_bfloat16=False):
+    return Survey(host, gpu, cores=8, memory_bytes=memory, native_bfloat16=native_bfloat16)
+
+
+@pytest.mark.parametrize(("nodes", "gpus", "each"), [(1, 8, 1), (2, 2, 1), (2, 1, 0.5), (3, 2, 0.5), (3, 1, 0.3333)])
+def test_nodes_get_the_largest_fraction_of_a_gpu_that_lets_all_fit(nodes, gpus, each):
+    assert gpus_per_node(nodes, gpus) == each
+
+
+@pytest.mark.parametrize(
+    ("surveys", "threads_and_memory"),
+    [
+        ([survey()], [(8, 900)]),
+        ([survey(), survey(memory=800)], [(4, 360)] * 2),
+        ([survey(), survey(host="b")], [(8, 900)] * 2),
+        ([survey(gpu="0"), survey(gpu="0"), survey(gpu="1")], [(1, 450), (1, 450), (1, 900)]),
+        ([survey()] * 9, [(1, 100)] * 9),
+    ],
+)
+def test_nodes_divide_only_what_they_share(surveys, threads_and_memory):
+    named = {str(index): survey for index, survey in enumerate(surveys)}
+    shares = divide(dict.fromkeys(named, "decode"), named)
+    assert [(share.threads, share.memory_bytes) for share in shares.values()] == threads_and_memory
+
+
+def test_node_that_leaves_gives_back_its_cores_but_not_its_memory():
+    surveys = {"stays": survey(), "leaves": survey()}
+    shares = divide(dict.fromkeys(surveys, "decode"), surveys)
+    share = redivide_cores({"stays": shares["stays"]}, surveys)["stays"]
+    assert (share.threads, share.memory_bytes) == (8, 450)
+
+
+@pytest.mark.parametrize(
+    ("device", "checkpoint", "native", "dtype"),
+    [
+        ("cuda", "float32", [False], "bfloat16"),
+        ("cuda", "float16", [False], "float16"),
+        ("cpu", "bfloat16", [True, True], "bfloat16"),
+        ("cpu", "bfloat16", [True, False], "float32"),
+        ("cpu", "float16", [True], "float32"),
+    ],
+)
+def test_default_dtype_is_one_that_every_node_runs_fast(device, checkpoint, native, dtype):
+    assert default_dtype(device, checkpoint, [survey(native_bfloat16=flag) for flag in native]) == dtype

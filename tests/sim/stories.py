@@ -1,0 +1,68 @@
+"""The vocabulary that the scenarios share."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from pdray.protocol.plan import Sampling
+from pdray.protocol.requests import Request
+from pdray.sim.cluster import Cluster
+from pdray.sim.model import LAUNCH_WEIGHTS, VOCABULARY, undisturbed
+from pdray.sim.setup import HANDOFF, Setup
+
+on_both_transports = pytest.mark.parametrize("transport", ["direct", "tcp"])
+
+
+def request(topic, prompt_tokens=40, new_tokens=8, **fields):
+    """Requests on one topic share a prefix, and others do not."""
+    prompt = Random(topic).choices(range(VOCABULARY), k=prompt_tokens)
+    return Request(prompt, Sampling(seed=topic), new_tokens, **{"stream": True, **fields})
+
+
+def submit(cluster, *arguments, **fields):
+    return cluster.client.submit([request(*arguments, **fields)])[0]
+
+
+def submit_many(cluster, topics, *arguments, **fields):
+    return cluster.client.submit([request(topic, *arguments, **fields) for topic in topics])
+
+
+def succeed(cluster, *calls, **limit):
+    cluster.finish(*calls, **limit)
+    assert [call.error for call in calls] == [None] * len(calls)
+
+
+def finish_exactly(cluster, *streams, weights=LAUNCH_WEIGHTS, **limit):
+    cluster.finish(*streams, **limit)
+    for stream in streams:
+        assert stream.succeeded, stream.ending
+        assert stream.tokens == undisturbed(stream.request, weights)
+
+
+def stall_a_write(cluster, *arguments, **fields):
+    """Submits a request, and returns it with the trap in which its first write is stuck."""
+    trap = cluster.trap_next_write("stall")
+    stream = submit(cluster, *arguments, **fields)
+    cluster.run_until(lambda: trap.caught)
+    return stream, trap
+
+
+def queue(cluster, node, name):
+    return cluster.nodes[node].counters.queues[name]
+
+
+def cluster_with_every_queue_filled(**setup):
+    """Returns it with the stalled write that keeps the queues from emptying."""
+    cluster = Cluster(Setup(decode=2, max_sequences=5, handoff=replace(HANDOFF, credits=3), **setup))
+    submit_many(cluster, [0, 1], 4, 100)
+    _, write = stall_a_write(cluster, 2, 20)
+    submit_many(cluster, range(3, 11), 100)
+    submit_many(cluster, range(11, 17), 4, 100)
+    queues = {"d0": ["waiting", "prealloc", "transfer", "running"], "p0": ["bootstrap", "running", "inflight"]}
+    cluster.run_until(lambda: all(queue(cluster, node, name) for node in queues for name in queues[node]), within=1)
+    return cluster, write
+
+
+def versions(stream):
+    return [output.version.name for output in stream.outputs for _ in output.token_ids]

@@ -1,0 +1,84 @@
+"""Each fault, put back on purpose, makes a scenario fail."""
+
+import pytest
+
+from pdray.core.decode_role import DecodeRole
+from pdray.core.handoff_receiver import HandoffReceiver
+from pdray.core.kv_cache import KVCache
+from pdray.core.node import Node
+from pdray.policies.cadence import PrefillCadence
+from pdray.protocol.requests import Refused
+from pdray.sim.cluster import Cluster
+from pdray.sim.setup import Setup
+from tests.core import test_scheduler
+from tests.sim import test_handoff, test_overload, test_pause, test_weights
+from tests.sim.stories import finish_exactly, on_both_transports, submit
+
+
+def test_first_gate_after_the_queues_is_caught(monkeypatch):
+    def turn(self, take_events, now):
+        def take_events_and_advance():
+            yield from take_events()
+            self._role.advance_queues()
+
+        return gated_turn(self, take_events_and_advance, now)
+
+    gated_turn = Node.turn
+    monkeypatch.setattr(Node, "turn", turn)
+    with pytest.raises(AssertionError, match="behind the pause gate"):
+        test_pause.test_nothing_starts_behind_the_gate_and_nothing_moves_after_the_reply("retract", 1)
+
+
+def test_full_queue_that_skips_the_final_reply_is_caught(monkeypatch):
+    def limit_queue(self):
+        replying_limit_queue(self)
+        self._context.effects[:] = [effect for effect in self._context.effects if not isinstance(effect, Refused)]
+
+    replying_limit_queue = DecodeRole.limit_queue
+    monkeypatch.setattr(DecodeRole, "limit_queue", limit_queue)
+    with pytest.raises(AssertionError, match="still waiting"):
+        test_overload.test_overflow_ends_each_request_with_its_output_or_one_queue_full_error("queue", 4, True)
+
+
+@on_both_transports
+def test_pages_freed_on_a_timeout_are_caught(monkeypatch, transport):
+    def supervise(self):
+        for attempt, transfer in self._overdue():
+            if transfer.sequence is None:
+                self._close(attempt)
+        return fencing_supervise(self)
+
+    fencing_supervise = HandoffReceiver.supervise
+    monkeypatch.setattr(HandoffReceiver, "supervise", supervise)
+    with pytest.raises(AssertionError, match="since reused"):
+        test_handoff.test_late_write_cannot_reach_another_requests_pages(transport)
+
+
+def test_hold_after_a_finished_prefill_under_chunked_only_is_caught(monkeypatch):
+    def after_step(self, *, prefilled, prompt_unfinished):
+        clearing_after_step(self, prefilled=prefilled, prompt_unfinished=True)
+
+    clearing_after_step = PrefillCadence.after_step
+    monkeypatch.setattr(PrefillCadence, "after_step", after_step)
+    with pytest.raises(AssertionError):
+        test_scheduler.test_cadence_spaces_out_prefill(2, True, "c d d F S d")
+
+
+def test_prefix_cache_that_outlives_its_weights_is_caught(monkeypatch):
+    monkeypatch.setattr(KVCache, "set_version", lambda self, version: setattr(self, "version", version))
+    monkeypatch.setattr("pdray.core.sequence.Sequence.enter_epoch", _enter_epoch_with_one_hash_chain)
+    with pytest.raises(AssertionError, match="is wrong"):
+        test_weights.test_popular_prefix_does_not_keep_old_kv_after_an_update_in_place(prefill=1)
+
+
+def _enter_epoch_with_one_hash_chain(self, epoch):
+    self.epoch, self._hashes = epoch, [b""]
+
+
+def test_one_wrong_cell_of_kv_is_caught():
+    cluster = Cluster(Setup())
+    stream = submit(cluster, 1)
+    cluster.run_until(lambda: stream.tokens)
+    cluster.nodes["d0"].runner.pages[0][3] = (0, 0)
+    with pytest.raises(AssertionError, match="is wrong"):
+        finish_exactly(cluster, stream)

@@ -22,7 +22,10 @@ class Kill(NamedTuple):
 
 
 class Join(NamedTuple):
-    """Give `node` the committed weights: from `source`, or from the launch checkpoint if that is None."""
+    """Give `node` the committed weights: from `source`, or from the launch checkpoint if that is None.
+
+    If that fails, for the loss of `source` too, the driver sets the seat's `join_error`.
+    """
 
     node: NodeId
     source: NodeId | None
@@ -214,14 +217,12 @@ class Coordinator:
 
     def _join(self) -> Steps:
         membership = self.membership
-        joiners = pending = membership.joiners(self.orders)
-        holders = membership.holders(self.orders)
-        source = holders[0] if holders and self.orders.launched else None
+        joiners = membership.joiners(self.orders)
+        source = membership.donor(self.orders) if self.orders.launched else None
         self._effects += [Join(seat.id, source.id if source else None, self.orders.version) for seat in joiners]
         deadline = membership.now + JOIN_TIMEOUT
-        while pending := [seat for seat in membership.joiners(self.orders) if seat in pending]:
-            if membership.now > deadline or (source and source not in membership.holders(self.orders)):
-                break
+        # Losing the source ends nothing by itself: a joiner may have all that is left of the weights by then.
+        while membership.now < deadline and any(seat in joiners for seat in membership.lacking(self.orders)):
             yield
         for seat in joiners:
             if seat in membership.active(self.orders) and seat not in membership.holders(self.orders):

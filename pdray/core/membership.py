@@ -75,14 +75,22 @@ class Membership:
         """The sound nodes that have the committed weights, or have them staged."""
         return [seat for seat in self.active(orders) if _holds(seat, orders) and not self.fault(seat)]
 
-    def joiners(self, orders: Orders) -> list[Seat]:
-        """The sound nodes that lack the committed weights, if those can be had."""
-        active, holders = self.active(orders), self.holders(orders)
-        if not orders.launched and len(active) < len(self.seats):
-            return []  # at launch, all read the checkpoint together
-        if orders.version.epoch and not holders:
-            return []  # the launch checkpoint would silently undo training
+    def donor(self, orders: Orders) -> Seat | None:
+        """A holder that joiners can copy. One that has only staged the weights would give them the old ones."""
+        return next((seat for seat in self.holders(orders) if _has_installed(seat, orders)), None)
+
+    def lacking(self, orders: Orders) -> list[Seat]:
+        """The sound nodes that wait for the committed weights."""
+        active = self.active(orders)
         return [seat for seat in active if not (_holds(seat, orders) or seat.join_error or self.fault(seat))]
+
+    def joiners(self, orders: Orders) -> list[Seat]:
+        """Those that lack the weights, if they can be given them now."""
+        if not orders.launched and len(self.active(orders)) < len(self.seats):
+            return []  # at launch, all read the checkpoint together
+        if orders.version.epoch and not self.donor(orders):
+            return []  # the launch checkpoint would silently undo training
+        return self.lacking(orders)
 
     def review(self, orders: Orders) -> Orders:
         """The same orders, with the membership that the latest reports call for."""
@@ -131,7 +139,9 @@ class Membership:
         return not seat.gone and (seat.id.incarnation >= 0 or self.fault(seat) is not None)
 
 
+def _has_installed(seat: Seat, orders: Orders) -> bool:
+    return seat.status.version is not None and seat.status.version.epoch == orders.version.epoch
+
+
 def _holds(seat: Seat, orders: Orders) -> bool:
-    version = seat.status.version
-    installed = version is not None and version.epoch == orders.version.epoch
-    return installed or seat.status.staged_update == orders.update_id
+    return _has_installed(seat, orders) or seat.status.staged_update == orders.update_id

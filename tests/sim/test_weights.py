@@ -80,6 +80,29 @@ def test_replacement_joins_while_a_trainer_keeps_the_controller_busy():
     assert cluster.nodes["d1"].status.state == "serving"
 
 
+def test_joiner_that_has_the_weights_outlives_their_source():
+    cluster = updated_cluster()
+    cluster.kill("d0")
+    cluster.run_until(lambda: cluster.nodes["d0"].alive and cluster.nodes["d0"].runner.weights)
+    cluster.controller.coordinator.membership.seats["p0"].gone = True  # this news overtakes the joiner's report
+    cluster.kill("p0")
+    cluster.controller.coordinator.advance(0)
+    finish_exactly(cluster, submit(cluster, 1), weights=1)
+
+
+def test_joiner_does_not_copy_a_node_that_has_yet_to_commit():
+    cluster = Cluster(Setup(step_seconds=0.5))
+    update = cluster.update(1)
+    cluster.run_until(lambda: cluster.nodes["p0"].orders.version.epoch)
+    cluster.kill("d0")
+    cluster.nodes["p0"].stop()
+    cluster.finish(update)
+    cluster.run_for(5)
+    cluster.nodes["p0"].resume()
+    finish_exactly(cluster, submit(cluster, 1), weights=1)
+    cluster.check_ending()
+
+
 def test_last_holder_is_never_evicted_and_the_pause_fails_instead():
     cluster = updated_cluster(prefill=0)
     (holder := cluster.nodes["d0"]).stop()

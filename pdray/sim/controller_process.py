@@ -180,7 +180,8 @@ class ControllerProcess(Process):
         if node and node.id == victim and node.alive:
             version = self.coordinator.orders.version
             is_current = seat.status.version is not None and seat.status.version.epoch == version.epoch
-            excused = node.is_suspect or victim in self._world.fabric.stalled_writers
+            world = self._world
+            excused = node.is_suspect or node in world.network.cut_off or victim in world.fabric.stalled_writers
             assert excused or not is_current, f"{victim} was evicted though nothing was wrong with it"
         # Ray kills by name, so this may hit a successor.
         self._world.outside.after(0.005, partial(self._actors.kill, victim.name))

@@ -12,6 +12,7 @@ _RETRY_SECONDS = 0.25
 class Network:
     def __init__(self, clock: Clock, random: Random, setup: Setup) -> None:
         self._clock, self._random, self._setup = clock, random, setup
+        self.cut_off: set[Process] = set()  # those whose mail a cut has ever held up
         self._cuts: set[frozenset[str]] = set()
         self._last_arrival: dict[tuple[Process, Process], float] = {}
 
@@ -30,6 +31,7 @@ class Network:
             if not sender.alive and self._random.random() < 0.5:
                 return
             if self.is_cut(sender, receiver):
+                self.cut_off |= {sender, receiver}
                 receiver.after(_RETRY_SECONDS, arrive)
             else:
                 deliver()

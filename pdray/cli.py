@@ -16,7 +16,7 @@ from pdray.client.directory import find_actor
 from pdray.client.status_table import render
 from pdray.protocol.deployment import GATEWAY
 from pdray.protocol.errors import PdrayError, SettingsError, unknown_name
-from pdray.protocol.settings import Settings, describe_setting, make_settings
+from pdray.protocol.settings import Settings, describe_setting, is_switch, make_settings
 
 DEFAULT_PORT = 30000
 _FLAGS = {f"--{field.name.replace('_', '-')}": field for field in fields(Settings) if field.name != "model"}
@@ -43,7 +43,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings, which flags override")
     for flag, field in _FLAGS.items():
         text = describe_setting(field.name) + ("" if field.default is None else f" (default: {field.default})")
-        if field.type.__origin__ in (bool, bool | None):
+        if is_switch(field.name):
             serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             serve.add_argument(flag, metavar="VALUE", help=text)

@@ -10,9 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import ray
 
-from pdray.actors.driver import Driver
 from pdray.actors.outbox import Outbox
-from pdray.actors.survey import survey
 from pdray.client.mailer import Mailer
 from pdray.protocol.cluster import NodeId, Orders, Report, Role, Status
 from pdray.protocol.deployment import Deployment, Survey
@@ -27,6 +25,9 @@ class NodeActor:
     role: ClassVar[Role]
 
     def __init__(self, engine: str, name: str) -> None:
+        # Whoever looks this actor up imports this module, and only the node itself needs torch.
+        from pdray.actors.driver import Driver
+
         self._engine, self._id = engine, NodeId(name, time.time_ns())
         self._host = ray.util.get_node_ip_address()
         self._driver = Driver(self._id, self._publish)
@@ -39,6 +40,8 @@ class NodeActor:
         self._weights_lock = asyncio.Lock()
 
     async def survey(self, device: Device) -> Survey:
+        from pdray.actors.survey import survey
+
         return await _on_new_thread(survey, device)
 
     async def enlist(self, term: int, deployment: Deployment) -> tuple[Report, Orders]:

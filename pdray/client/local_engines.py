@@ -21,7 +21,7 @@ class _Record(msgspec.Struct):
 def listed(name: str, address: str) -> Iterator[None]:
     if name in addresses():
         raise LaunchError(f"an engine named {name!r} is already running; choose another name")
-    path, draft = _folder() / f"{name}.json", _folder() / f"{name}.{os.getpid()}"
+    path, draft = state_folder() / f"{name}.json", state_folder() / f"{name}.{os.getpid()}"
     draft.write_bytes(msgspec.json.encode(_Record(address, os.getpid(), psutil.Process().create_time())))
     draft.replace(path)
     try:
@@ -33,7 +33,7 @@ def listed(name: str, address: str) -> Iterator[None]:
 def addresses() -> dict[str, str]:
     """The Ray address of each engine whose launcher still runs."""
     found = {}
-    for path in _folder().glob("*.json"):
+    for path in state_folder().glob("*.json"):
         with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
             record = msgspec.json.decode(path.read_bytes(), type=_Record)
             launcher = psutil.Process(record.pid)
@@ -42,7 +42,7 @@ def addresses() -> dict[str, str]:
     return found
 
 
-def _folder() -> Path:
+def state_folder() -> Path:
     folder = Path.home() / ".cache" / "pdray" / os.uname().nodename
     folder.mkdir(parents=True, exist_ok=True)
     return folder

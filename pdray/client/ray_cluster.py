@@ -6,7 +6,6 @@ import logging
 import os
 import site
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import RayError
 
+from pdray.client.local_engines import state_folder
 from pdray.protocol.errors import LaunchError, quote
 
 _TOKEN_FILE = ".ray/auth_token"
@@ -29,6 +29,8 @@ _SYSTEM_CONFIG = {
     "task_events_report_interval_ms": 0,
     "raylet_report_resources_period_milliseconds": 500,
 }
+# If this process is killed, Ray's agents outlive it by as long as they try to reach the head.
+_SHORT_AFTERLIFE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "10"}
 _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -84,23 +86,28 @@ def join_embedded(address: str) -> None:
 def _started() -> Iterator[None]:
     ensure_token_if_auth_enabled()  # in the real home, where other processes look for it
     others = set(psutil.Process().children())
-    with tempfile.TemporaryDirectory(prefix="pdray-home-") as home:
-        # Ray's head asks cloud metadata services where it is, unless this file is in its home.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        Path(home, ".ray").mkdir(mode=0o700)
-        Path(home, _TOKEN_FILE).symlink_to(Path.home() / _TOKEN_FILE)
+    try:
         workers_see = {"HOME": str(Path.home())}
-        try:
-            with _loopback_only({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
-                _init(
-                    address="local",
-                    include_dashboard=False,
-                    runtime_env={"env_vars": workers_see},
-                    _system_config=_SYSTEM_CONFIG,
-                )
-            yield
-        finally:
-            _shut_down(others)
+        with _loopback_only({"HOME": str(_ray_home()), "PYTHONUSERBASE": site.getuserbase(), **_SHORT_AFTERLIFE}):
+            _init(
+                address="local",
+                include_dashboard=False,
+                runtime_env={"env_vars": workers_see},
+                _system_config=_SYSTEM_CONFIG,
+            )
+        yield
+    finally:
+        _shut_down(others)
+
+
+def _ray_home() -> Path:
+    """Ray's head asks cloud metadata services where it is, unless its home has a cluster file."""
+    home = state_folder() / "ray-home"
+    (home / _TOKEN_FILE).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with contextlib.suppress(FileExistsError):
+        (home / _TOKEN_FILE).symlink_to(Path.home() / _TOKEN_FILE)
+    return home
 
 
 def _shut_down(others: set[psutil.Process]) -> None:

@@ -64,11 +64,19 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = 8.0
 
 
+_FORMAT = (
+    "It must be UTF-8 lines of the form 'key: value', with a space after the colon, "
+    "and no tabs, non-breaking spaces or code fences."
+)
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 
 
 def describe_setting(name: str) -> str:
     return str(_FIELDS[name].type.__metadata__[0].description)
+
+
+def is_switch(name: str) -> bool:
+    return _FIELDS[name].type.__origin__ in (bool, bool | None)
 
 
 def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | None = None) -> Settings:
@@ -94,12 +102,14 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, object]:
     try:
         with Path(path).expanduser().open("rb") as file:
             document = yaml.compose(file, yaml.SafeLoader)
-    except (OSError, yaml.YAMLError) as error:
+    except OSError as error:
         raise SettingsError(f"cannot read the settings file: {error}") from None
+    except yaml.YAMLError as error:
+        raise SettingsError(f"cannot read the settings file: {error}\n{_FORMAT}") from None
     if document is None or document.tag.endswith(":null"):
         return {}
     if not isinstance(document, yaml.MappingNode):
-        raise SettingsError(f"{path} must hold lines of the form 'key: value', with a space after the colon")
+        raise SettingsError(f"cannot read {path}. {_FORMAT}")
 
     values: dict[str, object] = {}
     for key, value in document.value:
@@ -111,5 +121,8 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, object]:
             raise SettingsError(f"{where}: {name} is set twice")
         if not isinstance(value, yaml.ScalarNode):
             raise SettingsError(f"{where}: {name} takes a single value")
-        values[name] = None if value.tag.endswith(":null") else value.value.strip()
+        text = value.value.strip()
+        if is_switch(name):
+            text = yaml.SafeLoader.bool_values.get(text.lower(), text)
+        values[name] = None if value.tag.endswith(":null") else text
     return values

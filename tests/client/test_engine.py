@@ -15,7 +15,7 @@ from pdray.client import call
 from tests.engines import SMOL, TOLERANCE, fresh_prompt, in_background, params, total, wait_until
 from tests.models import Oracle
 
-QUESTION = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+QUESTION = "<|im_start|>user\nWhat is the capital of France? Be brief.<|im_end|>\n<|im_start|>assistant\n"
 ANSWER = "The capital of France is Paris."
 GREEDY = SamplingParams(temperature=0, max_new_tokens=12)
 END = 2

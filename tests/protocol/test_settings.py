@@ -53,6 +53,7 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, content):
         (CLEAN + "---\ndecode: 1", "single document"),
         ("model:org/model", "with a space after the colon"),
         ("# caf\xe9\n".encode("cp1252") + CLEAN.encode(), "cannot read the settings file"),
+        (CLEAN.replace(": ", ":\u00a0", 1), "non-breaking spaces"),
         ("", "no model was given"),
     ],
 )

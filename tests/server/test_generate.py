@@ -6,7 +6,7 @@ import pytest
 from tests.engines import total, wait_until
 from tests.http import events, post
 
-QUESTION = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+QUESTION = "<|im_start|>user\nWhat is the capital of France? Be brief.<|im_end|>\n<|im_start|>assistant\n"
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
 
 

@@ -37,7 +37,7 @@ def serving(*arguments, command=PDRAY, **options):
                 process.wait(60)
 
 
-def assert_all_end(family):
+def assert_all_end(family, timeout=5):
     def has_ended(process):
         try:
             return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -45,4 +45,4 @@ def assert_all_end(family):
             return True
 
     assert len(family) > 4
-    wait_until(lambda: all(map(has_ended, family)), timeout=30)
+    wait_until(lambda: all(map(has_ended, family)), timeout)

@@ -61,7 +61,7 @@ def test_nothing_outlives_a_killed_launcher(checkpoints):
     with serving(checkpoints[0].folder, "--prefill", "0") as server:
         server.process.kill()
         server.process.wait()
-    assert_all_end(server.family)
+    assert_all_end(server.family, timeout=90)  # with nobody left to end them, they must notice by themselves
 
 
 def test_an_existing_cluster_is_used_and_left_running(shared_ray, checkpoints):

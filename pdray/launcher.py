@@ -10,9 +10,8 @@ from tqdm import tqdm
 
 from pdray.actors.controller import ControllerActor
 from pdray.actors.supervisor import Supervisor, started
-from pdray.client import local_engines
+from pdray.client import directory, local_engines
 from pdray.client.control import Control
-from pdray.client.directory import engine_names, published_tokenizer
 from pdray.client.engine import Engine
 from pdray.client.ray_cluster import ray_cluster
 from pdray.model.description import describe
@@ -33,11 +32,14 @@ def start(settings: Settings) -> Engine:
 
     with contextlib.ExitStack() as stack:
         embedded = stack.enter_context(ray_cluster(settings.address))
-        if name in engine_names():
+        if name in directory.engine_names():
             raise LaunchError(f"an engine named {name!r} is already running; choose another name")
         if embedded:
             stack.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
-        stack.enter_context(published_tokenizer(name, model.tokenizer_json))
+        directory.clear(name)  # a launcher of this name may have been killed
+        stack.callback(directory.clear, name)
+        if model.tokenizer_json:  # so that clients need neither the model's folder nor transformers
+            directory.store(name, "tokenizer", model.tokenizer_json)
         supervisor = stack.enter_context(contextlib.closing(Supervisor(name)))
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         if port is not None:

@@ -10,10 +10,10 @@ from typing import Any, get_args
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from pdray.client.directory import actor_names, find_actor
+from pdray.client.directory import actor_names, find_actor, load, store
 from pdray.core.coordinator import Coordinator, Join, Kill, Operation
 from pdray.protocol.cluster import NodeId, Orders, Report, Role
-from pdray.protocol.deployment import Deployment
+from pdray.protocol.deployment import CONTROLLER, Deployment
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.updates import Writer
 
@@ -29,6 +29,8 @@ class Cluster:
         roles = {part: role for part in parts for role in get_args(Role) if part.startswith(f"{role}-")}
         timeout = deployment.settings.node_timeout
         self.coordinator = Coordinator(roles, deployment.shares, term=time.time_ns(), node_timeout=timeout)
+        if stored := load(deployment.name, "orders", Orders):  # every node may have died with the last controller
+            self.coordinator.recall(CONTROLLER, stored)
         self.reports: dict[str, Report] = {}
         self._deployment = deployment
         self._actors: dict[str, Any] = {}
@@ -141,6 +143,7 @@ class Cluster:
                     self.spawn(self._join(effect))
         if coordinator.recovered and coordinator.orders is not self._announced:
             self._announced = coordinator.orders
+            store(self._deployment.name, "orders", coordinator.orders)
             for actor in self._actors.values():
                 actor.obey.remote(coordinator.orders)
         self._advanced.set()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +18,8 @@ from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.events import Event, Send
 from pdray.protocol.geometry import Device
 from pdray.protocol.requests import AbortMatching, Output, Refused
+
+_MAX_SENDERS = 1 << 16
 
 T = TypeVar("T")
 
@@ -36,6 +39,7 @@ class NodeActor:
         self._orders, self._term = Orders(), 0
         self._changed = asyncio.Event()
         self._mailers: dict[NodeId, Mailer] = {}
+        self._last_batch: OrderedDict[str, int] = OrderedDict()
         self._outboxes: dict[str, Outbox] = {}
         self._weights_lock = asyncio.Lock()
 
@@ -72,10 +76,16 @@ class NodeActor:
         progress = 0.0 if status.state in ("starting", "failed") else self._driver.weights.load_progress
         return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress)
 
-    async def deliver(self, incarnation: int, messages: list[Event]) -> None:
-        if incarnation == self._id.incarnation:
-            for message in messages:
-                self._driver.post(message)
+    async def deliver(self, incarnation: int, sender: str, number: int, messages: list[Event]) -> None:
+        """A call that seemed to fail is made again, so a batch may come twice."""
+        if incarnation != self._id.incarnation or number <= self._last_batch.get(sender, 0):
+            return
+        self._last_batch[sender] = number
+        self._last_batch.move_to_end(sender)
+        if len(self._last_batch) > _MAX_SENDERS:
+            self._last_batch.popitem(last=False)
+        for message in messages:
+            self._driver.post(message)
 
     async def run_weights_task(self, incarnation: int, task: str, *arguments: Any) -> Any:
         """Runs a method of `NodeWeights`."""

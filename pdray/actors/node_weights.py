@@ -29,6 +29,7 @@ class NodeWeights:
         self._weights, self._deployment, self._name, self._post = weights, deployment, name, post
         self._staging: Staging | None = None  # kept between updates: its room is set aside anyway
         self._exposed: tuple[Agent, Endpoint] | None = None
+        self._update_id: str | None = None  # whose tensors the buffer holds
         self._writer: Writer | None = None
         self._quarantine: list[tuple[psutil.Process, Staging]] = []
 
@@ -39,8 +40,9 @@ class NodeWeights:
         self._weights.load(folder, lambda fraction: setattr(self, "load_progress", fraction))
         self._post(WeightsInstalled(version))
 
-    def discard(self) -> None:
+    def discard(self, next_update: str | None = None) -> None:
         """Forgets what has been staged. A buffer that a lost writer may still reach is never used again."""
+        self._update_id = next_update
         self._post(Staged(None))
         writer, self._writer = self._writer, None
         if self._staging and writer:
@@ -67,6 +69,8 @@ class NodeWeights:
         self._buffer().accept(names)
 
     def seal(self, update_id: str) -> None:
+        if update_id != self._update_id:
+            raise WeightUpdateError("a node was given other weights while it staged these; send them again")
         self._post(Staged(update_id))
 
     def commit(self, version: Version) -> None:

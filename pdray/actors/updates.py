@@ -26,6 +26,7 @@ class _Update:
     names: set[str] = field(default_factory=set)
     weight_version: str | None = None
     whole: bool = False  # one call stages and commits it, so it is no business of a continue
+    lapsed: bool = False  # its writer was lost
     announced: bool = False  # only an explicit end or a continue commits it
 
 
@@ -137,18 +138,20 @@ class Updates:
             async with self._turn(grant):
                 await self._discard()
                 # Nobody has been told, so it stays open, and empty, for the next continue to report.
-                self._open = None if update.whole else _Update(update.owner, update.nodes, announced=True)
+                self._open = None if update.whole else _Update(update.owner, update.nodes, lapsed=True)
 
     def _owned_by(self, owner: str) -> _Update | None:
         return self._open if self._open and self._open.owner == owner else None
 
     async def _update_for(self, bucket: Bucket) -> _Update:
         update = None if bucket.commit else self._owned_by(bucket.owner)
+        if update and update.lapsed:
+            update = None
         if update and bucket.weight_version and update.weight_version not in (None, bucket.weight_version):
             update = None  # what was staged is left over from an earlier version
         if update is None:
             update = self._open = _Update(bucket.owner, await self._targets(), whole=bucket.commit is not None)
-            await self._on_nodes(update, "discard")
+            await self._on_nodes(update, "discard", update.id)
         update.weight_version = bucket.weight_version or update.weight_version
         return update
 

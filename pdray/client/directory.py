@@ -1,14 +1,16 @@
 """Finds an engine's parts in the Ray cluster."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypeVar
 
+import msgspec
 import ray
 from ray.experimental import internal_kv
 
 from pdray.protocol.deployment import CONTROLLER, NAMESPACE, actor_name
 from pdray.protocol.errors import EngineUnavailableError, quote
+
+Key = Literal["tokenizer", "orders"]
+T = TypeVar("T")
 
 
 def find_actor(engine: str, part: str) -> Any:
@@ -29,18 +31,16 @@ def engine_names() -> list[str]:
     return [engine for engine, part in actor_names() if part == CONTROLLER]
 
 
-@contextlib.contextmanager
-def published_tokenizer(engine: str, tokenizer_json: str | None) -> Iterator[None]:
-    """Clients on any host get the tokenizer from Ray, and need neither the model's folder nor transformers."""
-    key = actor_name(engine, "tokenizer")
-    internal_kv._internal_kv_put(key, tokenizer_json or "", namespace=NAMESPACE)
-    try:
-        yield
-    finally:
-        if ray.is_initialized():
-            internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+def store(engine: str, key: Key, value: object) -> None:
+    """Keeps a value with Ray's head, which outlives every actor."""
+    internal_kv._internal_kv_put(actor_name(engine, key), msgspec.msgpack.encode(value), namespace=NAMESPACE)
 
 
-def find_tokenizer(engine: str) -> str | None:
-    stored = internal_kv._internal_kv_get(actor_name(engine, "tokenizer"), namespace=NAMESPACE)
-    return stored.decode() if stored else None
+def load(engine: str, key: Key, shape: type[T]) -> T | None:
+    stored = internal_kv._internal_kv_get(actor_name(engine, key), namespace=NAMESPACE)
+    return None if stored is None else msgspec.msgpack.decode(stored, type=shape)
+
+
+def clear(engine: str) -> None:
+    if ray.is_initialized():
+        internal_kv._internal_kv_del(actor_name(engine, ""), del_by_prefix=True, namespace=NAMESPACE)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pdray.client.arguments import broadcast_for, commit_for, group_for, node_counts, pause_mode
 from pdray.client.control import Control
-from pdray.client.directory import find_tokenizer
+from pdray.client.directory import load
 from pdray.client.prompts import Options, Params, PromptReader, Prompts
 from pdray.client.reading import collect, collect_async, news, pieces_async
 from pdray.client.session import Session
@@ -38,7 +38,7 @@ class Engine:
         self._control = Control(name)
         info: EngineInfo = self._control.call("info")
         self._deployment = info.deployment
-        self._reader = PromptReader(info, find_tokenizer(name))
+        self._reader = PromptReader(info, load(name, "tokenizer", str))
         self._session = Session(self._control)
         self._on_close = on_close
 

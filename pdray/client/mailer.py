@@ -1,6 +1,7 @@
 """Carries messages to one node."""
 
 import asyncio
+import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -14,11 +15,12 @@ _RETRY_SECONDS = 0.2
 
 
 class Mailer:
-    """In order and at least once, until it is closed. What gathers during one call goes in the next."""
+    """In order and once each, until it is closed. What gathers during one call goes in the next."""
 
     def __init__(self, engine: str, to: NodeId, *, hold_until: asyncio.Event | None = None) -> None:
         self.actor = find_actor(engine, to.name)
         self._to, self._hold_until = to, hold_until
+        self._id, self._num_batches = uuid.uuid4().hex, 0
         self._pending: list[Event] = []
         self._task: asyncio.Task[None] | None = None
 
@@ -40,7 +42,8 @@ class Mailer:
             await self._hold_until.wait()
         while self._pending:
             batch, self._pending = self._pending, []
-            await with_retries(self.actor.deliver.remote, self._to.incarnation, batch)
+            self._num_batches += 1
+            await with_retries(self.actor.deliver.remote, self._to.incarnation, self._id, self._num_batches, batch)
 
 
 async def with_retries(method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:

@@ -212,8 +212,7 @@ class DecodeRole:
         generation = self._receiver.settle(message)
         if generation and message.done:
             generation.count_cached(max(generation.num_computed, message.num_cached_tokens))
-            self._cache.receive(generation, message.spans)
-            self._move(generation, Stage.RUNNING)
+            self._move(generation, Stage.RUNNING if self._cache.receive(generation, message.spans) else Stage.WAITING)
         elif generation and self._context.orders.gate in ("retract", "abort"):
             self._retract(generation)
         elif generation:

@@ -56,13 +56,19 @@ class KVCache:
         for page_hash in sequence.page_hashes(len(match.pages), sequence.num_reusable // PAGE_TOKENS):
             self._claims.setdefault(page_hash, sequence)
 
-    def receive(self, sequence: Sequence, spans: list[Span]) -> None:
-        """Takes in the KV that a prefill node wrote."""
+    def receive(self, sequence: Sequence, spans: list[Span]) -> bool:
+        """Takes in the KV that a prefill node wrote, unless it was made on another prefix than this node's.
+
+        That happens when an in-place update falls between this node's look in its cache and that node's.
+        """
+        if sequence.num_computed and (spans[0].version.epoch != sequence.epoch or spans[0].end < sequence.num_computed):
+            return False
         for span in spans:
             if span.end > sequence.num_computed:
                 extend_spans(sequence.spans, span.version, span.end)
         sequence.num_computed = sequence.num_reusable
         self.publish(sequence, sequence.num_computed)
+        return True
 
     def publish(self, sequence: Sequence, num_written: int) -> None:
         """Indexes newly filled pages, if they and their whole prefix come from the current weights."""

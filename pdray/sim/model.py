@@ -8,14 +8,14 @@ VOCABULARY = 64
 LAUNCH_WEIGHTS = 0
 
 Cell = tuple[int, int]
-"""One position's KV: a hash of its token and all before it, and the number of the weights that made it."""
+"""One position's KV: a hash of its token and of all the KV before it, and the number of the weights that made it."""
 
 BLANK: Cell = (0, -1)
 
 
 def next_cell(before: Sequence[Cell], token: int, weights: int) -> Cell:
     # Python hashes tuples of integers alike in every process.
-    return hash((before[-1][0] if before else 0, token)), weights
+    return hash((before[-1] if before else BLANK, token)), weights
 
 
 def sample(context: Sequence[Cell], weights: int, seed: int, sample_index: int) -> tuple[int, float]:

@@ -1,3 +1,4 @@
+import os
 import random
 import shutil
 import signal
@@ -190,10 +191,12 @@ def test_an_update_rolls_forward_past_a_node_that_dies_committing(engine, checkp
     assert_serves(engine, checkpoints[1], "next")
 
 
-def test_with_no_holder_left_the_engine_waits_for_a_full_update(engine, checkpoints):
+@pytest.mark.parametrize("controller_too", [False, True])
+def test_with_no_holder_left_the_engine_waits_for_a_full_update(engine, checkpoints, controller_too):
     engine.update_weights(checkpoints[1].tensors(), "next")
-    for node in "prefill-0", "decode-0":
-        signal_node(engine, node, signal.SIGKILL)
+    pids = [node["pid"] for node in engine.nodes()]
+    for pid in pids + [inside(engine, "controller", lambda _: os.getpid())] * controller_too:
+        os.kill(pid, signal.SIGKILL)
     wait_until(lambda: sum("send a full update" in problem for problem in engine.status()["problems"]) == 2)
     assert not engine.status()["healthy"]
     with pytest.raises(pdray.WeightUpdateError, match="lacks"):

@@ -14,6 +14,7 @@ from pdray.protocol.errors import (
     WeightUpdateError,
 )
 from pdray.protocol.params import SamplingParams
+from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason
 from pdray.protocol.results import Result, VersionSpan
 
@@ -27,6 +28,7 @@ __all__ = [
     "QueueFullError",
     "Result",
     "SamplingParams",
+    "TokenScore",
     "VersionSpan",
     "WeightUpdateError",
     "connect",

@@ -2,9 +2,11 @@
 
 import atexit
 import contextlib
+import logging
 import secrets
 
 import ray
+from msgspec.structs import replace
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tqdm import tqdm
 
@@ -21,12 +23,17 @@ from pdray.protocol.deployment import CONTROLLER, GATEWAY, Deployment
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.geometry import Device
 from pdray.protocol.settings import Settings
+from pdray.server.access import Keys
 from pdray.server.gateway import GatewayActor, free_port, url_of
 
 
 def start(settings: Settings) -> Engine:
     """The launching process owns every actor, so none outlives it, however it ends."""
     port = None if settings.port is None else free_port(settings.host, settings.port)
+    keys = Keys(settings.api_key, settings.admin_key)
+    settings = replace(settings, api_key=None, admin_key=None)  # only the gateway learns them
+    if port is not None and (warning := keys.warning(settings.host)):
+        logging.getLogger(__name__).warning(warning)
     model = describe(settings.model)
     name = settings.name or f"pdray-{secrets.token_hex(3)}"
 
@@ -38,13 +45,13 @@ def start(settings: Settings) -> Engine:
             stack.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
         directory.clear(name)  # a launcher of this name may have been killed
         stack.callback(directory.clear, name)
-        if model.tokenizer_json:  # so that clients need neither the model's folder nor transformers
-            directory.store(name, "tokenizer", model.tokenizer_json)
+        if model.tokenizer:  # so that clients need neither the model's folder nor transformers
+            directory.store(name, "tokenizer", model.tokenizer)
         supervisor = stack.enter_context(contextlib.closing(Supervisor(name)))
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         if port is not None:
             gateway = supervisor.create(
-                GatewayActor, GATEWAY, name, settings.host, port, scheduling_strategy=here, max_concurrency=1
+                GatewayActor, GATEWAY, name, settings.host, port, keys, scheduling_strategy=here, max_concurrency=1
             )
 
         device = _device(settings)

@@ -15,7 +15,7 @@ from pdray.client.reading import collect, collect_async, news, pieces_async
 from pdray.client.session import Session
 from pdray.core.coordinator import DRAIN_TIMEOUT
 from pdray.protocol.cluster import PauseMode
-from pdray.protocol.deployment import EngineInfo
+from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.results import Result, has_news
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket
 from pdray.protocol.validation import short_text
@@ -38,7 +38,7 @@ class Engine:
         self._control = Control(name)
         info: EngineInfo = self._control.call("info")
         self._deployment = info.deployment
-        self._reader = PromptReader(info, load(name, "tokenizer", str))
+        self._reader = PromptReader(info, load(name, "tokenizer", TokenizerSpec))
         self._session = Session(self._control)
         self._on_close = on_close
 

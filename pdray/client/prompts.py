@@ -3,11 +3,13 @@
 import secrets
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypedDict
 
+from pdray.client.chat import ChatTemplate
 from pdray.client.sample import Sample
 from pdray.client.text import Vocabulary
-from pdray.protocol.deployment import EngineInfo
+from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.params import SamplingParams
 from pdray.protocol.validation import Limits, valid_text, validate
@@ -27,26 +29,41 @@ class Options(TypedDict, total=False):
     cache_salt: str | Sequence[str | None] | None  # a namespace in the prefix cache
     timeout: float | None  # seconds, not counting pauses, after which a sample is aborted
     wait_for_room: bool  # rather than raise QueueFullError; by default, only a batch waits
+    logprob_start_len: int | None  # score the prompt from this position
+    top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
+    token_ids_logprob: Sequence[int] | None  # and these
 
 
 class PromptReader:
-    def __init__(self, info: EngineInfo, tokenizer_json: str | None) -> None:
+    def __init__(self, info: EngineInfo, tokenizer: TokenizerSpec | None) -> None:
         spec = info.deployment.spec
         self.limits = Limits(spec.vocab_size, spec.context_length, info.pool_tokens, spec.eos_token_ids)
-        self._vocabulary = Vocabulary(tokenizer_json) if tokenizer_json else None
+        self.vocabulary = Vocabulary(tokenizer.json) if tokenizer else None
+        self._tokenizer = tokenizer
 
-    def read(self, prompts: object, params: object, options: Options, *, stream: bool) -> list[Sample]:
+    def read(
+        self,
+        prompts: object,
+        params: object,
+        options: Options,
+        *,
+        stream: bool,
+        max_samples: int = MAX_SAMPLES_PER_CALL,
+    ) -> list[Sample]:
         """Checks the whole call before any of it runs."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InvalidRequestError(unknown_name("option", unknown.pop(), Options.__annotations__))
         batch = _as_batch(prompts)
+        too_many = InvalidRequestError(f"prompts times n is over {max_samples:,}, the limit for one call")
+        if len(batch) > max_samples:
+            raise too_many
         varying = {"sampling_params": params, "rid": options.get("rid"), "cache_salt": options.get("cache_salt")}
         columns = [_for_each(name, value, len(batch)) for name, value in varying.items()]
         samples: list[Sample] = []
         for index, (prompt, own_params, own_rid, salt) in enumerate(zip(batch, *columns, strict=True)):
             try:
                 requests, rules = validate(
-                    self._encode(prompt) if isinstance(prompt, str) else prompt,
+                    self.encode(prompt) if isinstance(prompt, str) else prompt,
                     SamplingParams() if own_params is None else own_params,
                     self.limits,
                     fresh_seed=secrets.randbits(64),
@@ -55,24 +72,39 @@ class PromptReader:
                     stream=stream,
                     wait_for_room=bool(options.get("wait_for_room", len(batch) > 1)),
                     timeout=options.get("timeout"),
+                    logprob_start_len=options.get("logprob_start_len"),
+                    top_logprobs_num=options.get("top_logprobs_num"),
+                    token_ids_logprob=options.get("token_ids_logprob"),
                 )
-                if rules.stop and self._vocabulary is None:
+                if rules.stop and self.vocabulary is None:
                     raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}" if len(batch) > 1 else str(error)) from None
-            samples += [Sample(request, rules, index, self._vocabulary) for request in requests]
-            if len(samples) > MAX_SAMPLES_PER_CALL:
-                raise InvalidRequestError(f"prompts times n is over {MAX_SAMPLES_PER_CALL:,}, the limit for one call")
+            samples += [Sample(request, rules, index, self.vocabulary) for request in requests]
+            if len(samples) > max_samples:
+                raise too_many
         return samples
 
-    def _encode(self, text: str) -> list[int]:
-        if self._vocabulary is None:
+    def require_vocabulary(self) -> Vocabulary:
+        if self.vocabulary is None:
             raise InvalidRequestError("text needs a tokenizer, and this model has none; send token ids")
+        return self.vocabulary
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
+        return self.encode(self._chat_template.render(messages, variables), add_special_tokens=False)
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        if not (self._tokenizer and self._tokenizer.chat_template):
+            raise InvalidRequestError("messages need a chat template, and this model has none; send a prompt")
+        return ChatTemplate(self._tokenizer.chat_template, self._tokenizer.special_tokens)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) > _MAX_CHARS_PER_TOKEN * self.limits.context_length:
             raise InvalidRequestError(
                 f"text has {len(text):,} characters but the model takes {self.limits.context_length:,} tokens"
             )
-        return self._vocabulary.encode(valid_text("text", text))
+        return self.require_vocabulary().encode(valid_text("text", text), add_special_tokens=add_special_tokens)
 
 
 def is_batch(prompts: Sequence[Any]) -> bool:

@@ -21,16 +21,15 @@ from pdray.client.local_engines import state_folder
 from pdray.protocol.errors import LaunchError, quote
 
 _TOKEN_FILE = ".ray/auth_token"
-_SYSTEM_CONFIG = {
-    "worker_niceness": 0,  # at Ray's 15, any busy program on the host starves the nodes
+_TUNING = {
+    "RAY_worker_niceness": "0",  # at Ray's 15, any busy program on the host starves the nodes
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # how long Ray's agents outlive a launcher that is killed
     # The rest serves only Ray's dashboard or an autoscaler, and costs CPU in every idle process.
-    "prestart_worker_first_driver": False,
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    "raylet_report_resources_period_milliseconds": 500,
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
 }
-# If this process is killed, Ray's agents outlive it by as long as they try to reach the head.
-_SHORT_AFTERLIFE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "10"}
 _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -88,13 +87,8 @@ def _started() -> Iterator[None]:
     others = set(psutil.Process().children())
     try:
         workers_see = {"HOME": str(Path.home())}
-        with _loopback_only({"HOME": str(_ray_home()), "PYTHONUSERBASE": site.getuserbase(), **_SHORT_AFTERLIFE}):
-            _init(
-                address="local",
-                include_dashboard=False,
-                runtime_env={"env_vars": workers_see},
-                _system_config=_SYSTEM_CONFIG,
-            )
+        with _loopback_only({"HOME": str(_ray_home()), "PYTHONUSERBASE": site.getuserbase(), **_TUNING}):
+            _init(address="local", include_dashboard=False, runtime_env={"env_vars": workers_see})
         yield
     finally:
         _shut_down(others)

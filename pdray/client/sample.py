@@ -3,6 +3,7 @@
 import time
 
 from pdray.client.text import TextStream, Vocabulary
+from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason, Output, Request, Span, extend_spans
 from pdray.protocol.results import Result, VersionSpan
 from pdray.protocol.validation import TextRules
@@ -30,6 +31,8 @@ class Sample:
             text=self._text.take(final=finish is not None) if self._text else "",
             token_ids=output.token_ids[:count],
             logprobs=output.logprobs[:count],
+            output_scores=output.output_scores[:count],
+            prompt_scores=self._prompt_scores(output),
             finish_reason=finish,
             weight_version=(self._spans[-1] if self._spans else output).version.name,
             weight_versions=_named(self._spans),
@@ -39,9 +42,17 @@ class Sample:
             e2e_latency=time.monotonic() - self._began,
         )
 
+    def _prompt_scores(self, output: Output) -> list[TokenScore]:
+        scoring = self.request.scoring
+        if scoring is None or output.prompt_scores is None:
+            return []
+        return [TokenScore(self.request.prompt[scoring.offset], None, [], []), *output.prompt_scores]
+
     def _read(self, output: Output) -> tuple[int, FinishReason | None]:
         """How many of the tokens count, and why the sample ends there. The node runs on past a stop string."""
         tokens, finish = output.token_ids, output.finish
+        if self._rules.scores_only and tokens:
+            return 0, FinishReason("length", length=0)
         trims_last = finish is not None and finish.type == "stop" and not self._rules.keep_stop
         if self._text:
             for count, token in enumerate(tokens[:-1] if trims_last else tokens, start=1):

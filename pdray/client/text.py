@@ -13,9 +13,12 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the interpreter's lock.
-        return list(self._tokenizer.encode_batch_fast([text])[0].ids)
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def names(self, token_ids: list[int]) -> list[str | None]:
+        return [self._tokenizer.id_to_token(token) for token in token_ids]
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))

@@ -120,7 +120,7 @@ class DecodeRole:
                 self._emit(generation)
 
     def on_progress(self, progress: Progress[Generation]) -> None:
-        generation, _, version, sampled = progress
+        generation, _, version, sampled, score = progress
         if sampled is None:
             return
         token, logprob = sampled
@@ -129,6 +129,7 @@ class DecodeRole:
             self._abort(generation, "the model's logits were not finite; check its weights and the dtype")
             return
         generation.unsent_logprobs.append(logprob)
+        generation.unsent_scores += [score] if score else []
         generation.unsent_version = version
         if token in generation.request.sampling.stop_token_ids:
             self._end(generation, FinishReason("stop", matched=token))
@@ -169,6 +170,7 @@ class DecodeRole:
             arrival=self._num_arrivals,
             tokens=[*request.prompt, *submit.resumed],
             cache_salt=request.cache_salt,
+            scoring=None if submit.resumed else request.scoring,
         )
         self._lines[Stage.HELD].add(generation)
         if not submit.moved:
@@ -212,6 +214,7 @@ class DecodeRole:
         generation = self._receiver.settle(message)
         if generation and message.done:
             generation.count_cached(max(generation.num_computed, message.num_cached_tokens))
+            generation.scores = list(message.scores)
             self._move(generation, Stage.RUNNING if self._cache.receive(generation, message.spans) else Stage.WAITING)
         elif generation and self._context.orders.gate in ("retract", "abort"):
             self._retract(generation)

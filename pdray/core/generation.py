@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from pdray.core.sequence import Sequence
+from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason, Output, Request, RequestKey, Span, Version, extend_spans
 
 
@@ -22,6 +23,7 @@ class Generation(Sequence):
     request: Request
     stage: Stage = Stage.HELD
     unsent_logprobs: list[float] = field(default_factory=list)  # of the last tokens
+    unsent_scores: list[TokenScore] = field(default_factory=list)
     unsent_version: Version = field(default_factory=Version)
     num_cached_tokens: int = 0
     num_retractions: int = 0
@@ -38,6 +40,10 @@ class Generation(Sequence):
     def take_output(self, current: Version, finish: FinishReason | None) -> Output:
         """What has not been sent yet. It names one version and one KV, so take it before either changes."""
         logprobs, self.unsent_logprobs = self.unsent_logprobs, []
+        output_scores, self.unsent_scores = self.unsent_scores, []
+        prompt_scores = None
+        if logprobs and self.scoring:
+            prompt_scores, self.scores, self.scoring = self.scores, [], None
         prompt_spans: list[Span] = []
         for span in self.spans:
             extend_spans(prompt_spans, span.version, min(span.end, len(self.request.prompt)))
@@ -46,6 +52,8 @@ class Generation(Sequence):
             token_ids=self.tokens[len(self.tokens) - len(logprobs) :],
             logprobs=logprobs,
             version=self.unsent_version if logprobs else current,
+            output_scores=output_scores,
+            prompt_scores=prompt_scores,
             prompt_spans=prompt_spans,
             num_cached_tokens=self.num_cached_tokens,
             num_retractions=self.num_retractions,

@@ -67,7 +67,7 @@ class HandoffReceiver(Generic[S]):
         self._num_open[writer] += 1
         self._heard_at.setdefault(writer, context.unpaused_time)
         oldest, tokens = next(iter(self._transfers)).number, sequence.tokens[: sequence.num_reusable]
-        job = Job(attempt, oldest, tokens, sequence.cache_salt, pages, context.endpoint)
+        job = Job(attempt, oldest, tokens, sequence.cache_salt, pages, context.endpoint, sequence.scoring)
         context.effects.append(Send(writer, job))
 
     def give_up(self, sequence: S) -> None:

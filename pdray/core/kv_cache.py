@@ -38,7 +38,7 @@ class KVCache:
 
     def look_up(self, sequence: Sequence) -> Match:
         sequence.enter_epoch(self.version.epoch)
-        hashes = sequence.page_hashes(0, sequence.num_reusable // PAGE_TOKENS)
+        hashes = sequence.page_hashes(0, sequence.num_cacheable // PAGE_TOKENS)
         pages = self.pool.match(hashes)
         coming = list(takewhile(self.is_claimed, hashes[len(pages) :]))
         waits = Admission.waits_for_prefix(pages_coming=len(coming), pages_missing=len(hashes) - len(pages))

@@ -154,6 +154,7 @@ class PrefillRole:
             arrival=self._num_arrivals,
             tokens=job.token_ids,
             cache_salt=job.cache_salt,
+            scoring=job.scoring,
         )
         self._bootstrap.add(prefill)
         if self._sender.is_retired(job.attempt.decode, job.endpoint):
@@ -198,10 +199,10 @@ class PrefillRole:
         job = prefill.job
         if prefill.unsent or self._sender.is_writing(job.attempt, job.endpoint.agent):
             return
+        self._close(Settled(job.attempt, not prefill.failed, prefill.spans, prefill.num_cached_tokens, prefill.scores))
         self._inflight.remove(prefill)
         self._scheduler.release(prefill)
         del self._live[job.attempt]
-        self._close(Settled(job.attempt, not prefill.failed, prefill.spans, prefill.num_cached_tokens))
 
     def _close(self, message: Settled) -> None:
         decode = message.attempt.decode

@@ -12,7 +12,7 @@ from pdray.core.sequence import Sequence, arrival_of
 from pdray.policies.admission import Admission
 from pdray.policies.cadence import PrefillCadence
 from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.plan import PENDING_TOKEN, PageGrant, SlotSetup, StepPlan, StepResult
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, ScoreRun, SlotSetup, StepPlan, StepResult, TokenScore
 from pdray.protocol.requests import Version, extend_spans
 
 
@@ -23,12 +23,14 @@ class Progress(NamedTuple, Generic[S]):
     num_written: int
     version: Version
     sampled: tuple[int, float] | None  # the token, already appended, and its logprob
+    score: TokenScore | None
 
 
 @dataclass
 class _Step(Generic[S]):
     version: Version
     rows: dict[S, tuple[int, int | None]] = field(default_factory=dict)  # its end, and its place in the result
+    scored: list[S] = field(default_factory=list)  # one for each of the plan's score runs
     orphaned_pages: list[int] = field(default_factory=list)  # of sequences that left while this step ran
 
 
@@ -102,6 +104,9 @@ class Scheduler(Generic[S]):
 
         plan, step = StepPlan(), _Step[S](self.cache.version)
         for sequence in sorted(counts, key=lambda sequence: counts[sequence] > 1):
+            if run := _score_run(sequence, counts[sequence], len(plan.token_ids)):
+                plan.score_runs.append(run)
+                step.scored.append(sequence)
             samples = _add_row(plan, sequence, counts[sequence])
             extend_spans(sequence.spans, step.version, sequence.num_computed)
             step.rows[sequence] = sequence.num_computed, len(plan.sampled_rows) - 1 if samples else None
@@ -112,14 +117,18 @@ class Scheduler(Generic[S]):
     def finish_step(self, result: StepResult) -> Iterator[Progress[S]]:
         step = self._steps.popleft()
         self.cache.pool.release(step.orphaned_pages)
+        for sequence, scores in zip(step.scored, result.prompt_scores, strict=True):
+            if sequence in step.rows:
+                sequence.scores += scores
         for sequence, (num_written, place) in step.rows.items():
-            sampled = None
+            sampled = score = None
             if place is not None:
                 sampled = result.token_ids[place], result.logprobs[place]
+                score = result.output_scores.get(place)
                 sequence.tokens.append(sampled[0])
                 sequence.num_pending -= 1
             self.cache.publish(sequence, num_written)
-            yield Progress(sequence, num_written, step.version, sampled)
+            yield Progress(sequence, num_written, step.version, sampled, score)
 
     def _grow(self, preempt: Callable[[S], None]) -> bool:
         """Finds a page for each sequence that has filled its last. The newest give way to the oldest."""
@@ -136,6 +145,15 @@ class Scheduler(Generic[S]):
 
 def _has_pages(sequence: Sequence) -> bool:
     return sequence.num_known <= len(sequence.pages) * PAGE_TOKENS
+
+
+def _score_run(sequence: Sequence, count: int, offset: int) -> ScoreRun | None:
+    """The part of the prompt's scoring that falls in the sequence's next row, which starts at `offset`."""
+    if (scoring := sequence.scoring) is None:
+        return None
+    start = sequence.num_computed - scoring.offset
+    targets = scoring.targets[max(0, start) : max(0, start + count)]
+    return ScoreRun(offset + max(0, -start), targets, scoring.ranking) if targets else None
 
 
 def _add_row(plan: StepPlan, sequence: Sequence, count: int) -> bool:

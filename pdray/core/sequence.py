@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.plan import ScoreRun, TokenScore
 from pdray.protocol.requests import Request, Span
 
 
@@ -16,10 +17,12 @@ class Sequence:
     tokens: list[int]
     cache_salt: str
     request: Request | None = None  # None if nothing is to be sampled
+    scoring: ScoreRun | None = None  # None once the scores have been sent
 
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
     num_computed: int = 0  # counts steps in flight
     num_pending: int = 0  # tokens that steps in flight are sampling
     num_granted: int = 0  # pages that the runner knows of
@@ -44,6 +47,11 @@ class Sequence:
         """Tokens whose KV may come from elsewhere. Sampling needs the logits of the last, so not that one."""
         return len(self.tokens) - (self.request is not None)
 
+    @property
+    def num_cacheable(self) -> int:
+        """Tokens whose KV may come from a prefix cache, which keeps no logits to score a prompt by."""
+        return min(self.num_reusable, self.scoring.offset) if self.scoring else self.num_reusable
+
     def enter_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch, self._hashes = epoch, [sha256(f"{epoch}:{self.cache_salt}".encode()).digest()]
@@ -56,7 +64,7 @@ class Sequence:
         return self._hashes[start + 1 : end + 1]
 
     def drop_kv(self) -> None:
-        self.slot, self.pages, self.has_sampler = None, [], False
+        self.slot, self.pages, self.scores, self.has_sampler = None, [], [], False
         self.num_computed = self.num_pending = self.num_granted = self.num_indexed = 0
 
 

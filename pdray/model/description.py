@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pdray.model.checkpoint import find_checkpoint, find_metadata
+from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.errors import LaunchError, quote
 from pdray.protocol.geometry import DType
 from pdray.protocol.model_spec import ModelSpec
@@ -24,7 +25,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 class Description:
     folder: Path
     spec: ModelSpec
-    tokenizer_json: str | None
+    tokenizer: TokenizerSpec | None
 
 
 class _Identity(msgspec.Struct):
@@ -135,13 +136,17 @@ def _eos_token_ids(config: Any, folder: Path) -> tuple[int, ...]:
     return tuple(sorted(token for token in ids if 0 <= token < config.vocab_size))
 
 
-def _read_tokenizer(folder: Path) -> str | None:
+def _read_tokenizer(folder: Path) -> TokenizerSpec | None:
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         return None
     try:
-        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend, template = tokenizer.backend_tokenizer, tokenizer.chat_template
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise LaunchError(f"cannot read the tokenizer in {folder}: {error}") from error
     backend.no_truncation()
     backend.no_padding()
-    return str(backend.to_str())
+    special_tokens = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    return TokenizerSpec(
+        backend.to_str(), template.get("default") if isinstance(template, dict) else template, special_tokens
+    )

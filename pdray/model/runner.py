@@ -1,7 +1,7 @@
 """Runs the scheduler's plans on one device."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from pdray.model.graphs import DecodeGraphs
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
 from pdray.model.sampling.sampler import Sampler
+from pdray.model.scoring import Scores, score, score_prompt
 from pdray.model.sizing import size_pool
 from pdray.model.upload import upload
 from pdray.model.weights import Weights
@@ -24,13 +25,16 @@ from pdray.protocol.weight_layout import WeightLayout
 __all__ = ["Runner", "RunnerConfig"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _LaunchedStep:
     """Host tensors, which may be read once `done` has passed. On a CPU they are ready at once."""
 
-    token_ids: Tensor
-    logprobs: Tensor
-    done: torch.cuda.Event | None
+    token_ids: Tensor = field(default_factory=lambda: torch.empty(0))
+    logprobs: Tensor = field(default_factory=lambda: torch.empty(0))
+    ranked_rows: list[int] = field(default_factory=list)
+    output_scores: Scores | None = None
+    prompt_scores: list[list[Scores]] = field(default_factory=list)
+    done: torch.cuda.Event | None = None
 
 
 class Runner:
@@ -67,23 +71,28 @@ class Runner:
         self._cache.grant(plan.grants)
         for setup in plan.setups:
             self._sampler.set_up(setup)
-        token_ids = logprobs = torch.empty(0)
+        step = _LaunchedStep()
         if plan.slots:
             hidden = self._compute(plan)
+            step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
             if plan.sampled_rows:
-                token_ids, logprobs = (part.to("cpu", non_blocking=True) for part in self._sample(plan, hidden))
-        done = None
+                self._sample(plan, hidden, step)
         if self._device.type == "cuda":
-            done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            done.record()
-        self._launched.append(_LaunchedStep(token_ids, logprobs, done))
+            step.done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            step.done.record()
+        self._launched.append(step)
 
     def collect(self) -> StepResult:
         """Waits for the oldest step that has been launched. Its KV is then complete in memory."""
         step = self._launched.popleft()
         if step.done is not None:
             step.done.synchronize()
-        return StepResult(step.token_ids.tolist(), step.logprobs.tolist())
+        return StepResult(
+            step.token_ids.tolist(),
+            step.logprobs.tolist(),
+            dict(zip(step.ranked_rows, step.output_scores.read(), strict=True)) if step.output_scores else {},
+            [[entry for scores in run for entry in scores.read()] for run in step.prompt_scores],
+        )
 
     def _compute(self, plan: StepPlan) -> Tensor:
         table, counts = token_table(plan), np.array(plan.counts)
@@ -96,14 +105,21 @@ class Runner:
         token_ids = torch.where(pending, self._last_tokens[batch.slots], batch.token_ids)
         return self._decoder.forward(replace(batch, token_ids=token_ids))
 
-    def _sample(self, plan: StepPlan, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample(self, plan: StepPlan, hidden: Tensor, step: _LaunchedStep) -> None:
         rows = np.stack([plan.slots, np.add(plan.starts, plan.counts), np.cumsum(plan.counts) - 1])
         rows = rows.take(plan.sampled_rows, axis=1)
         slots, positions, _ = rows
         device_slots, _, last_of_row = upload(rows, self._device).unbind()
-        token_ids, logprobs = self._sampler.sample(self._decoder.logits(hidden[last_of_row]), slots, positions)
+        logits = self._decoder.logits(hidden[last_of_row])
+        if rankings := self._sampler.rankings(slots):
+            step.ranked_rows = ranked = list(rankings)
+            device_rows = upload(np.array(ranked), self._device)
+            reported = self._sampler.reported_logits(logits[device_rows], slots[ranked], positions[ranked])
+        token_ids, logprobs = self._sampler.sample(logits, slots, positions)
+        if rankings:
+            step.output_scores = score(reported, token_ids[device_rows], list(rankings.values()))
         self._last_tokens[device_slots] = token_ids
-        return token_ids, logprobs
+        step.token_ids, step.logprobs = (part.to("cpu", non_blocking=True) for part in (token_ids, logprobs))
 
     def _warm_up(self, config: RunnerConfig) -> None:
         """Compiles kernels before a request has to wait for that. Slot 0 still has only the padding page."""

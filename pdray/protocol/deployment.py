@@ -16,6 +16,12 @@ def actor_name(engine: str, part: str) -> str:
     return f"{engine}/{part}"
 
 
+class TokenizerSpec(Struct, frozen=True):
+    json: str  # as the tokenizers library saves itself
+    chat_template: str | None
+    special_tokens: dict[str, str]  # by role, such as `bos_token`
+
+
 class Survey(Struct, frozen=True):
     """What a node found where Ray placed it."""
 
@@ -36,6 +42,10 @@ class Deployment(Struct, frozen=True):
     loopback: bool  # the cluster is embedded, so nothing may listen beyond this machine
     shares: dict[str, Share]  # at launch
     url: str | None
+
+    @property
+    def served_name(self) -> str:
+        return self.settings.served_model_name or self.settings.model
 
     @property
     def chunk_tokens(self) -> int:

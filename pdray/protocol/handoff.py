@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pdray.protocol.cluster import Endpoint, NodeId
+from pdray.protocol.plan import ScoreRun, TokenScore
 from pdray.protocol.requests import Span
 
 
@@ -25,6 +26,7 @@ class Job(Struct, frozen=True):
     cache_salt: str
     pages: list[int]
     endpoint: Endpoint
+    scoring: ScoreRun | None = None
 
 
 class Cancel(Struct, frozen=True):
@@ -38,6 +40,7 @@ class Settled(Struct, frozen=True):
     done: bool
     spans: list[Span] = []
     num_cached_tokens: int = 0
+    scores: list[TokenScore] = []
 
 
 class Stalled(Struct, frozen=True):

@@ -1,9 +1,38 @@
 """What the scheduler tells the runner for one step, and what it hears back."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 PENDING_TOKEN = -1
 """Stands for the token that the same slot sampled in the previous step, which only the device has yet."""
+
+
+class Ranking(Struct, frozen=True):
+    """The other tokens whose logprobs are wanted at each position."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class TokenScore(NamedTuple):
+    """One position's token and logprob, with the likeliest and the chosen tokens as (logprob, token id)."""
+
+    token_id: int
+    logprob: float | None
+    top: list[tuple[float, int]]
+    chosen: list[tuple[float, int]]
+
+
+class ScoreRun(Struct, frozen=True):
+    """The token at `offset + i` is followed by `targets[i]`, whose score is wanted.
+
+    In a request the offset counts from the prompt's start; in a plan, from that of its `token_ids`.
+    """
+
+    offset: int
+    targets: list[int]
+    ranking: Ranking
 
 
 class Sampling(Struct, frozen=True):
@@ -20,6 +49,7 @@ class Sampling(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_new_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # cannot be sampled before min_new_tokens
+    ranking: Ranking | None = None
 
     @property
     def has_penalties(self) -> bool:
@@ -58,6 +88,7 @@ class StepPlan(Struct):
     counts: list[int] = []
     token_ids: list[int] = []
     sampled_rows: list[int] = []  # ascending; each samples the token after its last one
+    score_runs: list[ScoreRun] = []
 
 
 class StepResult(Struct, frozen=True):
@@ -65,3 +96,5 @@ class StepResult(Struct, frozen=True):
 
     token_ids: list[int]
     logprobs: list[float]
+    output_scores: dict[int, TokenScore] = {}  # by entry, for those with a ranking
+    prompt_scores: list[list[TokenScore]] = []  # one list for each of the plan's `score_runs`

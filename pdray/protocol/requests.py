@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from pdray.protocol.plan import Sampling
+from pdray.protocol.plan import Sampling, ScoreRun, TokenScore
 
 
 class Version(NamedTuple):
@@ -47,6 +47,7 @@ class Request(Struct, frozen=True):
     stream: bool = False  # report every token at once, not in batches
     wait_for_room: bool = False
     timeout: float | None = None  # seconds, not counting pauses
+    scoring: ScoreRun | None = None  # of the prompt
 
 
 class FinishReason(Struct, frozen=True, omit_defaults=True):
@@ -90,6 +91,8 @@ class Output(Struct, frozen=True):
     version: Version
     token_ids: list[int] = []
     logprobs: list[float] = []
+    output_scores: list[TokenScore] = []
+    prompt_scores: list[TokenScore] | None = None  # sent once, with the first token
     prompt_spans: list[Span] = []
     num_cached_tokens: int = 0
     num_retractions: int = 0

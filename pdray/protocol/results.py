@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason
 
 
@@ -18,7 +19,7 @@ class VersionSpan(NamedTuple):
 class Result:
     """One sample of one prompt.
 
-    A stream yields it in pieces. A piece's `text`, `token_ids` and `logprobs` are what is new; its other
+    A stream yields it in pieces. A piece's `text`, `token_ids`, `logprobs` and scores are what is new; its other
     fields describe the sample so far, and `finish_reason` is None until the last piece.
     """
 
@@ -29,6 +30,8 @@ class Result:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    output_scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: list[TokenScore] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     weight_version: str = "default"
     weight_versions: list[VersionSpan] = field(default_factory=list)
@@ -48,6 +51,8 @@ def join(earlier: Result | None, piece: Result) -> Result:
     if earlier is not None:
         earlier.token_ids += piece.token_ids
         earlier.logprobs += piece.logprobs
+        earlier.output_scores += piece.output_scores
+        piece.output_scores, piece.prompt_scores = earlier.output_scores, earlier.prompt_scores or piece.prompt_scores
         piece.text = earlier.text + piece.text
         piece.token_ids, piece.logprobs = earlier.token_ids, earlier.logprobs
     return piece

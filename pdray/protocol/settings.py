@@ -12,6 +12,9 @@ from msgspec import Meta, Struct
 from pdray.protocol.errors import SettingsError, quote, unknown_name
 from pdray.protocol.geometry import PAGE_TOKENS, Device, DType
 
+_Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
+_SECRETS = ("api_key", "admin_key")
+
 
 class Settings(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, description="a model on the Hugging Face Hub, or a folder")]
@@ -35,6 +38,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     name: Annotated[
         Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None,
         Meta(description="the name by which `connect` finds this engine: letters, digits, '_', '.' and '-'"),
+    ] = None
+    served_model_name: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="the model's name in OpenAI's routes; by default MODEL"),
+    ] = None
+    api_key: Annotated[_Key | None, Meta(description="guards generation; also read from PDRAY_API_KEY")] = None
+    admin_key: Annotated[
+        _Key | None, Meta(description="guards control and weight routes; also read from PDRAY_ADMIN_KEY")
     ] = None
     chunk_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
@@ -82,7 +93,8 @@ def is_switch(name: str) -> bool:
 def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | None = None) -> Settings:
     """Checks a file's values, and then those that override it. Numbers may be text, and None is not a value."""
     checked = {}
-    for name, value in [*(_read_file(file) if file is not None else {}).items(), *values.items()]:
+    environment = {name: os.environ.get(f"PDRAY_{name.upper()}") or None for name in _SECRETS}
+    for name, value in [*(_read_file(file) if file is not None else {}).items(), *environment.items(), *values.items()]:
         if name not in _FIELDS:
             raise SettingsError(unknown_name("setting", name, _FIELDS))
         if value is None:
@@ -91,6 +103,8 @@ def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | N
             plain = os.fspath(value) if isinstance(value, os.PathLike) else value
             checked[name] = msgspec.convert(plain, _FIELDS[name].type, strict=False)
         except msgspec.ValidationError as error:
+            if name in _SECRETS:
+                raise SettingsError(f"{name} must be text, of printable ASCII with no spaces") from None
             raise SettingsError(f"{name} cannot be {quote(value)}: {error} ({describe_setting(name)})") from None
     if "model" not in checked:
         raise SettingsError("no model was given; name one on the Hugging Face Hub, or a folder")

@@ -10,11 +10,14 @@ from msgspec import Struct
 
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.params import SamplingParams
-from pdray.protocol.plan import Sampling
+from pdray.protocol.plan import Ranking, Sampling, ScoreRun
 from pdray.protocol.requests import Request
 
 MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 256
+MAX_TOP_LOGPROBS = 256
+MAX_CHOSEN_LOGPROBS = 1024
+MAX_PROMPT_LOGPROBS = 1 << 22
 MAX_TEXT_FIELD_CHARS = 1024
 _GREEDY_BELOW = 1e-6
 _DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
@@ -37,6 +40,7 @@ class TextRules(Struct, frozen=True):
     stop: tuple[str, ...]
     keep_stop: bool
     skip_special_tokens: bool
+    scores_only: bool = False
 
 
 def validate(
@@ -50,13 +54,20 @@ def validate(
     stream: bool,
     wait_for_room: bool = False,
     timeout: float | None = None,
+    logprob_start_len: int | None = None,
+    top_logprobs_num: int | None = None,
+    token_ids_logprob: object = None,
 ) -> tuple[list[Request], TextRules]:
     """Returns one request for each of the prompt's samples."""
     values = _with_defaults(params)
     token_ids = _prompt(prompt, limits)
     max_new_tokens = integer("max_new_tokens", values["max_new_tokens"], 0, 2**63 - 1)
-    sampling = _sampling(values, limits, max_new_tokens, fresh_seed)
-    rules = _text_rules(values)
+    ranking = _ranking(top_logprobs_num, token_ids_logprob, limits)
+    scoring = _scoring(token_ids, logprob_start_len, ranking)
+    sampling = _sampling(values, limits, max_new_tokens, fresh_seed, ranking)
+    # A prompt is scored on the way to its first token, so that token is made even if it is not wanted.
+    rules = _text_rules(values, scores_only=scoring is not None and max_new_tokens == 0)
+    max_new_tokens += rules.scores_only
     requests = [
         Request(
             prompt=token_ids,
@@ -66,6 +77,7 @@ def validate(
             rid=short_text("rid", rid),
             cache_salt=short_text("cache_salt", cache_salt),
             stream=stream or bool(rules.stop),
+            scoring=scoring,
             wait_for_room=wait_for_room,
             timeout=None if timeout is None else _number("timeout", timeout, 0, 1e9, above_low=True),
         )
@@ -89,6 +101,13 @@ def short_text(field: str, value: object) -> str:
     if len(text) > MAX_TEXT_FIELD_CHARS:
         raise InvalidRequestError(f"{field} has {len(text):,} characters; the limit is {MAX_TEXT_FIELD_CHARS:,}")
     return text
+
+
+def token_list(field: str, value: object, limits: Limits, most: int = 1 << 20) -> list[int]:
+    tokens = _collection(field, value)
+    if len(tokens) > most:
+        raise InvalidRequestError(f"{field} has {len(tokens):,} tokens; the limit is {most:,}")
+    return _token_ids(field, tokens, limits)
 
 
 def _with_defaults(params: object) -> dict[str, Any]:
@@ -120,14 +139,16 @@ def _prompt(prompt: object, limits: Limits) -> list[int]:
     return _token_ids("input_ids", tokens, limits)
 
 
-def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, fresh_seed: int) -> Sampling:
+def _sampling(
+    values: dict[str, Any], limits: Limits, max_new_tokens: int, fresh_seed: int, ranking: Ranking
+) -> Sampling:
     def number(name: str, low: float, high: float, *, above_low: bool = False) -> float:
         return _number(name, values[name], low, high, above_low=above_low)
 
     temperature = number("temperature", 0, 1e6)
     top_k = integer("top_k", values["top_k"], -1, math.inf)
     seed = fresh_seed if values["sampling_seed"] is None else values["sampling_seed"]
-    stop_ids = _token_ids("stop_token_ids", _collection("stop_token_ids", values["stop_token_ids"]), limits)
+    stop_ids = token_list("stop_token_ids", values["stop_token_ids"], limits)
     if not _flag("ignore_eos", values):
         stop_ids += limits.eos_token_ids
     return Sampling(
@@ -142,10 +163,28 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, fresh
         logit_bias=_logit_bias(values["logit_bias"], limits),
         min_new_tokens=integer("min_new_tokens", values["min_new_tokens"], 0, max_new_tokens),
         stop_token_ids=frozenset(stop_ids),
+        ranking=ranking if ranking != Ranking() else None,
     )
 
 
-def _text_rules(values: dict[str, Any]) -> TextRules:
+def _ranking(top: object, chosen: object, limits: Limits) -> Ranking:
+    token_ids = token_list("token_ids_logprob", chosen, limits, MAX_CHOSEN_LOGPROBS)
+    most = min(MAX_TOP_LOGPROBS, limits.vocab_size)
+    return Ranking(0 if top is None else integer("top_logprobs_num", top, 0, most), tuple(token_ids))
+
+
+def _scoring(prompt: list[int], start_len: object, ranking: Ranking) -> ScoreRun | None:
+    start = integer("logprob_start_len", -1 if start_len is None else start_len, -1, len(prompt))
+    if start in (-1, len(prompt)):
+        return None
+    if (count := (len(prompt) - start) * (1 + ranking.top + len(ranking.token_ids))) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"logprob_start_len asks for {count:,} logprobs; the limit is {MAX_PROMPT_LOGPROBS:,}"
+        )
+    return ScoreRun(start, prompt[start + 1 :], ranking)
+
+
+def _text_rules(values: dict[str, Any], *, scores_only: bool) -> TextRules:
     stop = values["stop"]
     stops = _collection("stop", [stop] if isinstance(stop, str) else stop)
     if len(stops) > MAX_STOP_STRINGS:
@@ -153,7 +192,7 @@ def _text_rules(values: dict[str, Any]) -> TextRules:
     if not all(short_text("stop", text) for text in stops):
         raise InvalidRequestError("stop holds an empty string; each needs at least 1 character")
     _flag("spaces_between_special_tokens", values)
-    return TextRules(tuple(stops), _flag("no_stop_trim", values), _flag("skip_special_tokens", values))
+    return TextRules(tuple(stops), _flag("no_stop_trim", values), _flag("skip_special_tokens", values), scores_only)
 
 
 def _logit_bias(bias: object, limits: Limits) -> tuple[tuple[int, float], ...]:

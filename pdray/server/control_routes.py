@@ -1,4 +1,4 @@
-"""The routes by which a trainer pauses the engine and updates its weights, in SGLang's dialect."""
+"""The routes by which a trainer pauses the engine and updates its weights, in SGLang's dialect and vLLM's."""
 
 from collections.abc import Callable
 from typing import Any, Literal, get_type_hints
@@ -12,7 +12,7 @@ from pdray.client.engine import DEFAULT_GROUP, Engine
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.errors import InvalidRequestError, PdrayError
 from pdray.protocol.updates import BROADCAST_OWNER
-from pdray.server.http import engine_of, error_body, read_json, reply, typed
+from pdray.server.http import documented, engine_of, error_body, read_json, reply, typed
 
 router = APIRouter()
 
@@ -28,15 +28,19 @@ def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Cal
         async def endpoint(request: Request) -> Response:
             engine = engine_of(request)
             try:
-                body = typed(await read_json(request), shape)
+                body = typed(dict(request.query_params) | await read_json(request), shape)
                 # Never queued for a thread: the call that would unblock the others may be this one.
                 extra = await to_thread.run_sync(action, engine, body, limiter=CapacityLimiter(1))
             except PdrayError as error:
-                failure = {"success": False, "status": "error", "message": str(error)}
-                return reply(failure | error_body(str(error)), 400)
+                failure = error_body(str(error), 400)
+                return reply(
+                    {"success": False, "status": "error", "message": failure["error"]["message"]} | failure, 400
+                )
             return reply({"success": True, "status": "ok", "message": message} | (extra or {}))
 
-        router.add_api_route(path, endpoint, methods=list(methods), name=action.__name__)
+        for method in methods:
+            schema = documented(shape) if method == "POST" else None
+            router.add_api_route(path, endpoint, methods=[method], name=action.__name__, openapi_extra=schema)
         return action
 
     return register
@@ -48,6 +52,15 @@ class _Empty(Struct):
 
 class _Pause(Struct):
     mode: PauseMode = "abort"
+
+
+_VLLM_MODES: dict[str, PauseMode] = {"abort": "abort", "wait": "drain", "keep": "in_place"}
+
+
+class _VllmPause(Struct):
+    mode: Literal["abort", "wait", "keep"] = "abort"
+    wait_for_inflight_requests: bool = False
+    clear_cache: bool = True
 
 
 class _Abort(Struct):
@@ -125,9 +138,18 @@ def flush_cache(engine: Engine, body: _Empty) -> None:
     engine.flush_cache()
 
 
-@_route("/get_weight_version", "", ("GET",))
-def get_weight_version(engine: Engine, body: _Empty) -> dict[str, Any]:
-    return {"weight_version": engine.weight_version}
+@_route("/pause", "Generation is paused.")
+def pause(engine: Engine, body: _VllmPause) -> dict[str, Any]:
+    engine.pause_generation(_VLLM_MODES["wait" if body.wait_for_inflight_requests else body.mode])
+    if body.clear_cache:
+        engine.flush_cache()
+    return {"status": "paused"}
+
+
+@_route("/resume", "Generation continues.")
+def resume(engine: Engine, body: _Empty) -> dict[str, Any]:
+    engine.continue_generation()
+    return {"status": "resumed"}
 
 
 @_route("/update_weights_from_disk", "Every node has the new weights.")

@@ -10,6 +10,7 @@ import uvicorn
 
 from pdray.client.engine import Engine
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
+from pdray.server.access import Keys
 from pdray.server.app import make_app
 
 _DRAIN_SECONDS = 60.0
@@ -18,8 +19,8 @@ _DRAIN_SECONDS = 60.0
 class GatewayActor:
     """Listens at once, and answers 503 until every node serves."""
 
-    def __init__(self, engine: str, host: str, port: int) -> None:
-        self._app = make_app()
+    def __init__(self, engine: str, host: str, port: int, keys: Keys) -> None:
+        self._app = make_app(keys)
         self._attached = threading.Event()
         self._error: LaunchError | None = None
         try:

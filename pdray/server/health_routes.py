@@ -35,11 +35,6 @@ async def health_generate(request: Request) -> Response:
     return await health(request)
 
 
-@router.get("/nodes")
-async def nodes(request: Request) -> Response:
-    return reply(await asyncio.to_thread(engine_of(request).nodes))
-
-
 async def _is_idle(engine: Engine) -> bool:
     now = await asyncio.to_thread(engine.status)
     return probe_may_generate(gate_is_open=now["gate"] == "open", load=sum(node["load"] for node in now["nodes"]))

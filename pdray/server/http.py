@@ -1,50 +1,25 @@
 """What every route needs of a request or a reply."""
 
-import asyncio
-import contextlib
 import json
-from collections.abc import AsyncGenerator, Awaitable
+import re
+from collections.abc import Collection, Mapping
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import HTTPException, Request, Response
-from fastapi.responses import StreamingResponse
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from pdray.client.engine import Engine
-from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError
+from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, quote, unknown_name
 
-MAX_BODY_BYTES = 256 << 20
+MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 32
+
+_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 503: "server_error"}
 
 T = TypeVar("T")
-
-
-class EventStream(StreamingResponse):
-    """Closes its events however the reply ends, so that a disconnect aborts at once."""
-
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        super().__init__(events, media_type="text/event-stream")
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._events):
-            with contextlib.suppress(ClientDisconnect):
-                await unless_disconnected(Request(scope, receive), self.stream_response(send))
-
-
-async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:
-    task = asyncio.ensure_future(work)
-    disconnect = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
-    try:
-        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        disconnect.cancel()
-        task.cancel()
-        await asyncio.wait([task])
-    if task.cancelled():
-        raise ClientDisconnect
-    return task.result()
 
 
 def engine_of(request: Request) -> Engine:
@@ -62,25 +37,66 @@ async def read_json(request: Request) -> dict[str, Any]:
         body += chunk
         if max(len(body), announced) > MAX_BODY_BYTES:
             raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    too_deep = InvalidRequestError(f"the body is nested more than {MAX_NESTING} deep")
     try:
         fields = json.loads(body or b"{}")
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
+    brackets = _STRINGS.sub(b"", body).translate(None, _NOT_BRACKETS)
+    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
+        raise too_deep
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def typed(fields: dict[str, Any], shape: type[T]) -> T:
+def typed(fields: Mapping[str, Any], shape: type[T]) -> T:
     try:
         return msgspec.convert(fields, shape, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidRequestError(str(error)) from None
 
 
+def refuse_unknown(fields: Mapping[str, Any], known: Collection[str], lacking: Collection[str]) -> None:
+    """Clients send many fields as null, false or empty. One that asks for something is never ignored."""
+    for name, value in fields.items():
+        if name not in known and (any(value) if isinstance(value, list) else value):
+            unsupported = f"{name} is not supported, so it cannot be {quote(value)}"
+            raise InvalidRequestError(unsupported if name in lacking else unknown_name("field", name, known))
+
+
+def documented(shape: type) -> dict[str, Any]:
+    """Describes a body to the OpenAPI page. Routes read bodies themselves, to keep to one validator."""
+    _, components = msgspec.json.schema_components([shape])
+    return {
+        "requestBody": {"content": {"application/json": {"schema": _inlined(components[shape.__name__], components)}}}
+    }
+
+
+def like(shape: object) -> msgspec.Meta:
+    """Documents a field that is passed to the validator unchecked."""
+    (schema,), components = msgspec.json.schema_components([shape])
+    return msgspec.Meta(extra_json_schema=_inlined(schema, components))
+
+
 def reply(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
-def error_body(message: str) -> dict[str, Any]:
-    return {"error": {"message": message}}
+def error_body(message: str, status: int) -> dict[str, Any]:
+    """OpenAI's shape, which includes SGLang's."""
+    kind = _ERROR_TYPES.get(status, "invalid_request_error")
+    printable = message.encode(errors="backslashreplace").decode()  # it may repeat a caller's lone surrogate
+    return {"error": {"message": printable, "type": kind, "param": None, "code": None}}
+
+
+def _inlined(schema: Any, components: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(item, components) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(components[schema["$ref"].rpartition("/")[2]], components)
+    return {key: _inlined(value, components) for key, value in schema.items()}

@@ -1,6 +1,7 @@
 """Float32 logprobs against transformers, by every path that KV can take."""
 
 import pytest
+import torch
 
 from tests.engines import (
     SMOL,
@@ -62,6 +63,27 @@ def test_cache_hit_on_a_prompt_and_its_output(served):
 
     assert result.cached_tokens == 64
     assert_matches(oracle, second, result)
+
+
+def test_prompt_top_and_chosen_logprobs_over_a_cached_prefix(served):
+    engine, oracle, _ = served
+    prompt, chosen = fresh_prompt(110), [7, 300]
+    engine.generate(prompt, params(1))
+
+    for start, temperature in (0, 0), (37, 0.5), (109, 1):
+        asks = {"logprob_start_len": start, "top_logprobs_num": 3, "token_ids_logprob": chosen}
+        (result,) = engine.generate(prompt, params(3, temperature=temperature), **asks)
+
+        tokens = prompt + result.token_ids
+        logits = oracle.model(torch.tensor([tokens[:-1]])).logits[0].detach()
+        logits[len(prompt) - 1 :] /= temperature or 1
+        first, *scores = result.prompt_scores + result.output_scores
+        assert (first, result.cached_tokens) == ((prompt[start], None, [], []), start // 16 * 16)
+        for token, score, expected in zip(tokens[start + 1 :], scores, logits[start:].log_softmax(1), strict=True):
+            pairs = [(score.logprob, score.token_id), *score.chosen, *score.top]
+            assert [token_id for _, token_id in pairs[:3]] == [token, *chosen]
+            assert [logprob for logprob, _ in pairs] == pytest.approx([expected[i] for _, i in pairs], abs=TOLERANCE)
+            assert [logprob for logprob, _ in score.top] == pytest.approx(expected.topk(3).values, abs=TOLERANCE)
 
 
 def test_preemption_when_pages_run_out(served):

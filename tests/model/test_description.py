@@ -44,7 +44,7 @@ def test_folder_is_described(folder):
     edit(folder / "generation_config.json", eos_token_id=[9, 5])
     description = describe(str(folder))
     spec = description.spec
-    assert (description.folder, description.tokenizer_json) == (folder, None)
+    assert (description.folder, description.tokenizer) == (folder, None)
     assert (spec.architecture, spec.checkpoint_dtype) == ("Qwen2ForCausalLM", "bfloat16")
     assert spec.eos_token_ids == (2, 5, 9)
 
@@ -54,7 +54,7 @@ def test_tokenizer_neither_truncates_nor_pads(folder):
     saved.enable_truncation(2)
     saved.enable_padding(length=8, pad_token="a")
     PreTrainedTokenizerFast(tokenizer_object=saved).save_pretrained(folder)
-    assert Tokenizer.from_str(describe(str(folder)).tokenizer_json).encode("abba").ids == [0, 1, 1, 0]
+    assert Tokenizer.from_str(describe(str(folder)).tokenizer.json).encode("abba").ids == [0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

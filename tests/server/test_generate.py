@@ -3,8 +3,8 @@ import json
 import httpx
 import pytest
 
-from tests.engines import total, wait_until
-from tests.http import events, post
+from tests.engines import SMOL, total, wait_until
+from tests.http import events, get, post
 
 QUESTION = "<|im_start|>user\nWhat is the capital of France? Be brief.<|im_end|>\n<|im_start|>assistant\n"
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
@@ -74,11 +74,19 @@ BAD = [
     ('{"text": "a", "sampling_params": {"temprature": 1}}', "did you mean 'temperature'"),
     ('{"text": "a", "sampling_params": 3}', "sampling_params must"),
     ('{"text": "a", "stream": "maybe"}', "stream"),
-    ('{"text": "a", "image_data": ["x"]}', "images"),
-    ('{"text": "a", "lora_path": "x"}', "adapters"),
+    ('{"text": "a", "image_data": ["x"]}', "image_data is not supported"),
+    ('{"text": "a", "lora_path": "x"}', "lora_path is not supported"),
     ('{"text": "a", "return_logprobs": true}', "did you mean 'return_logprob'"),
     (json.dumps({"input_ids": [5] * 9000, "stream": True}), "9,000 tokens but the model takes 8,192"),
-    ("[" * 100_000, "not valid JSON"),
+    ('{"text": "a", "return_logprob": true, "top_logprobs_num": 1000000}', "top_logprobs_num must be an integer"),
+    ('{"text": "a", "return_logprob": true, "token_ids_logprob": [-1]}', "token_ids_logprob must be an integer"),
+    ('{"text": "a", "return_logprob": true, "logprob_start_len": 2}', "logprob_start_len must be an integer"),
+    ('{"text": "a", "return_routed_experts": true}', "return_routed_experts is not supported"),
+    (json.dumps({"input_ids": [[5]] * 20_000}), "over 16,384"),
+    (json.dumps({"input_ids": [[5]] * 5, "sampling_params": {"n": 4096}}), "over 16,384"),
+    ('{"text": "[[", "model": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32 deep"),
+    ("[" * 100_000, "nested more than 32 deep"),
+    ("{", "not valid JSON"),
     ("[]", "JSON object"),
 ]
 
@@ -90,6 +98,44 @@ def test_bad_requests_fail_alone(smol):
         reply = httpx.post(f"{smol.url}/generate", content=body)
         assert (reply.status_code, message in reply.json()["error"]["message"]) == (400, True), reply.text
     assert text + "".join(piece.text for piece in healthy) == "The capital of France is Paris."
+
+
+def test_a_body_over_the_limit_is_refused_unread(smol):
+    assert httpx.post(f"{smol.url}/generate", content=b" " * (33 << 20)).status_code == 413
+
+
+def test_logprobs_come_as_triples(smol):
+    asks = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2, "token_ids_logprob": [9]}
+    body = {"input_ids": [5, 6, 7, 8], "sampling_params": {"max_new_tokens": 2, "temperature": 0}, **asks}
+    for meta in post(smol, "/generate", **body).json(), events(post(smol, "/generate", stream=True, **body))[-1]:
+        meta = meta["meta_info"]
+        assert [triple[1:] for triple in meta["input_token_logprobs"]] == [[6, None], [7, None], [8, None]]
+        assert meta["input_token_logprobs"][0][0] is meta["input_top_logprobs"][0] is None
+        assert [len(top) for top in meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]] == [2] * 4
+        assert [top[0][1] for top in meta["output_top_logprobs"]] == [t[1] for t in meta["output_token_logprobs"]]
+        chosen = meta["input_token_ids_logprobs"][1:] + meta["output_token_ids_logprobs"]
+        assert [[triple[1] for triple in position] for position in chosen] == [[9]] * 4
+
+
+def test_info_routes_describe_one_engine(smol):
+    wait_until(lambda: total(smol, "load") == 0)
+    for path in "/server_info", "/get_server_info":
+        info = get(smol, path).json()
+        assert info.items() >= {"tp_size": 1, "dp_size": 1, "dtype": "float32", "disaggregation_mode": "null"}.items()
+    assert get(smol, "/get_model_info").json().items() >= {"served_model_name": SMOL, "is_generation": True}.items()
+    worker = {"id": smol.name, "url": smol.url, "worker_type": "regular", "is_healthy": True, "load": 0}
+    assert get(smol, "/workers").json() == {"workers": [worker], "total": 1}
+
+    stream = smol.stream([5], {"max_new_tokens": 4000, "ignore_eos": True, "n": 2})
+    next(stream)
+    assert get(smol, "/v1/loads").json()["loads"][0].items() >= {"num_running_reqs": 2, "num_waiting_reqs": 0}.items()
+    assert post(smol, "/pause?mode=keep").json()["status"] == "paused"
+    assert (get(smol, "/is_paused").json(), smol.status()["gate"]) == ({"is_paused": True}, "in_place")
+    smol.pause_generation("retract")
+    assert get(smol, "/v1/loads").json()["loads"][0]["num_waiting_reqs"] == 2
+    assert post(smol, "/resume").json()["status"] == "resumed"
+    assert get(smol, "/is_paused").json() == {"is_paused": False}
+    stream.close()
 
 
 def test_nodes_show_what_crossed_ucx(smol):

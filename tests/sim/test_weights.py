@@ -5,7 +5,7 @@ import pytest
 from pdray.protocol.cluster import PAUSE_MODES
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
-from tests.sim.stories import finish_exactly, submit, submit_many, succeed, versions
+from tests.sim.stories import finish_exactly, queue, submit, submit_many, succeed, versions
 
 
 def updated_cluster(**setup):
@@ -24,6 +24,17 @@ def test_popular_prefix_does_not_keep_old_kv_after_an_update_in_place(prefill):
     cluster.finish(old)
     assert [span.version.name for span in old.outputs[-1].prompt_spans] == ["default"]
     finish_exactly(cluster, submit(cluster, 1, 70), weights=1)
+    cluster.check_ending()
+
+
+def test_kv_made_on_a_new_prefix_is_not_joined_to_an_old_one():
+    cluster = Cluster(Setup())
+    finish_exactly(cluster, submit(cluster, 1, 40))
+    ahead, behind = submit(cluster, 2, 150), submit(cluster, 1, 80)
+    cluster.run_until(lambda: queue(cluster, "d0", "transfer") == 2)
+    succeed(cluster, cluster.update(1, "in_place"))
+    finish_exactly(cluster, behind, weights=1)
+    cluster.finish(ahead)
     cluster.check_ending()
 
 

@@ -13,7 +13,7 @@ from pdray.model.sampling.adjustments import SAFE_FACTORS, Adjustments
 from pdray.model.sampling.draw import draw, noise_key
 from pdray.model.sampling.truncation import lowest_kept
 from pdray.model.upload import upload
-from pdray.protocol.plan import SlotSetup
+from pdray.protocol.plan import Ranking, SlotSetup
 
 _SETTINGS = np.dtype([("key", "i8"), ("temperature", "f4"), ("top_k", "i8"), ("top_p", "f4"), ("log_min_p", "f4")])
 
@@ -29,6 +29,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._device = device
         self._settings = np.zeros(num_slots, _SETTINGS)
+        self._rankings = np.full(num_slots, None)
         self._adjustments = Adjustments(num_slots, vocab_size, device)
 
     def set_up(self, setup: SlotSetup) -> None:
@@ -40,7 +41,20 @@ class Sampler:
             sampling.top_p,
             math.log(sampling.min_p) if sampling.min_p else -math.inf,
         )
+        self._rankings[setup.slot] = sampling.ranking
         self._adjustments.set_up(setup)
+
+    def rankings(self, slots: Integers) -> dict[int, Ranking]:
+        """By row, for the rows that want more than their own token's logprob."""
+        wanted = self._rankings[slots]
+        return {int(row): wanted[row] for row in np.flatnonzero(wanted)}
+
+    def reported_logits(self, logits: Tensor, slots: Integers, positions: Integers) -> Tensor:
+        """The logits from which logprobs are taken. Ask before `sample`, which moves the penalties on."""
+        scores, temperatures = logits.to(torch.float32, copy=True), self._upload(self._settings["temperature"][slots])
+        self._adjustments.apply(scores, slots, positions)
+        scores.sub_(scores.amax(1, keepdim=True)).div_(temperatures[:, None])
+        return torch.where(temperatures[:, None] == 0, logits, scores)
 
     def sample(self, logits: Tensor, slots: Integers, positions: Integers) -> tuple[Tensor, Tensor]:
         """Each row's token for its position, and the logprob: NaN if the row's logits are not all finite."""

@@ -1,0 +1,89 @@
+"""The routes that describe the cluster as one SGLang engine."""
+
+import asyncio
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from pdray.protocol.cluster import PAUSE_MODES
+from pdray.server.http import engine_of, reply
+
+router = APIRouter()
+
+
+@router.get("/nodes")
+async def nodes(request: Request) -> Response:
+    return reply(await asyncio.to_thread(engine_of(request).nodes))
+
+
+@router.get("/v1/loads")
+async def loads(request: Request) -> Response:
+    running, waiting = await _load(request)
+    return reply({"loads": [{"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting}]})
+
+
+@router.get("/workers")
+async def workers(request: Request) -> Response:
+    engine = engine_of(request)
+    worker = {
+        "id": engine.name,
+        "url": str(request.base_url).rstrip("/"),  # as this caller reaches it, which a wildcard host would not say
+        "worker_type": "regular",
+        "is_healthy": engine._session.view.healthy,
+        "load": sum(await _load(request)),
+    }
+    return reply({"workers": [worker], "total": 1})
+
+
+@router.get("/server_info")
+@router.get("/get_server_info")
+async def server_info(request: Request) -> Response:
+    engine = engine_of(request)
+    deployment, limits = engine._deployment, engine._reader.limits
+    settings = {
+        name: value for name, value in msgspec.structs.asdict(deployment.settings).items() if "_key" not in name
+    }
+    return reply(
+        settings
+        | await _model_info(request)
+        | {"name": deployment.name, "device": deployment.device, "dtype": deployment.dtype, "version": version("pdray")}
+        | {"context_length": limits.context_length, "max_total_num_tokens": limits.pool_tokens}
+        | {"tp_size": 1, "pp_size": 1, "dp_size": 1, "disaggregation_mode": "null", "enable_memory_saver": False}
+    )
+
+
+@router.get("/model_info")
+@router.get("/get_model_info")
+async def model_info(request: Request) -> Response:
+    return reply(await _model_info(request))
+
+
+@router.get("/get_weight_version")
+async def get_weight_version(request: Request) -> Response:
+    return reply({"weight_version": (await _model_info(request))["weight_version"]})
+
+
+@router.get("/is_paused")
+async def is_paused(request: Request) -> Response:
+    view = await asyncio.to_thread(engine_of(request)._control.call, "view")
+    return reply({"is_paused": view.gate in PAUSE_MODES})
+
+
+async def _model_info(request: Request) -> dict[str, Any]:
+    engine = engine_of(request)
+    return {
+        "model_path": engine._deployment.settings.model,
+        "tokenizer_path": engine._deployment.settings.model,
+        "served_model_name": engine._deployment.served_name,
+        "is_generation": True,
+        "weight_version": await asyncio.to_thread(lambda: engine.weight_version),
+    }
+
+
+async def _load(request: Request) -> tuple[int, int]:
+    """The requests that run, and those that wait."""
+    decode_nodes = [node for node in await asyncio.to_thread(engine_of(request).nodes) if node["role"] == "decode"]
+    running = sum(node["queues"].get("running", 0) for node in decode_nodes)
+    return running, sum(node["load"] for node in decode_nodes) - running

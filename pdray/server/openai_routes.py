@@ -1,0 +1,141 @@
+"""OpenAI's routes and vLLM's tokenising ones, as translations onto the Python client."""
+
+import asyncio
+import re
+import time
+import uuid
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from pdray.client.engine import Engine
+from pdray.client.prompts import Options
+from pdray.client.sample import Sample
+from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.results import Result
+from pdray.protocol.validation import token_list
+from pdray.server.answering import event_stream, read_samples, whole_results
+from pdray.server.http import documented, engine_of, read_json, reply
+from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices
+from pdray.server.openai_requests import (
+    OUR_NAMES,
+    ChatCompletion,
+    Completion,
+    Detokenize,
+    Generation,
+    StreamOptions,
+    Tokenize,
+    parse,
+    plain_messages,
+)
+
+router = APIRouter()
+
+_THEIR_NAMES = OUR_NAMES | {"top_logprobs_num": "logprobs", "input_ids": "prompt", "rid": "request_id"}
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    engine = engine_of(request)
+    card = {"id": engine._deployment.served_name, "object": "model", "created": 0, "owned_by": "pdray"}
+    return reply({"object": "list", "data": [card | {"max_model_len": engine._reader.limits.max_tokens}]})
+
+
+@router.post("/v1/completions", openapi_extra=documented(Completion))
+async def completions(request: Request) -> Response:
+    body = parse(await read_json(request), Completion)
+    engine, rid = _serving(request, body.model), body.request_id or f"cmpl-{uuid.uuid4().hex}"
+    options = body.options(rid)
+    options["top_logprobs_num"] = body.logprobs
+    if body.echo and body.logprobs is not None:
+        options["logprob_start_len"] = 0
+    samples = await _samples(request, body.prompt, body, options, default_max_tokens=16)
+    choices = CompletionChoices(body, samples, engine._reader.vocabulary)
+    return await _answer(request, body, samples, choices, "text_completion")
+
+
+@router.post("/v1/chat/completions", openapi_extra=documented(ChatCompletion))
+async def chat_completions(request: Request) -> Response:
+    body = parse(await read_json(request), ChatCompletion)
+    engine, rid = _serving(request, body.model), body.request_id or f"chatcmpl-{uuid.uuid4().hex}"
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true")
+    options = body.options(rid)
+    options["top_logprobs_num"] = body.top_logprobs
+    prompt = await asyncio.to_thread(_chat_prompt, engine, body)
+    samples = await _samples(request, prompt, body, options, engine._reader.limits.max_tokens)
+    choices = ChatChoices(body, samples, engine._reader.vocabulary)
+    return await _answer(request, body, samples, choices, "chat.completion.chunk" if body.stream else "chat.completion")
+
+
+@router.post("/tokenize", openapi_extra=documented(Tokenize))
+async def tokenize(request: Request) -> Response:
+    body = parse(await read_json(request), Tokenize)
+    engine = _serving(request, body.model)
+    reader = engine._reader
+    if body.prompt is None:
+        tokens = await asyncio.to_thread(_chat_prompt, engine, body)
+    else:
+        tokens = await asyncio.to_thread(reader.encode, body.prompt, add_special_tokens=body.add_special_tokens)
+    names = reader.require_vocabulary().names(tokens) if body.return_token_strs else None
+    return reply(
+        {"count": len(tokens), "max_model_len": reader.limits.max_tokens, "tokens": tokens, "token_strs": names}
+    )
+
+
+@router.post("/detokenize", openapi_extra=documented(Detokenize))
+async def detokenize(request: Request) -> Response:
+    body = parse(await read_json(request), Detokenize)
+    reader = _serving(request, body.model)._reader
+    tokens = token_list("tokens", body.tokens, reader.limits)
+    return reply({"prompt": await asyncio.to_thread(reader.require_vocabulary().decode, tokens)})
+
+
+def _serving(request: Request, model: str | None) -> Engine:
+    engine = engine_of(request)
+    deployment = engine._deployment
+    if model and model not in (deployment.served_name, deployment.settings.model):
+        raise HTTPException(404, f"the model {quote(model)} is not served here; this is {deployment.served_name!r}")
+    return engine
+
+
+def _chat_prompt(engine: Engine, body: ChatCompletion | Tokenize) -> list[int]:
+    variables = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
+    return engine._reader.encode_chat(plain_messages(body.messages), variables)
+
+
+async def _samples(
+    request: Request, prompts: object, body: Generation, options: Options, default_max_tokens: int
+) -> list[Sample]:
+    try:
+        return await read_samples(request, prompts, body.sampling_params(default_max_tokens), options, body.stream)
+    except InvalidRequestError as error:
+        names = _THEIR_NAMES | ({"top_logprobs_num": "top_logprobs"} if isinstance(body, ChatCompletion) else {})
+        message = re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[0]], str(error), count=1)
+        raise InvalidRequestError(message) from None
+
+
+async def _answer(request: Request, body: Generation, samples: list[Sample], choices: Choices, kind: str) -> Response:
+    head: dict[str, Any] = {
+        "id": samples[0].request.rid,
+        "object": kind,
+        "created": int(time.time()),
+        "model": engine_of(request)._deployment.served_name,
+    }
+    chat_ids = {"prompt_token_ids": samples[0].request.prompt} if body.return_token_ids and "chat" in kind else {}
+    if not body.stream:
+        results = await whole_results(request, samples)
+        written = await asyncio.to_thread(lambda: [choices.write(*indexed) for indexed in enumerate(results)])
+        return reply(head | chat_ids | {"choices": written, "usage": choices.usage()})
+
+    wanted = body.stream_options or StreamOptions()
+
+    def render(index: int, piece: Result) -> list[object]:
+        event = head | chat_ids | {"choices": [choices.write(index, piece)]}
+        chat_ids.clear()  # only the first event carries them
+        return [event | {"usage": choices.usage() if wanted.continuous_usage_stats else None}]
+
+    def last_events() -> list[object]:
+        return [head | {"choices": [], "usage": choices.usage()}] if wanted.include_usage else []
+
+    return await event_stream(request, samples, render, last_events)

@@ -1,0 +1,87 @@
+"""Generated requests and many streams, on a small model with a real tokenizer."""
+
+import asyncio
+import itertools
+import json
+import subprocess
+import sys
+import threading
+from urllib.parse import urlsplit
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.engines import SMOL, fresh_prompt, in_background, launch, params, total, wait_until
+from tests.http import get, post
+from tests.models import save_random_model
+
+# The rest pause or abort the neighbours by design, or dial an address that they are given.
+FUZZED = "^/(generate|v1/.*|(de)?tokenize|.*_info|workers|nodes|health.*|update_weights_from_disk|weights_checker)$"
+
+
+@pytest.fixture(scope="module")
+def served(shared_ray, tmp_path_factory):
+    folder = save_random_model(
+        tmp_path_factory.mktemp("worded"), vocab_size=49152, hidden_size=16, max_position_embeddings=128
+    )
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    with launch(folder, port=0, served_model_name="small", min_handoff_tokens=8) as engine:
+        yield engine
+
+
+def test_generated_requests_find_no_500_and_harm_no_neighbour(served, tmp_path):
+    prompt, seeded, stop = fresh_prompt(20), params(20, temperature=0), threading.Event()
+    (expected,) = served.generate(prompt, seeded)
+    pids = [node["pid"] for node in served.nodes()]
+
+    def neighbour():
+        streams = []
+        while not stop.wait(0.2):
+            streams.append([token for piece in served.stream(prompt, seeded) for token in piece.token_ids])
+        return streams
+
+    streams = in_background(neighbour)
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json", "--seed", "1"]
+    command += ["--include-path-regex", FUZZED]
+    command += ["--checks", "not_a_server_error", "--max-examples", "40", "--phases", "coverage,fuzzing"]
+    try:
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    finally:
+        stop.set()
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert streams.result()
+    assert all(stream == expected.token_ids for stream in streams.result())
+    assert [node["pid"] for node in served.nodes()] == pids
+
+
+def test_a_thousand_streams_at_once_all_complete(served):
+    address = urlsplit(served.url)
+
+    async def stream():
+        body = {"input_ids": fresh_prompt(12), "sampling_params": {"max_new_tokens": 4, "ignore_eos": True}}
+        content = json.dumps(body | {"stream": True}).encode()
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        writer.write(b"POST /generate HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content))
+        *_, last, done = (await reader.read()).split(b"data: ")
+        writer.close()
+        return len(json.loads(last)["output_ids"]), done
+
+    async def all_streams():
+        return await asyncio.gather(*(stream() for _ in range(1024)))
+
+    served.pause_generation()  # so that all are open before any ends
+    streams = in_background(asyncio.run, all_streams())
+    wait_until(lambda: streams.done() or total(served, "load") == 1024)
+    served.continue_generation()
+    assert streams.result() == [(4, b"[DONE]\n\n")] * 1024
+
+
+def test_tokenising_holds_up_no_other_request(smol):
+    text = " ".join(map(str, range(80_000)))
+    tokenising = [in_background(post, smol, "/tokenize", prompt=text) for _ in range(2)]
+    answered = itertools.takewhile(lambda _: not all(call.done() for call in tokenising), itertools.count())
+    statuses = [get(smol, "/health").status_code for _ in answered]
+    assert [call.result().json()["count"] > 400_000 for call in tokenising] == [True, True]
+    assert set(statuses) == {200}
+    assert len(statuses) > 10  # had it run on the event loop, only a few could have slipped in

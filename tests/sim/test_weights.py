@@ -28,10 +28,12 @@ def test_popular_prefix_does_not_keep_old_kv_after_an_update_in_place(prefill):
 
 
 def test_kv_made_on_a_new_prefix_is_not_joined_to_an_old_one():
-    cluster = Cluster(Setup())
-    finish_exactly(cluster, submit(cluster, 1, 40))
-    ahead, behind = submit(cluster, 2, 150), submit(cluster, 1, 80)
-    cluster.run_until(lambda: queue(cluster, "d0", "transfer") == 2)
+    cluster = Cluster(Setup(decode=2, max_sequences=1))
+    finish_exactly(cluster, *submit_many(cluster, [1, 1], 40))  # both decode nodes now hold the prefix
+    ahead = submit(cluster, 2, 400)
+    cluster.run_until(lambda: queue(cluster, "p0", "running"))
+    behind = submit(cluster, 1, 80)
+    cluster.run_until(lambda: queue(cluster, "p0", "bootstrap"))
     succeed(cluster, cluster.update(1, "in_place"))
     finish_exactly(cluster, behind, weights=1)
     cluster.finish(ahead)

@@ -218,7 +218,9 @@ def weights_checker(engine: Engine, body: _Check) -> dict[str, Any]:
     checksums = engine.weights_checksums()
     if len(set(checksums.values())) != 1:
         raise PdrayError(f"the nodes do not hold one set of weights: {checksums}")
-    return {"checksum": next(iter(checksums.values())), "checksums": checksums}
+    checksum = next(iter(checksums.values()))
+    rank = {"parallelism_info": [{"rank": 0}], "checksums": {"model": checksum}}  # the shape that miles reads
+    return {"checksum": checksum, "checksums": checksums, "ranks": [rank]}
 
 
 @router.post("/update_weights_from_tensor")

@@ -15,7 +15,7 @@ from pdray.server.shapes import Integer, Number, Sampling, Texts, TokenBatch, To
 
 router = APIRouter()
 
-_HINTS = ("routed_dp_rank", "disagg_prefill_dp_rank", "priority", "model")
+_HINTS = ("routed_dp_rank", "disagg_prefill_dp_rank", "priority", "model", "log_metrics")
 _LACKING = ("return_routed_experts", "routed_experts_start_len", "image_data", "lora_path")
 
 

@@ -49,8 +49,10 @@ async def server_info(request: Request) -> Response:
         settings
         | await _model_info(request)
         | {"name": deployment.name, "device": deployment.device, "dtype": deployment.dtype, "version": version("pdray")}
+        | {"port": request.scope["server"][1]}  # the setting may be 0
         | {"context_length": limits.context_length, "max_total_num_tokens": limits.pool_tokens}
         | {"tp_size": 1, "pp_size": 1, "dp_size": 1, "disaggregation_mode": "null", "enable_memory_saver": False}
+        | {"ep_size": 1, "nnodes": 1, "node_rank": 0, "base_gpu_id": 0, "gpu_id_step": 1}  # miles demands these
     )
 
 

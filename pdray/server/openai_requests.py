@@ -18,6 +18,8 @@ _HINTS = (
     "safety_identifier",
     "prompt_cache_key",
     "parallel_tool_calls",
+    "separate_reasoning",  # sglang-router adds these two; SGLang ignores them too unless it has a reasoning parser
+    "stream_reasoning",
 )
 _LACKING = (
     *("tools", "tool_choice", "functions", "function_call", "response_format", "structured_outputs", "guided_json"),

@@ -38,10 +38,10 @@ def start(settings: Settings) -> Engine:
     name = settings.name or f"pdray-{secrets.token_hex(3)}"
 
     with contextlib.ExitStack() as stack:
-        embedded = stack.enter_context(ray_cluster(settings.address))
+        loopback = stack.enter_context(ray_cluster(settings.address))
         if name in directory.engine_names():
             raise LaunchError(f"an engine named {name!r} is already running; choose another name")
-        if embedded:
+        if loopback:
             stack.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
         directory.clear(name)  # a launcher of this name may have been killed
         stack.callback(directory.clear, name)
@@ -65,7 +65,7 @@ def start(settings: Settings) -> Engine:
             checkpoint=str(model.folder),
             device=device,
             dtype=automatic if settings.dtype == "auto" else settings.dtype,
-            loopback=embedded,
+            loopback=loopback,
             shares=shares,
             url=None if port is None else url_of(settings.host, port),
         )
@@ -77,11 +77,10 @@ def start(settings: Settings) -> Engine:
             started(gateway.ready.remote())
         supervisor.watch(Control(name))
 
-        teardown = contextlib.ExitStack()
-        engine = Engine(name, on_close=teardown.close)
-        teardown.push(stack.pop_all())
+        engine = Engine(name)
+        engine._owned.push(stack.pop_all())
         atexit.register(engine.close)
-        teardown.callback(atexit.unregister, engine.close)
+        engine._owned.callback(atexit.unregister, engine.close)
         return engine
 
 

@@ -149,6 +149,12 @@ class Cluster:
         self._advanced.set()
         self._advanced.clear()
 
+    def _as_writer(self, node: NodeId) -> Writer:
+        report = self.reports.get(node.name)
+        if report is None or report.status.endpoint is None:
+            raise WeightUpdateError(f"{node.name} was lost")
+        return Writer(report.status.endpoint.machine, report.pid)
+
     async def _join(self, join: Join) -> None:
         node, source, version = join
         try:
@@ -156,8 +162,7 @@ class Cluster:
                 await self.weights_task(node, "load_checkpoint", version)
             else:
                 await self.weights_task(node, "discard")
-                # A join that fails ends this process, so there is no need to say which writer to outlive.
-                endpoint = await self.weights_task(node, "open_to", Writer(machine="", pid=0))
+                endpoint = await self.weights_task(node, "open_to", self._as_writer(source))
                 await self.weights_task(source, "send_to", endpoint)
                 await self.weights_task(node, "install_from_peer", version)
         except WeightUpdateError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import uuid
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,6 @@ from pdray.protocol.cluster import PAUSE_MODES, PauseMode, Report, Role, Share, 
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.weight_layout import WeightLayout
 
 _REPORT_PATIENCE = 0.5
 _SUPERVISOR_POLL_SECONDS = 5.0
@@ -23,9 +23,8 @@ _SUPERVISOR_POLL_SECONDS = 5.0
 class ControllerActor:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._scaling = asyncio.Lock()
-        self._scales_wanted: asyncio.Queue[dict[Role, int | None]] = asyncio.Queue()
-        self._scales_done: asyncio.Queue[PdrayError | None] = asyncio.Queue()
+        self._scales_wanted: asyncio.Queue[tuple[str, dict[Role, int | None]]] = asyncio.Queue()
+        self._scales_done: dict[str, asyncio.Future[PdrayError | None]] = {}
 
     # Ray runs __init__ outside the actor's event loop, which these need.
     @cached_property
@@ -34,7 +33,7 @@ class ControllerActor:
 
     @cached_property
     def _updates(self) -> Updates:
-        return Updates(self._cluster, WeightLayout(self._deployment.spec))
+        return Updates(self._cluster, self._deployment)
 
     @cached_property
     def _groups(self) -> Groups:
@@ -107,19 +106,20 @@ class ControllerActor:
 
     async def scale(self, prefill: int | None, decode: int | None) -> None:
         """Passes the wish to the supervisor, which comes back with `drain_nodes` and `resize`."""
-        async with self._scaling:
-            self._scales_done = asyncio.Queue()  # an answer to this controller's predecessor is not for this call
-            self._scales_wanted.put_nowait({"prefill": prefill, "decode": decode})
-            if error := await self._scales_done.get():
-                raise error
+        wish = uuid.uuid4().hex
+        done = self._scales_done[wish] = asyncio.get_running_loop().create_future()
+        self._scales_wanted.put_nowait((wish, {"prefill": prefill, "decode": decode}))
+        if error := await done:
+            raise error
 
-    async def next_scale(self) -> dict[Role, int | None] | None:
+    async def next_scale(self) -> tuple[str, dict[Role, int | None]] | None:
         with contextlib.suppress(TimeoutError):
             return await asyncio.wait_for(self._scales_wanted.get(), _SUPERVISOR_POLL_SECONDS)
         return None
 
-    async def finish_scale(self, error: PdrayError | None) -> None:
-        self._scales_done.put_nowait(error)
+    async def finish_scale(self, wish: str, error: PdrayError | None) -> None:
+        if done := self._scales_done.pop(wish, None):  # or it was made to this controller's predecessor
+            done.set_result(error)
 
     async def resize(self, shares: dict[str, Share]) -> None:
         await self._cluster.run(self._cluster.coordinator.resize(shares, frozenset()))

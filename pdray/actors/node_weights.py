@@ -63,6 +63,11 @@ class NodeWeights:
         self._writer = writer
         return self._exposed[1]
 
+    def writer_left(self, unfinished: list[str]) -> None:
+        """The writer has given up. Unless it names this node's agent, all that it wrote here has landed."""
+        if self._exposed and self._exposed[1].agent not in unfinished:
+            self._writer = None
+
     def accept(self, names: list[str]) -> None:
         """Checks tensors whose writer has finished."""
         self._writer = None

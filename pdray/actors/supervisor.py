@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -33,6 +34,7 @@ class Supervisor:
         self._numbers = {"prefill": itertools.count(), "decode": itertools.count()}
         self._surveys: dict[str, Survey] = {}
         self._shares: dict[str, Share] = {}
+        self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pdray-scale")  # apart, so that the watch goes on
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -74,6 +76,8 @@ class Supervisor:
             self._kill(list(self._actors))
             if self._thread:
                 self._thread.join(_CONTROLLER_TIMEOUT)  # Ray must not shut down under a call
+            self._scaler.shutdown(cancel_futures=True)
+            self._kill(list(self._actors))  # any that a scale had just added
 
     def _serve(self, control: Control) -> None:
         """Carries out `scale` for any client, and restarts a controller that has stopped answering."""
@@ -83,7 +87,7 @@ class Supervisor:
                 wanted = ray.get(control.actor.next_scale.remote(), timeout=_CONTROLLER_TIMEOUT / 3)
                 misses = 0
                 if wanted:
-                    control.actor.finish_scale.remote(self._try_scale(control, wanted))
+                    self._scaler.submit(self._scale, control, *wanted)
             except GetTimeoutError:
                 misses += 1  # counted, so that a stop of this process is not taken for the controller's
                 if misses % 3 == 0:
@@ -93,7 +97,8 @@ class Supervisor:
             except RayError:
                 self._closed.wait(0.2)
 
-    def _try_scale(self, control: Control, wanted: dict[Role, int | None]) -> PdrayError | None:
+    def _scale(self, control: Control, wish: str, wanted: dict[Role, int | None]) -> None:
+        failure = None
         roles: list[Role] = []
         leaving: list[str] = []
         for role, count in wanted.items():
@@ -107,9 +112,10 @@ class Supervisor:
             if leaving:
                 control.call("drain_nodes", self._shares, frozenset(leaving))
                 self._remove(control, leaving)
-        except PdrayError as error:
-            return error
-        return None
+        except Exception as error:  # whatever it is, the caller is waiting to hear
+            failure = error if isinstance(error, PdrayError) else LaunchError(f"cannot scale: {error!r}")
+        with contextlib.suppress(PdrayError):
+            control.call("finish_scale", wish, failure)
 
     def _grow(self, control: Control, roles: list[Role]) -> None:
         info: EngineInfo = control.call("info")

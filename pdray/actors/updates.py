@@ -4,18 +4,25 @@ import asyncio
 import contextlib
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from pdray.actors.cluster import Cluster
+from pdray.client.directory import load, store
 from pdray.protocol.cluster import NodeId
+from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
-from pdray.protocol.updates import Bucket, Commit, Grant, Writer
+from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit, Grant, Writer
 from pdray.protocol.weight_layout import WeightLayout
 
 GRANT_SECONDS = 10.0
 _TURN_TIMEOUT = 1800.0
+
+
+class _NotStarted(Exception):
+    """A refusal that leaves the open update, which may be another caller's, as it is."""
 
 
 @dataclass
@@ -33,9 +40,13 @@ class _Update:
 class Updates:
     """One update is open at a time, and one caller works on it at a time. Any failure discards it."""
 
-    def __init__(self, cluster: Cluster, layout: WeightLayout) -> None:
-        self._cluster, self._layout = cluster, layout
+    def __init__(self, cluster: Cluster, deployment: Deployment) -> None:
+        self._cluster, self._engine, self._layout = cluster, deployment.name, WeightLayout(deployment.spec)
         self._open: _Update | None = None
+        if lost := load(self._engine, "open_update", str):  # with the last controller, and a continue must say so
+            self._open = _Update("", [], lost, lapsed=True)
+        self._committed: deque[str] = deque(maxlen=1024)
+        self._broadcast_failed = False
         self._lock = asyncio.Lock()
         self._grant: str | None = None  # while set, the lock is held on behalf of a remote writer
         self._renewed_at = 0.0
@@ -43,18 +54,24 @@ class Updates:
     async def begin(self, owner: str) -> None:
         async with self._turn():
             await self._discard()
+            self._broadcast_failed = False
             (await self._update_for(Bucket(owner))).announced = True
 
-    async def stage_from_disk(self, bucket: Bucket, folder: str) -> None:
+    async def stage_from_disk(self, bucket: Bucket, folder: str) -> str:
         async with self._turn():
             update = await self._update_for(bucket)
             staged = await self._on_nodes(update, "read_checkpoint", folder)
             await self._add(update, bucket, set.intersection(*map(set, staged)))
+        return update.id
 
     async def grant(self, bucket: Bucket, writer: Writer) -> Grant:
         async with self._turn():
             update = await self._update_for(bucket)
-            grant = Grant(uuid.uuid4().hex, await self._on_nodes(update, "open_to", writer))
+            try:
+                grant = Grant(uuid.uuid4().hex, await self._on_nodes(update, "open_to", writer))
+            except WeightUpdateError:
+                await self._on_nodes(update, "writer_left", [])
+                raise
             self._grant, self._renewed_at = grant.id, time.monotonic()
         self._cluster.spawn(self._revoke_if_lapsed(grant.id, update))
         return grant
@@ -63,16 +80,19 @@ class Updates:
         if grant == self._grant:
             self._renewed_at = time.monotonic()
 
-    async def finish_grant(self, grant: str, bucket: Bucket, names: list[str]) -> None:
+    async def finish_grant(self, grant: str, bucket: Bucket, names: list[str]) -> str:
         async with self._turn(grant):
-            assert self._open is not None
-            await self._on_nodes(self._open, "accept", names)
-            await self._add(self._open, bucket, set(names))
+            update = self._open
+            assert update is not None
+            await self._on_nodes(update, "accept", names)
+            await self._add(update, bucket, set(names))
+        return update.id
 
-    async def abandon_grant(self, grant: str, writes_ended: bool) -> None:
+    async def abandon_grant(self, grant: str, unfinished: list[str]) -> None:
+        """`unfinished` names the agents in which a write may yet land."""
         async with self._turn(grant):
-            if writes_ended and self._open:
-                await self._on_nodes(self._open, "accept", [])
+            if self._open:
+                await self._on_nodes(self._open, "writer_left", unfinished)
             await self._discard()
 
     async def commit(self, owner: str, commit: Commit) -> None:
@@ -84,15 +104,22 @@ class Updates:
 
     async def commit_pending(self) -> None:
         """What a continue does first."""
-        if self._open and not self._open.whole:
-            async with self._turn():
-                if self._open:
-                    await self._commit(self._open, Commit())
+        try:
+            if self._open and not self._open.whole:
+                await self._cluster.until(lambda: self._cluster.coordinator.recovered)
+                async with self._turn():
+                    if self._open and self._open.id == self._cluster.coordinator.orders.update_id:
+                        self._set_open(None)  # the last controller got past its commit point
+                    elif self._open:
+                        await self._commit(self._open, Commit())
+        finally:
+            self._broadcast_failed = False
 
     async def discard(self, owner: str) -> None:
         async with self._turn():
             if self._owned_by(owner):
                 await self._discard()
+            self._broadcast_failed &= owner != BROADCAST_OWNER
 
     def name_pending(self, weight_version: str) -> bool:
         """Names the update that is being staged, if there is one."""
@@ -119,6 +146,8 @@ class Updates:
         self._grant = None
         try:
             yield
+        except _NotStarted as error:
+            raise WeightUpdateError(str(error)) from None
         except PdrayError:
             await self._discard()
             raise
@@ -138,7 +167,7 @@ class Updates:
             async with self._turn(grant):
                 await self._discard()
                 # Nobody has been told, so it stays open, and empty, for the next continue to report.
-                self._open = None if update.whole else _Update(update.owner, update.nodes, lapsed=True)
+                self._set_open(None if update.whole else _Update(update.owner, update.nodes, lapsed=True))
 
     def _owned_by(self, owner: str) -> _Update | None:
         return self._open if self._open and self._open.owner == owner else None
@@ -149,11 +178,27 @@ class Updates:
             update = None
         if update and bucket.weight_version and update.weight_version not in (None, bucket.weight_version):
             update = None  # what was staged is left over from an earlier version
+        self._require_whole_sequence(bucket, update)
         if update is None:
-            update = self._open = _Update(bucket.owner, await self._targets(), whole=bucket.commit is not None)
+            update = _Update(bucket.owner, await self._targets(), whole=bucket.commit is not None)
+            self._set_open(update)
             await self._on_nodes(update, "discard", update.id)
         update.weight_version = bucket.weight_version or update.weight_version
         return update
+
+    def _require_whole_sequence(self, bucket: Bucket, update: _Update | None) -> None:
+        """Refuses a bucket that would silently begin an update in the middle of its owner's tensors."""
+        orders = self._cluster.coordinator.orders
+        if bucket.adds_to not in (None, update.id if update else None, orders.update_id, *self._committed):
+            raise _NotStarted("what this caller had staged was replaced or lost; stage all of it again")
+        # With no pause and no version, nothing tells the rest of a failed round from the start of the next.
+        unmarked = bucket.commit_when_complete and not (orders.caller_paused or bucket.weight_version)
+        if unmarked and self._broadcast_failed:
+            raise _NotStarted("an earlier bucket failed; call continue_generation, then send every bucket again")
+
+    def _set_open(self, update: _Update | None) -> None:
+        self._open = update
+        store(self._engine, "open_update", update.id if update and not update.whole else "")
 
     async def _targets(self) -> list[NodeId]:
         """The nodes that serve, or if none is left, those that wait for weights."""
@@ -172,7 +217,8 @@ class Updates:
         elif update.announced:
             return
         elif not update.names:  # only tensors that the model ignores
-            self._open = None
+            self._set_open(None)
+            self._committed.append(update.id)
         elif bucket.commit_when_complete and not (
             self._cluster.coordinator.orders.caller_paused or self._layout.missing(update.names)
         ):
@@ -191,11 +237,14 @@ class Updates:
             await self._cluster.run(coordinator.commit(update.id, name, commit.mode, commit.keep_pause))
         finally:
             if coordinator.orders.update_id == update.id:  # past the commit point, nothing is discarded
-                self._open = None
+                self._set_open(None)
+                self._committed.append(update.id)
+                self._broadcast_failed = False
 
     async def _discard(self) -> None:
-        update, self._open = self._open, None
-        if update:
+        if update := self._open:
+            self._set_open(None)
+            self._broadcast_failed |= update.owner == BROADCAST_OWNER
             with contextlib.suppress(WeightUpdateError):
                 await self._on_nodes(update, "discard")
 

@@ -1,11 +1,12 @@
 """Checks the arguments of control calls before they leave the caller's process."""
 
+import os
 from collections.abc import Sequence
 
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.updates import Broadcast, Commit, Group
-from pdray.protocol.validation import integer, short_text
+from pdray.protocol.validation import integer, short_text, valid_text
 
 
 def pause_mode(mode: PauseMode) -> PauseMode:
@@ -18,6 +19,13 @@ def version_name(version: str | int | None) -> str | None:
     if version is None:
         return None
     return short_text("weight_version", str(version) if isinstance(version, int) else version)
+
+
+def folder_path(folder: str | os.PathLike[str]) -> str:
+    path = valid_text("the checkpoint's path", os.fspath(folder))
+    if "\0" in path:
+        raise InvalidRequestError(f"the checkpoint's path holds a NUL character: {quote(path)}")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def commit_for(version: str | int | None, partial: bool, mode: PauseMode | None, keep_pause: bool = False) -> Commit:

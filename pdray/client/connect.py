@@ -1,11 +1,13 @@
 """Reaches an engine that another process launched."""
 
+import contextlib
+
 import ray
 
 from pdray.client import local_engines
 from pdray.client.directory import engine_names
 from pdray.client.engine import Engine
-from pdray.client.ray_cluster import join, join_embedded
+from pdray.client.ray_cluster import ray_cluster
 from pdray.protocol.errors import EngineUnavailableError, unknown_name
 
 
@@ -14,14 +16,16 @@ def connect(name: str | None = None, *, address: str | None = None) -> Engine:
 
     `name` is needed only if there are several engines. Closing the handle leaves the engine running.
     """
-    if not ray.is_initialized():
-        if address is None:
-            addresses = local_engines.addresses()
-            name = _choose(name, sorted(addresses))
-            join_embedded(addresses[name])
-        else:
-            join(address)
-    return Engine(_choose(name, engine_names()))
+    is_private = address is None and not ray.is_initialized()
+    if is_private:
+        addresses = local_engines.addresses()
+        name = _choose(name, sorted(addresses))
+        address = addresses[name]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ray_cluster(address, is_private=is_private))
+        engine = Engine(_choose(name, engine_names()))
+        engine._owned.push(stack.pop_all())
+        return engine
 
 
 def _choose(name: str | None, names: list[str]) -> str:

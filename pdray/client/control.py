@@ -1,5 +1,6 @@
-"""Blocking calls to an engine's controller."""
+"""Calls to an engine's controller."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -7,6 +8,7 @@ import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
 from pdray.client.directory import find_actor
+from pdray.client.mailer import with_retries
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
 
@@ -17,6 +19,13 @@ class Control:
     def __init__(self, engine: str) -> None:
         self.engine = engine
         self.actor = find_actor(engine, CONTROLLER)
+
+    async def read(self, method: str, timeout: float = 10.0) -> Any:
+        """For a method that only reads. It takes no thread, so any number of these hold up nothing else."""
+        try:
+            return await asyncio.wait_for(with_retries(getattr(self.actor, method).remote), timeout)
+        except TimeoutError:
+            raise EngineUnavailableError(f"the controller did not answer within {timeout:g} s") from None
 
     def call(self, method: str, *arguments: object, repeatable: bool = True) -> Any:
         """A `repeatable` call outlasts a restart of the controller."""

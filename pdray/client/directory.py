@@ -9,7 +9,7 @@ from ray.experimental import internal_kv
 from pdray.protocol.deployment import CONTROLLER, NAMESPACE, actor_name
 from pdray.protocol.errors import EngineUnavailableError, quote
 
-Key = Literal["tokenizer", "orders"]
+Key = Literal["tokenizer", "orders", "open_update"]
 T = TypeVar("T")
 
 

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from pdray.client.arguments import broadcast_for, commit_for, group_for, node_counts, pause_mode
+from pdray.client.arguments import broadcast_for, commit_for, folder_path, group_for, node_counts, pause_mode
 from pdray.client.control import Control
 from pdray.client.directory import load
 from pdray.client.prompts import Options, Params, PromptReader, Prompts
-from pdray.client.reading import collect, collect_async, news, pieces_async
+from pdray.client.reading import collect, collect_async, pieces, pieces_async
+from pdray.client.sample import Sample
 from pdray.client.session import Session
 from pdray.core.coordinator import DRAIN_TIMEOUT
 from pdray.protocol.cluster import PauseMode
@@ -34,13 +36,15 @@ DEFAULT_GROUP = "weight_update_group"
 class Engine:
     """Made by `launch` or `connect`. It is safe to share among threads, and can be passed to Ray tasks."""
 
-    def __init__(self, name: str, on_close: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, name: str) -> None:
         self._control = Control(name)
         info: EngineInfo = self._control.call("info")
         self._deployment = info.deployment
         self._reader = PromptReader(info, load(name, "tokenizer", TokenizerSpec))
         self._session = Session(self._control)
-        self._on_close = on_close
+        self._owned = contextlib.ExitStack()
+        self._staged: str | None = None  # the update that `stage_weights` adds to
+        weakref.finalize(self, self._session.abandon)  # Ray tasks seldom close the handles that they are given
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +60,7 @@ class Engine:
         try:
             self._session.close()
         finally:
-            self._on_close()
+            self._owned.close()
 
     @property
     def name(self) -> str:
@@ -111,7 +115,7 @@ class Engine:
         self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> Generator[Result, None, None]:
         """Yields pieces of results as their tokens are made. Closing it aborts what is unfinished."""
-        return news(self._session, self._reader.read(prompts, params, options, stream=True))
+        return self._stream(self._reader.read(prompts, params, options, stream=True))
 
     async def stream_async(
         self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
@@ -139,6 +143,7 @@ class Engine:
 
     def continue_generation(self) -> None:
         """Commits an update that has been staged, and resumes even if that fails."""
+        self._staged = None
         self._control.call("resume")
 
     def flush_cache(self) -> None:
@@ -172,7 +177,8 @@ class Engine:
 
     def stage_weights(self, source: NamedTensors | Folder) -> None:
         """Moves and checks some or all of the next weights while the engine generates. Calls add up."""
-        self._stage(source, Bucket(self._session.id))
+        adds_to, self._staged = self._staged, None
+        self._staged = self._stage(source, Bucket(self._session.id, adds_to=adds_to))
 
     def commit_weights(
         self, mode: PauseMode | None = None, *, weight_version: str | int | None = None, partial: bool = False
@@ -219,16 +225,22 @@ class Engine:
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
         self._control.call("group", "leave", group_name)
 
-    def _stage(self, source: NamedTensors | Folder, bucket: Bucket) -> None:
-        if isinstance(source, str | os.PathLike):
-            self._update("stage_from_disk", bucket, os.path.abspath(os.path.expanduser(source)))
-        else:
-            self._session.flush()
-            self._sender.send(source.items() if isinstance(source, Mapping) else source, bucket)
+    def _stream(self, samples: list[Sample]) -> Generator[Result, None, None]:
+        """A method, so that the stream keeps this handle alive."""
+        with contextlib.closing(pieces(self._session, samples)) as stream:
+            yield from filter(has_news, stream)
 
-    def _update(self, task: str, *arguments: object) -> None:
+    def _stage(self, source: NamedTensors | Folder, bucket: Bucket) -> str:
+        if isinstance(source, str | os.PathLike):
+            return str(self._update("stage_from_disk", bucket, folder_path(source)))
         self._session.flush()
-        self._control.call("update", task, *arguments, repeatable=False)
+        self._staged = None
+        return self._sender.send(source.items() if isinstance(source, Mapping) else source, bucket)
+
+    def _update(self, task: str, *arguments: object) -> object:
+        self._session.flush()
+        self._staged = None
+        return self._control.call("update", task, *arguments, repeatable=False)
 
     @cached_property
     def _sender(self) -> "WeightSender":

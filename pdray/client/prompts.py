@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from pdray.client.chat import ChatTemplate
 from pdray.client.sample import Sample
 from pdray.client.text import Vocabulary
+from pdray.protocol.budget import Budget
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.params import SamplingParams
@@ -18,7 +19,7 @@ Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Mapping[str, object]
 
-MAX_SAMPLES_PER_CALL = 1 << 20
+_AMPLE = Budget(samples=1 << 20, prompt_tokens=1 << 40, entries=1 << 40)
 _MAX_CHARS_PER_TOKEN = 64  # above any real average, so a longer text can be refused without tokenising it
 
 
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
 
     rid: str | Sequence[str | None] | None  # a handle for `abort`
     cache_salt: str | Sequence[str | None] | None  # a namespace in the prefix cache
+    add_special_tokens: bool  # to text, as the tokenizer does by default
     timeout: float | None  # seconds, not counting pauses, after which a sample is aborted
     wait_for_room: bool  # rather than raise QueueFullError; by default, only a batch waits
     logprob_start_len: int | None  # score the prompt from this position
@@ -48,22 +50,22 @@ class PromptReader:
         options: Options,
         *,
         stream: bool,
-        max_samples: int = MAX_SAMPLES_PER_CALL,
+        budget: Budget = _AMPLE,
     ) -> list[Sample]:
         """Checks the whole call before any of it runs."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InvalidRequestError(unknown_name("option", unknown.pop(), Options.__annotations__))
         batch = _as_batch(prompts)
-        too_many = InvalidRequestError(f"prompts times n is over {max_samples:,}, the limit for one call")
-        if len(batch) > max_samples:
-            raise too_many
+        budget.require(Budget(len(batch), 0, 0))
+        spent = Budget(0, 0, 0)
         varying = {"sampling_params": params, "rid": options.get("rid"), "cache_salt": options.get("cache_salt")}
         columns = [_for_each(name, value, len(batch)) for name, value in varying.items()]
+        special = options.get("add_special_tokens", True)
         samples: list[Sample] = []
         for index, (prompt, own_params, own_rid, salt) in enumerate(zip(batch, *columns, strict=True)):
             try:
                 requests, rules = validate(
-                    self.encode(prompt) if isinstance(prompt, str) else prompt,
+                    self.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt,
                     SamplingParams() if own_params is None else own_params,
                     self.limits,
                     fresh_seed=secrets.randbits(64),
@@ -80,9 +82,9 @@ class PromptReader:
                     raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}" if len(batch) > 1 else str(error)) from None
+            spent = spent.plus(requests)
+            budget.require(spent)
             samples += [Sample(request, rules, index, self.vocabulary) for request in requests]
-            if len(samples) > max_samples:
-                raise too_many
         return samples
 
     def require_vocabulary(self) -> Vocabulary:

@@ -38,7 +38,7 @@ _LOOPBACK_ONLY = {
 
 
 class _Shared:
-    """Ray allows a process one cluster, so all engines that the process launches share it."""
+    """Ray allows a process one cluster, so all of its engines and handles share it."""
 
     lock = threading.Lock()
     users = 0
@@ -46,39 +46,47 @@ class _Shared:
 
 
 @contextlib.contextmanager
-def ray_cluster(address: str | None) -> Iterator[bool]:
-    """Joins `address`, uses the Ray that the program has started, or starts one. Yields whether it is private."""
+def ray_cluster(address: str | None, *, is_private: bool = False) -> Iterator[bool]:
+    """Uses the Ray that this process is in, else joins `address`, else starts one. Yields whether it is on loopback.
+
+    A cluster that was joined or started here is left when its last user is done.
+    """
     with _Shared.lock:
-        embedded = address is None and (_Shared.users > 0 or not ray.is_initialized())
-        if embedded and not _Shared.users:
-            _Shared.stack.enter_context(_started())
+        if not ray.is_initialized():
+            _Shared.stack.enter_context(_started() if address is None else _joined(address, is_private))
             atexit.register(_Shared.stack.close)
-        elif not ray.is_initialized():
-            join(str(address))
-        _Shared.users += embedded
+        current = ray.get_runtime_context().gcs_address
+        # One head goes by many host names, so only the port can tell two apart.
+        if address not in (None, "auto") and "://" not in str(address) and _port(str(address)) != _port(current):
+            raise LaunchError(f"this process is already in the Ray cluster at {current}, so it cannot join {address}")
+        _Shared.users += 1
     try:
-        yield embedded
+        yield current.startswith("127.")
     finally:
         with _Shared.lock:
-            _Shared.users -= embedded
-            if embedded and not _Shared.users:
+            _Shared.users -= 1
+            if not _Shared.users:
                 _Shared.stack.close()
 
 
-def join(address: str) -> None:
-    """Ray retries a wrong address for minutes, so this knocks first."""
+@contextlib.contextmanager
+def _joined(address: str, is_private: bool) -> Iterator[None]:
     try:
-        if address != "auto":
+        if address != "auto":  # Ray retries a wrong address for minutes, so this knocks first
             target = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((target.hostname, target.port or 0), timeout=5).close()
-        _init(address=address)
+        with _loopback_only({}) if is_private else contextlib.nullcontext():
+            _init(address=address)
     except (OSError, ValueError, RayError) as error:
         raise LaunchError(f"cannot join the Ray cluster at {quote(address)}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
-def join_embedded(address: str) -> None:
-    with _loopback_only({}):
-        _init(address=address)
+def _port(address: str) -> str:
+    return address.rpartition(":")[2]
 
 
 @contextlib.contextmanager

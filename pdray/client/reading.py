@@ -10,7 +10,9 @@ from tqdm import tqdm
 from pdray.client.call import Call, Delivery
 from pdray.client.sample import Sample
 from pdray.client.session import Session
-from pdray.protocol.results import Result, has_news, join
+from pdray.protocol.results import Result, join
+
+_BACKLOG = 64
 
 
 def pieces(session: Session, samples: list[Sample]) -> Generator[Result, None, None]:
@@ -20,12 +22,10 @@ def pieces(session: Session, samples: list[Sample]) -> Generator[Result, None, N
             yield from call.read(inbox.get())
 
 
-def news(session: Session, samples: list[Sample]) -> Generator[Result, None, None]:
-    with contextlib.closing(pieces(session, samples)) as stream:
-        yield from filter(has_news, stream)
-
-
-async def pieces_async(session: Session, samples: list[Sample]) -> AsyncGenerator[Result, None]:
+async def pieces_async(
+    session: Session, samples: list[Sample], *, join_backlog: bool = False
+) -> AsyncGenerator[Result, None]:
+    """With `join_backlog`, a reader that falls behind gets fewer, larger pieces, and so catches up."""
     inbox: asyncio.Queue[Delivery] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
@@ -35,8 +35,26 @@ async def pieces_async(session: Session, samples: list[Sample]) -> AsyncGenerato
 
     with session.running(Call(samples, deliver)) as call:
         while call.unfinished:
-            for piece in call.read(await inbox.get()):
+            delivery = await inbox.get()
+            if join_backlog and inbox.qsize() > _BACKLOG:
+                delivery = _joined([delivery, *(inbox.get_nowait() for _ in range(inbox.qsize() - 1))])
+            for piece in call.read(delivery):
                 yield piece
+
+
+def _joined(deliveries: list[Delivery]) -> list[Result]:
+    """An error can only be a call's last delivery, which is never among these."""
+    joined: dict[tuple[int, int], Result] = {}
+    for delivery in deliveries:
+        assert not isinstance(delivery, Exception)
+        for piece in delivery:
+            _add(joined, piece)
+    return list(joined.values())
+
+
+def _add(joined: dict[tuple[int, int], Result], piece: Result) -> None:
+    key = piece.prompt_index, piece.sample_index
+    joined[key] = join(joined.get(key), piece)
 
 
 def collect(session: Session, samples: list[Sample]) -> list[Result]:
@@ -71,8 +89,7 @@ def _joining(count: int, results: list[Result]) -> Iterator[Callable[[Result], N
     ) as bar:
 
         def add(piece: Result) -> None:
-            key = piece.prompt_index, piece.sample_index
-            joined[key] = join(joined.get(key), piece)
+            _add(joined, piece)
             bar.update(piece.finish_reason is not None)
 
         yield add

@@ -13,7 +13,7 @@ class Sample:
     def __init__(self, request: Request, rules: TextRules, prompt_index: int, vocabulary: Vocabulary | None) -> None:
         self.request = request
         self._rules, self.prompt_index = rules, prompt_index
-        self._text = TextStream(vocabulary, rules) if vocabulary else None
+        self._text = TextStream(vocabulary, rules, after=request.prompt[-1]) if vocabulary else None
         self._num_tokens = 0
         self._spans: list[Span] = []
         self._began = time.monotonic()

@@ -75,6 +75,11 @@ class Session:
         self._soon(self._main.cancel)
         self._thread.join()
 
+    def abandon(self) -> None:
+        """Ends the session without waiting or locking, as the garbage collector may call this on any thread."""
+        with contextlib.suppress(RuntimeError):  # it has ended already
+            self._loop.call_soon_threadsafe(self._main.cancel)
+
     def _soon(self, action: Callable[..., object], *arguments: Any) -> bool:
         def act() -> None:
             action(*arguments)
@@ -108,7 +113,9 @@ class Session:
             except RayError:
                 await asyncio.sleep(0.2)  # it is restarting, and requests go on without it
 
-    async def _listen(self, node: NodeId, actor: Any, attached: asyncio.Event) -> None:
+    async def _listen(self, node: NodeId, mailer: Mailer, attached: asyncio.Event) -> None:
+        if (actor := mailer.actor) is None:
+            return
         await with_retries(actor.attach.remote, self.id)
         attached.set()
         cursor = 0
@@ -175,7 +182,7 @@ class Session:
         if node not in self._links:
             attached = asyncio.Event()
             mailer = Mailer(self._control.engine, node, hold_until=attached)
-            self._links[node] = mailer, asyncio.create_task(self._listen(node, mailer.actor, attached))
+            self._links[node] = mailer, asyncio.create_task(self._listen(node, mailer, attached))
         return self._links[node][0]
 
     def _unlink(self, node: NodeId) -> None:

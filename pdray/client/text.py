@@ -27,11 +27,13 @@ class Vocabulary:
 class TextStream:
     """Works token by token, so the text is the same however the tokens were batched on their way here."""
 
-    def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
+    def __init__(self, vocabulary: Vocabulary, rules: TextRules, after: int | None = None) -> None:
+        """`after` is the token that comes before the first."""
         self._vocabulary, self._rules = vocabulary, rules
         # How a token is spelt can depend on the one before it, so each is decoded after some context.
-        self._context: list[int] = []
-        self._context_length = 0
+        spelt = "" if after is None else vocabulary.decode([after])
+        self._context = [] if after is None or "\ufffd" in spelt else [after]
+        self._context_length = len(spelt) if self._context else 0
         self._held: list[int] = []  # tokens that end in part of a character
         self._held_length = 0  # of their text that has already been counted
         self._text = ""  # not yet taken

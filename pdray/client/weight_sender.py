@@ -17,6 +17,7 @@ from pdray.transfer.agent import TransferError, this_machine
 from pdray.transfer.tensor_writer import TensorWriter
 
 _RENEW_SECONDS = 1.0
+_TENSOR_TIMEOUT = 300.0  # a trainer whose gather has hung is alive, and must not keep others out
 
 
 class WeightSender:
@@ -26,23 +27,23 @@ class WeightSender:
         self._writer = TensorWriter(deployment.dtype, loopback=deployment.loopback)
         self._lock = threading.Lock()
 
-    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
-        """Writes the tensors into every node's staging buffer. Any failure discards the whole update."""
+    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> str:
+        """Writes the tensors into every node's staging buffer, and returns the update's id. A failure discards it."""
         names: list[str] = []
         with self._lock:
             grant = self._control.call("update", "grant", bucket, Writer(this_machine(), os.getpid()))
             try:
-                with self._renewing(grant.id):
+                with self._renewing(grant.id, names):
                     self._writer.write(self._located(named_tensors, names), grant.endpoints)
             except TransferError as error:
-                self._abandon(grant.id, writes_ended=False)
+                self._abandon(grant.id, error.unfinished)
                 raise WeightUpdateError(
                     f"the update was discarded, as a node could not be written to: {error}"
                 ) from None
             except BaseException:
-                self._abandon(grant.id, writes_ended=True)
+                self._abandon(grant.id, [])
                 raise
-        self._control.call("update", "finish_grant", grant.id, bucket, names, repeatable=False)
+        return str(self._control.call("update", "finish_grant", grant.id, bucket, names, repeatable=False))
 
     def _located(self, named_tensors: Iterable[tuple[str, Tensor]], names: list[str]) -> Iterator[tuple[int, Tensor]]:
         for item in named_tensors:
@@ -56,11 +57,14 @@ class WeightSender:
                     raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
 
     @contextlib.contextmanager
-    def _renewing(self, grant: str) -> Iterator[None]:
+    def _renewing(self, grant: str, names: list[str]) -> Iterator[None]:
         finished = threading.Event()
 
         def renew() -> None:
-            while not finished.wait(_RENEW_SECONDS):
+            num_sent, waited = 0, 0.0
+            while waited < _TENSOR_TIMEOUT and not finished.wait(_RENEW_SECONDS):
+                waited = waited + _RENEW_SECONDS if len(names) == num_sent else 0.0
+                num_sent = len(names)
                 self._control.actor.update.remote("renew", grant)
 
         threading.Thread(target=renew, name="pdray-grant", daemon=True).start()
@@ -69,9 +73,9 @@ class WeightSender:
         finally:
             finished.set()
 
-    def _abandon(self, grant: str, *, writes_ended: bool) -> None:
+    def _abandon(self, grant: str, unfinished: list[str]) -> None:
         with contextlib.suppress(PdrayError):  # the first error is the one to report
-            self._control.call("update", "abandon_grant", grant, writes_ended)
+            self._control.call("update", "abandon_grant", grant, unfinished)
 
 
 def _require_plain_floats(name: str, tensor: Tensor) -> None:

@@ -1,7 +1,7 @@
 """A checked copy of new weights that waits beside those being served."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from pdray.model.hardware import free_gpu_bytes
 from pdray.protocol.geometry import DTYPE_BYTES, Device, DType
 from pdray.protocol.weight_layout import WeightLayout
 
-_GPU_HEADROOM_BYTES = 2 << 30  # left to the steps that run meanwhile
+_GPU_HEADROOM_BYTES = 4 << 30  # left to the steps that run meanwhile
 
 
 class Staging:
@@ -48,9 +48,11 @@ class Staging:
 
 def _allocate_for_gpu(numel: int, dtype: DType) -> Tensor:
     spare = free_gpu_bytes() + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    if spare < numel * DTYPE_BYTES[dtype] + _GPU_HEADROOM_BYTES:
-        return torch.empty(numel, dtype=getattr(torch, dtype), pin_memory=True)
-    buffer = torch.empty(numel, dtype=getattr(torch, dtype), device="cuda")
-    # The block may come from a step that is still queued, and will be written from outside that stream.
-    torch.cuda.current_stream().synchronize()
-    return buffer
+    if spare >= numel * DTYPE_BYTES[dtype] + _GPU_HEADROOM_BYTES:
+        # What is spare may be in fragments, or be taken meanwhile by a node that shares the GPU.
+        with suppress(torch.OutOfMemoryError):
+            buffer = torch.empty(numel, dtype=getattr(torch, dtype), device="cuda")
+            # The block may come from a step that is still queued, and will be written from outside that stream.
+            torch.cuda.current_stream().synchronize()
+            return buffer
+    return torch.empty(numel, dtype=getattr(torch, dtype), pin_memory=True)

@@ -24,6 +24,7 @@ class Bucket(Struct, frozen=True):
 
     owner: str
     commit: Commit | None = None  # makes this bucket a whole update
+    adds_to: str | None = None  # the update that the owner's earlier buckets went into
     weight_version: str | None = None
     commit_when_complete: bool = False  # unless a pause is in force, whose end then commits
 

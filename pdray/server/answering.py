@@ -14,11 +14,12 @@ from starlette.types import Receive, Scope, Send
 from pdray.client.prompts import Options
 from pdray.client.reading import collect_async, pieces_async
 from pdray.client.sample import Sample
+from pdray.protocol.budget import Budget
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.results import Result, has_news
 from pdray.server.http import engine_of, error_body
 
-MAX_SAMPLES = 16_384
+_BUDGET = Budget(samples=1 << 14, prompt_tokens=1 << 26, entries=1 << 22)
 
 T = TypeVar("T")
 Render = Callable[[int, Result], Iterable[object]]
@@ -29,7 +30,7 @@ async def read_samples(
     request: Request, prompts: object, params: object, options: Options, stream: bool
 ) -> list[Sample]:
     read = engine_of(request)._reader.read
-    return await asyncio.to_thread(read, prompts, params, options, stream=stream, max_samples=MAX_SAMPLES)
+    return await asyncio.to_thread(read, prompts, params, options, stream=stream, budget=_BUDGET)
 
 
 async def whole_results(request: Request, samples: list[Sample]) -> list[Result]:
@@ -39,7 +40,7 @@ async def whole_results(request: Request, samples: list[Sample]) -> list[Result]
 async def event_stream(
     request: Request, samples: list[Sample], render: Render, last_events: Callable[[], Iterable[object]] = tuple
 ) -> Response:
-    pieces = pieces_async(engine_of(request)._session, samples)
+    pieces = pieces_async(engine_of(request)._session, samples, join_backlog=True)
     index_of = {(sample.prompt_index, sample.request.sample_index): index for index, sample in enumerate(samples)}
     first: list[Result] = []
 
@@ -58,6 +59,7 @@ async def event_stream(
                 yield b"".join(map(encode, first))
                 async for piece in pieces:
                     yield encode(piece)
+                    await asyncio.sleep(0)  # a stream with a backlog would never give way
             yield _encode(last_events())
         except PdrayError as error:
             yield _encode([error_body(str(error), 503)])

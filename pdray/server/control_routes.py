@@ -1,5 +1,7 @@
 """The routes by which a trainer pauses the engine and updates its weights, in SGLang's dialect and vLLM's."""
 
+import difflib
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal, get_type_hints
 
@@ -10,7 +12,7 @@ from msgspec import Struct
 from pdray.client.arguments import commit_for, version_name
 from pdray.client.engine import DEFAULT_GROUP, Engine
 from pdray.protocol.cluster import PauseMode
-from pdray.protocol.errors import InvalidRequestError, PdrayError
+from pdray.protocol.errors import InvalidRequestError, PdrayError, unknown_name
 from pdray.protocol.updates import BROADCAST_OWNER
 from pdray.server.http import documented, engine_of, error_body, read_json, reply, typed
 
@@ -28,7 +30,7 @@ def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Cal
         async def endpoint(request: Request) -> Response:
             engine = engine_of(request)
             try:
-                body = typed(dict(request.query_params) | await read_json(request), shape)
+                body = _parse(dict(request.query_params) | await read_json(request), shape)
                 # Never queued for a thread: the call that would unblock the others may be this one.
                 extra = await to_thread.run_sync(action, engine, body, limiter=CapacityLimiter(1))
             except PdrayError as error:
@@ -44,6 +46,15 @@ def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Cal
         return action
 
     return register
+
+
+def _parse(fields: dict[str, Any], shape: Any) -> Any:
+    """Trainers send tuning flags that mean nothing here, so only a near miss of a real field is refused."""
+    known = shape.__struct_fields__
+    for name in itertools.islice(fields.keys() - set(known), 100):
+        if difflib.get_close_matches(name[:100], known, cutoff=0.85):
+            raise InvalidRequestError(unknown_name("field", name, known))
+    return typed(fields, shape)
 
 
 class _Empty(Struct):

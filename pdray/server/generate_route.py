@@ -1,5 +1,6 @@
 """`POST /generate` in SGLang's dialect, as a translation onto the Python client."""
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -35,7 +36,7 @@ class Generate(msgspec.Struct):
     wait_for_room: bool = False
 
 
-@router.post("/generate", openapi_extra=documented(Generate))
+@router.post("/generate", openapi_extra=documented(Generate, text="Once upon a time"))
 async def generate(request: Request) -> Response:
     fields = await read_json(request)
     body = typed(fields, Generate)
@@ -48,7 +49,8 @@ async def generate(request: Request) -> Response:
         options["token_ids_logprob"] = body.token_ids_logprob
     samples = await read_samples(request, prompts, body.sampling_params, options, body.stream)
     if not body.stream:
-        replies = [_render(result, body) for result in await whole_results(request, samples)]
+        results = await whole_results(request, samples)
+        replies = await asyncio.to_thread(lambda: [_render(result, body) for result in results])
         return reply(replies if is_batch(prompts) or len(replies) > 1 else replies[0])
 
     so_far: dict[int, Result] = {}

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from pdray.client.engine import Engine
 from pdray.policies.health import probe_may_generate
-from pdray.protocol.errors import QueueFullError
+from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.server.http import engine_of, reply
 
 router = APIRouter()
@@ -36,8 +36,11 @@ async def health_generate(request: Request) -> Response:
 
 
 async def _is_idle(engine: Engine) -> bool:
-    now = await asyncio.to_thread(engine.status)
-    return probe_may_generate(gate_is_open=now["gate"] == "open", load=sum(node["load"] for node in now["nodes"]))
+    try:
+        nodes, view = await asyncio.gather(engine._control.read("nodes", 2), engine._control.read("view", 2))
+    except EngineUnavailableError:
+        return False  # requests do not need the controller, so its absence is no ill health
+    return probe_may_generate(gate_is_open=view.gate == "open", load=sum(node["load"] for node in nodes))
 
 
 async def _probe(engine: Engine) -> str | None:

@@ -14,6 +14,7 @@ from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, q
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 32
+MAX_BRACKETS = 1 << 20  # each can become an object, and parsing holds up every stream
 
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -37,9 +38,11 @@ async def read_json(request: Request) -> dict[str, Any]:
         body += chunk
         if max(len(body), announced) > MAX_BODY_BYTES:
             raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise HTTPException(413, f"the body has over {MAX_BRACKETS:,} opening brackets, which is the limit")
     too_deep = InvalidRequestError(f"the body is nested more than {MAX_NESTING} deep")
     try:
-        fields = json.loads(body or b"{}")
+        fields = json.loads(body.decode("utf-8-sig") or "{}")
     except ValueError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
@@ -67,12 +70,11 @@ def refuse_unknown(fields: Mapping[str, Any], known: Collection[str], lacking: C
             raise InvalidRequestError(unsupported if name in lacking else unknown_name("field", name, known))
 
 
-def documented(shape: type) -> dict[str, Any]:
+def documented(shape: type, **example: object) -> dict[str, Any]:
     """Describes a body to the OpenAPI page. Routes read bodies themselves, to keep to one validator."""
     _, components = msgspec.json.schema_components([shape])
-    return {
-        "requestBody": {"content": {"application/json": {"schema": _inlined(components[shape.__name__], components)}}}
-    }
+    content = {"schema": _inlined(components[shape.__name__], components)} | ({"example": example} if example else {})
+    return {"requestBody": {"content": {"application/json": content}}}
 
 
 def like(shape: object) -> msgspec.Meta:

@@ -1,6 +1,5 @@
 """The routes that describe the cluster as one SGLang engine."""
 
-import asyncio
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +14,7 @@ router = APIRouter()
 
 @router.get("/nodes")
 async def nodes(request: Request) -> Response:
-    return reply(await asyncio.to_thread(engine_of(request).nodes))
+    return reply(await engine_of(request)._control.read("nodes"))
 
 
 @router.get("/v1/loads")
@@ -69,7 +68,7 @@ async def get_weight_version(request: Request) -> Response:
 
 @router.get("/is_paused")
 async def is_paused(request: Request) -> Response:
-    view = await asyncio.to_thread(engine_of(request)._control.call, "view")
+    view = await engine_of(request)._control.read("view")
     return reply({"is_paused": view.gate in PAUSE_MODES})
 
 
@@ -80,12 +79,12 @@ async def _model_info(request: Request) -> dict[str, Any]:
         "tokenizer_path": engine._deployment.settings.model,
         "served_model_name": engine._deployment.served_name,
         "is_generation": True,
-        "weight_version": await asyncio.to_thread(lambda: engine.weight_version),
+        "weight_version": (await engine._control.read("view")).version.name,
     }
 
 
 async def _load(request: Request) -> tuple[int, int]:
     """The requests that run, and those that wait."""
-    decode_nodes = [node for node in await asyncio.to_thread(engine_of(request).nodes) if node["role"] == "decode"]
+    decode_nodes = [node for node in await engine_of(request)._control.read("nodes") if node["role"] == "decode"]
     running = sum(node["queues"].get("running", 0) for node in decode_nodes)
     return running, sum(node["load"] for node in decode_nodes) - running

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
+from pdray.client.prompts import is_batch
 from pdray.client.sample import Sample
 from pdray.client.text import Vocabulary
 from pdray.protocol.plan import TokenScore
@@ -64,11 +65,17 @@ class CompletionChoices(Choices):
         self._body = body
 
     def _content(self, index: int, piece: Result, first: bool) -> dict[str, Any]:
-        echo = self._spell(*self._prompt(index)) if self._body.echo and first else ""
+        echo = self._echo(index, piece) if self._body.echo and first else ""
         logprobs = (
             None if self._body.logprobs is None else self._logprobs(index, [*piece.prompt_scores, *_scores(piece)])
         )
         return {"text": echo + piece.text, "logprobs": logprobs}
+
+    def _echo(self, index: int, piece: Result) -> str:
+        """Text comes back as it was sent, unless logprobs need it to line up with tokens that were added."""
+        prompts = self._body.prompt
+        sent = prompts[piece.prompt_index] if is_batch(prompts) else prompts
+        return sent if isinstance(sent, str) and self._body.logprobs is None else self._spell(*self._prompt(index))
 
     def _logprobs(self, index: int, scores: list[TokenScore]) -> dict[str, Any]:
         tokens = [self._spell(score.token_id) for score in scores]

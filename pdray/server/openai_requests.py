@@ -11,15 +11,8 @@ from pdray.server.http import refuse_unknown, typed
 from pdray.server.shapes import Biases, Flag, Integer, Number, Prompts, Texts, TokenIds
 
 _HINTS = (
-    "user",
-    "metadata",
-    "priority",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-    "separate_reasoning",  # sglang-router adds these two; SGLang ignores them too unless it has a reasoning parser
-    "stream_reasoning",
+    *("user", "metadata", "priority", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
+    *("separate_reasoning", "stream_reasoning"),  # sglang-router adds these to every request
 )
 _LACKING = (
     *("tools", "tool_choice", "functions", "function_call", "response_format", "structured_outputs", "guided_json"),
@@ -87,6 +80,7 @@ class Completion(Generation):
     prompt: Prompts
     logprobs: Integer = None
     echo: bool = False
+    add_special_tokens: bool = True
 
 
 class Conversation(Struct, kw_only=True):
@@ -125,6 +119,8 @@ B = TypeVar("B", bound=Struct)
 
 def parse(fields: Mapping[str, Any], shape: type[B]) -> B:
     asked = {name: value for name, value in fields.items() if value not in _HARMLESS.get(name, ())}
+    if fields.get("prompt_logprobs") == 0:  # to vLLM, this asks for the prompt's own
+        raise InvalidRequestError("prompt_logprobs is not supported; use echo with logprobs")
     refuse_unknown(asked, (*shape.__struct_fields__, *_HINTS), _LACKING)
     return typed(fields, shape)
 

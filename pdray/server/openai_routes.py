@@ -41,12 +41,12 @@ async def models(request: Request) -> Response:
     return reply({"object": "list", "data": [card | {"max_model_len": engine._reader.limits.max_tokens}]})
 
 
-@router.post("/v1/completions", openapi_extra=documented(Completion))
+@router.post("/v1/completions", openapi_extra=documented(Completion, prompt="Once upon a time"))
 async def completions(request: Request) -> Response:
     body = parse(await read_json(request), Completion)
     engine, rid = _serving(request, body.model), body.request_id or f"cmpl-{uuid.uuid4().hex}"
     options = body.options(rid)
-    options["top_logprobs_num"] = body.logprobs
+    options["top_logprobs_num"], options["add_special_tokens"] = body.logprobs, body.add_special_tokens
     if body.echo and body.logprobs is not None:
         options["logprob_start_len"] = 0
     samples = await _samples(request, body.prompt, body, options, default_max_tokens=16)
@@ -54,7 +54,9 @@ async def completions(request: Request) -> Response:
     return await _answer(request, body, samples, choices, "text_completion")
 
 
-@router.post("/v1/chat/completions", openapi_extra=documented(ChatCompletion))
+@router.post(
+    "/v1/chat/completions", openapi_extra=documented(ChatCompletion, messages=[{"role": "user", "content": "Hi"}])
+)
 async def chat_completions(request: Request) -> Response:
     body = parse(await read_json(request), ChatCompletion)
     engine, rid = _serving(request, body.model), body.request_id or f"chatcmpl-{uuid.uuid4().hex}"

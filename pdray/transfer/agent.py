@@ -21,6 +21,10 @@ _NIXL_ERRORS = (RuntimeError, *(getattr(nixl, name) for name in dir(nixl) if nam
 class TransferError(Exception):
     """A connection or a write failed, or was given up."""
 
+    def __init__(self, message: str, unfinished: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.unfinished = unfinished or []  # of several peers, those in which bytes may yet land
+
 
 class Agent:
     """Only ever writes: over TCP, a reader that dies can abort the process that it reads from.

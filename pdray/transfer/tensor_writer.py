@@ -60,10 +60,13 @@ class TensorWriter:
         in_bytes: Blocks = np.array(blocks, dtype=np.uint64) * np.uint64(DTYPE_BYTES[self._dtype])
         source, deadline = memory_of(buffer), time.monotonic() + _WRITE_TIMEOUT
 
-        def write_to(peer: Endpoint) -> None:
-            self._agent.write(source, peer, in_bytes, lambda: time.monotonic() > deadline)
-
-        list(threads.map(write_to, self._peers.values()))
+        writes = {
+            name: threads.submit(self._agent.write, source, peer, in_bytes, lambda: time.monotonic() > deadline)
+            for name, peer in self._peers.items()
+        }
+        errors = {name: error for name, write in writes.items() if (error := write.exception())}
+        if errors:
+            raise TransferError(str(next(iter(errors.values()))), unfinished=list(errors))
 
     def _keep_only(self, peers: list[Endpoint]) -> None:
         for name in self._peers.keys() - {peer.agent for peer in peers}:

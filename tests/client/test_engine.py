@@ -176,6 +176,14 @@ def test_closing_a_handle_ends_its_requests_and_not_the_engine(smol):
     assert answer(smol).text == ANSWER
 
 
+def test_a_handle_that_is_dropped_ends_its_thread_once_its_stream_has(smol):
+    handle = pdray.connect(smol.name)
+    thread, stream = handle._session._thread, handle.stream(QUESTION, GREEDY)
+    del handle
+    assert "".join(piece.text for piece in stream) == ANSWER
+    wait_until(lambda: not thread.is_alive())
+
+
 def test_ray_tasks_reach_the_engine_while_it_leaves_them_every_cpu(smol):
     @ray.remote(num_cpus=ray.cluster_resources()["CPU"])
     def task(name, passed):

@@ -61,3 +61,7 @@ def test_spaces_survive_a_decoder_that_strips_the_first():
     tokenizer.decoder = decoders.Metaspace()
     tokenizer.add_special_tokens(["<s>"])
     assert "".join(streamed(Vocabulary(tokenizer.to_str()), [0, 2, 1, 1])[0]) == "one two two"
+
+    continuation = TextStream(Vocabulary(tokenizer.to_str()), TextRules((), False, True), after=0)
+    continuation.add(1, may_stop=True)
+    assert continuation.take(final=True) == " two"

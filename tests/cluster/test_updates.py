@@ -128,6 +128,30 @@ def test_discarded_or_foreign_tensors_never_join_an_update(engine, checkpoints):
     assert engine.weights_checksums() == before
 
 
+def test_a_caller_whose_buckets_were_replaced_is_told(engine, checkpoints):
+    first, second, *_ = checkpoints[1].tensors().items()
+    engine.stage_weights([first])
+    with pdray.connect(engine.name) as other:
+        other.stage_weights(checkpoints[2].tensors())
+        with pytest.raises(pdray.WeightUpdateError, match="replaced or lost"):
+            engine.stage_weights([second])
+        other.commit_weights(weight_version="theirs")
+    assert_serves(engine, checkpoints[2], "theirs")
+
+
+def test_a_trainer_whose_tensors_stop_coming_loses_its_turn(engine, checkpoints, monkeypatch):
+    monkeypatch.setattr("pdray.client.weight_sender._TENSOR_TIMEOUT", 1)
+
+    def hanging():
+        yield from checkpoints[1].tensors().items()
+        with pdray.connect(engine.name) as other:
+            other.update_weights_from_disk(checkpoints[2].folder, "theirs")
+
+    with pytest.raises(pdray.WeightUpdateError, match="its writer was silent"):
+        engine.update_weights(hanging())
+    assert_serves(engine, checkpoints[2], "theirs")
+
+
 TRAINER = """
 import os, signal, sys, pdray
 from safetensors.torch import load_file
@@ -219,6 +243,42 @@ def test_a_new_controller_recovers_the_pause_and_the_version(engine, checkpoints
     engine.continue_generation()
     assert [node["pid"] for node in engine.nodes()] == pids
     assert_serves(engine, checkpoints[1], "next")
+
+
+def test_a_continue_says_that_staged_weights_were_lost_with_the_controller(engine, checkpoints):
+    engine.pause_generation()
+    engine.stage_weights(checkpoints[1].tensors())
+    kill_actor(engine, "controller")
+    with pytest.raises(pdray.WeightUpdateError, match="lacks"):
+        engine.continue_generation()
+    assert_serves(engine, checkpoints[0], "start")
+
+
+def test_a_new_controller_finishes_a_commit_that_it_finds(engine, checkpoints):
+    controller = inside(engine, "controller", lambda _: os.getpid())
+
+    def plant(actor):
+        weights = actor._driver.weights
+
+        def commit(version):
+            del weights.commit
+            os.kill(controller, signal.SIGKILL)
+            weights.commit(version)
+
+        weights.commit = commit
+
+    inside(engine, "decode-0", plant)
+    with pytest.raises(pdray.EngineUnavailableError, match="on all nodes or on none"):
+        engine.update_weights(checkpoints[1].tensors(), "next")
+    wait_until(lambda: engine.status()["gate"] == "open")
+    assert_serves(engine, checkpoints[1], "next")
+
+
+def test_a_stopped_controller_is_replaced(engine, checkpoints):
+    os.kill(inside(engine, "controller", lambda _: os.getpid()), signal.SIGSTOP)
+    prompt = fresh_prompt(90)
+    assert_matches(checkpoints[0].oracle, prompt, *engine.generate(prompt, params(3)))
+    assert engine.weight_version == "start"
 
 
 @pytest.mark.gpu

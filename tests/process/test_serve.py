@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import uuid
 
 import pytest
@@ -76,6 +77,26 @@ def test_an_existing_cluster_is_used_and_left_running(shared_ray, checkpoints):
             launch(checkpoints[0], name=name)
     with pytest.raises(pdray.EngineUnavailableError):
         pdray.connect(name)
+
+
+CLIENT = """
+import sys, pdray, ray
+engine = pdray.connect(sys.argv[1])
+engine.pause_generation()
+try:
+    engine.generate([5])
+except pdray.EngineUnavailableError:
+    engine.close()
+    print("told", ray.is_initialized())
+"""
+
+
+def test_a_client_is_told_when_its_engine_stops_and_leaves_that_cluster(checkpoints):
+    name = uuid.uuid4().hex
+    with serving(checkpoints[0].folder, "--prefill", "0", "--name", name) as server:
+        client = subprocess.Popen([sys.executable, "-c", CLIENT, name], stdout=subprocess.PIPE, text=True)
+        wait_until(lambda: get(server, "/nodes").json()[0]["load"])
+    assert (client.communicate(timeout=120)[0], client.returncode) == ("told False\n", 0)
 
 
 def test_a_taken_port_is_one_line_on_the_terminal(checkpoints):

@@ -1,8 +1,10 @@
+import asyncio
 import json
 
 import httpx
 import pytest
 
+from pdray.client import reading
 from tests.engines import SMOL, total, wait_until
 from tests.http import events, get, post
 
@@ -84,6 +86,13 @@ BAD = [
     ('{"text": "a", "return_routed_experts": true}', "return_routed_experts is not supported"),
     (json.dumps({"input_ids": [[5]] * 20_000}), "over 16,384"),
     (json.dumps({"input_ids": [[5]] * 5, "sampling_params": {"n": 4096}}), "over 16,384"),
+    (
+        json.dumps(
+            {"input_ids": [5] * 2000, "sampling_params": {"n": 4096}, "return_logprob": True, "logprob_start_len": 0}
+        ),
+        "over 4,194,304",
+    ),
+    ('{"text": "a"}'.encode("utf-16"), "not valid JSON"),
     ('{"text": "[[", "model": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32 deep"),
     ("[" * 100_000, "nested more than 32 deep"),
     ("{", "not valid JSON"),
@@ -102,6 +111,21 @@ def test_bad_requests_fail_alone(smol):
 
 def test_a_body_over_the_limit_is_refused_unread(smol):
     assert httpx.post(f"{smol.url}/generate", content=b" " * (33 << 20)).status_code == 413
+
+
+def test_a_reader_that_falls_behind_gets_joined_pieces(smol, monkeypatch):
+    monkeypatch.setattr(reading, "_BACKLOG", 2)
+
+    async def read_late():
+        samples = smol._reader.read(QUESTION, GREEDY, {}, stream=True)
+        stream = reading.pieces_async(smol._session, samples, join_backlog=True)
+        pieces = [await anext(stream)]
+        await asyncio.to_thread(wait_until, lambda: not smol._session._call_of)
+        return pieces + [piece async for piece in stream]
+
+    pieces = asyncio.run(read_late())
+    assert "".join(piece.text for piece in pieces) == "The capital of France is Paris."
+    assert max(len(piece.token_ids) for piece in pieces) > 1
 
 
 def test_logprobs_come_as_triples(smol):

@@ -15,18 +15,42 @@ from tests.engines import SMOL, fresh_prompt, in_background, launch, params, tot
 from tests.http import get, post
 from tests.models import save_random_model
 
-# The rest pause or abort the neighbours by design, or dial an address that they are given.
-FUZZED = "^/(generate|v1/.*|(de)?tokenize|.*_info|workers|nodes|health.*|update_weights_from_disk|weights_checker)$"
+BESIDE_A_STREAM = "^/(generate|v1/.*|(de)?tokenize|.*_info|workers|nodes|health.*|weights_checker)$"
+# These pause or abort by design. Two are left out: one dials the address that it is given, and one is always a 501.
+CONTROL = "^/(pause.*|resume|continue.*|abort.*|flush.*|(begin|end|destroy)_.*|update_weights?_(version|from_dis.*))$"
+ENDS = list(range(0, 49152, 4))  # so that a generated request is over in a few steps
 
 
 @pytest.fixture(scope="module")
 def served(shared_ray, tmp_path_factory):
     folder = save_random_model(
-        tmp_path_factory.mktemp("worded"), vocab_size=49152, hidden_size=16, max_position_embeddings=128
+        tmp_path_factory.mktemp("worded"),
+        vocab_size=49152,
+        hidden_size=16,
+        max_position_embeddings=128,
+        eos_token_id=ENDS,
     )
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     with launch(folder, port=0, served_model_name="small", min_handoff_tokens=8) as engine:
         yield engine
+
+
+def fuzz(engine, routes, folder):
+    """Returns the routes that answered some request with a 200."""
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{engine.url}/openapi.json", "--seed", "1"]
+    command += ["--include-path-regex", routes, "--checks", "not_a_server_error", "--max-examples", "40"]
+    command += ["--report-har-path", "calls.har", "--phases", "examples,coverage,fuzzing"]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    calls = json.loads((folder / "calls.har").read_text())["log"]["entries"]
+    return {urlsplit(call["request"]["url"]).path for call in calls if call["response"]["status"] == 200}
+
+
+def test_generated_control_calls_find_no_500(served, tmp_path):
+    before = served.weights_checksums()
+    assert fuzz(served, CONTROL, tmp_path) >= {"/pause_generation", "/update_weight_version"}
+    post(served, "/continue_generation")
+    assert (served.status()["gate"], served.weights_checksums()) == ("open", before)
 
 
 def test_generated_requests_find_no_500_and_harm_no_neighbour(served, tmp_path):
@@ -41,15 +65,12 @@ def test_generated_requests_find_no_500_and_harm_no_neighbour(served, tmp_path):
         return streams
 
     streams = in_background(neighbour)
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json", "--seed", "1"]
-    command += ["--include-path-regex", FUZZED]
-    command += ["--checks", "not_a_server_error", "--max-examples", "40", "--phases", "coverage,fuzzing"]
     try:
-        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        accepted = fuzz(served, BESIDE_A_STREAM, tmp_path)
     finally:
         stop.set()
 
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert accepted >= {"/generate", "/v1/completions", "/v1/chat/completions"}
     assert streams.result()
     assert all(stream == expected.token_ids for stream in streams.result())
     assert [node["pid"] for node in served.nodes()] == pids

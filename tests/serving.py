@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,13 +28,15 @@ def serving(*arguments, command=PDRAY, **options):
         with contextlib.suppress(httpx.TransportError):
             return client.get(f"{url}/health").status_code == 200
 
-    with subprocess.Popen(command, start_new_session=True, **options) as process, httpx.Client() as client:
+    # A test run in the background inherits a shell's deafness to Ctrl-C.
+    options |= {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, **options) as process, httpx.Client() as client:
         try:
             wait_until(is_healthy, timeout=200)
             yield SimpleNamespace(url=url, process=process, family=psutil.Process(process.pid).children(recursive=True))
         finally:
             if process.poll() is None:
-                os.killpg(process.pid, 2)
+                os.killpg(process.pid, signal.SIGINT)
                 process.wait(60)
 
 

@@ -34,12 +34,21 @@ def addresses() -> dict[str, str]:
     """The Ray address of each engine whose launcher still runs."""
     found = {}
     for path in state_folder().glob("*.json"):
-        with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+        with contextlib.suppress(FileNotFoundError):
             record = msgspec.json.decode(path.read_bytes(), type=_Record)
-            launcher = psutil.Process(record.pid)
-            if abs(launcher.create_time() - record.started) < 5 and launcher.status() != psutil.STATUS_ZOMBIE:
+            if _runs(record):
                 found[path.stem] = record.address
+            else:
+                path.unlink()  # its launcher was killed
     return found
+
+
+def _runs(record: _Record) -> bool:
+    try:
+        launcher = psutil.Process(record.pid)
+        return abs(launcher.create_time() - record.started) < 5 and launcher.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def state_folder() -> Path:

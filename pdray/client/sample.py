@@ -43,10 +43,9 @@ class Sample:
         )
 
     def _prompt_scores(self, output: Output) -> list[TokenScore]:
-        scoring = self.request.scoring
-        if scoring is None or output.prompt_scores is None:
-            return []
-        return [TokenScore(self.request.prompt[scoring.offset], None, [], []), *output.prompt_scores]
+        if output.prompt_scores is not None and self._rules.scores_from_start:
+            return [TokenScore(self.request.prompt[0], None, [], []), *output.prompt_scores]
+        return output.prompt_scores or []
 
     def _read(self, output: Output) -> tuple[int, FinishReason | None]:
         """How many of the tokens count, and why the sample ends there. The node runs on past a stop string."""

@@ -41,6 +41,7 @@ class TextRules(Struct, frozen=True):
     keep_stop: bool
     skip_special_tokens: bool
     scores_only: bool = False
+    scores_from_start: bool = False
 
 
 def validate(
@@ -66,7 +67,9 @@ def validate(
     scoring = _scoring(token_ids, logprob_start_len, ranking)
     sampling = _sampling(values, limits, max_new_tokens, fresh_seed, ranking)
     # A prompt is scored on the way to its first token, so that token is made even if it is not wanted.
-    rules = _text_rules(values, scores_only=scoring is not None and max_new_tokens == 0)
+    rules = _text_rules(
+        values, scores_only=scoring is not None and max_new_tokens == 0, scores_from_start=logprob_start_len == 0
+    )
     max_new_tokens += rules.scores_only
     requests = [
         Request(
@@ -181,10 +184,11 @@ def _scoring(prompt: list[int], start_len: object, ranking: Ranking) -> ScoreRun
         raise InvalidRequestError(
             f"logprob_start_len asks for {count:,} logprobs; the limit is {MAX_PROMPT_LOGPROBS:,}"
         )
-    return ScoreRun(start, prompt[start + 1 :], ranking)
+    first = max(start, 1)  # nothing predicts the token at 0
+    return ScoreRun(first - 1, prompt[first:], ranking)
 
 
-def _text_rules(values: dict[str, Any], *, scores_only: bool) -> TextRules:
+def _text_rules(values: dict[str, Any], *, scores_only: bool, scores_from_start: bool) -> TextRules:
     stop = values["stop"]
     stops = _collection("stop", [stop] if isinstance(stop, str) else stop)
     if len(stops) > MAX_STOP_STRINGS:
@@ -192,7 +196,13 @@ def _text_rules(values: dict[str, Any], *, scores_only: bool) -> TextRules:
     if not all(short_text("stop", text) for text in stops):
         raise InvalidRequestError("stop holds an empty string; each needs at least 1 character")
     _flag("spaces_between_special_tokens", values)
-    return TextRules(tuple(stops), _flag("no_stop_trim", values), _flag("skip_special_tokens", values), scores_only)
+    return TextRules(
+        tuple(stops),
+        _flag("no_stop_trim", values),
+        _flag("skip_special_tokens", values),
+        scores_only,
+        scores_from_start,
+    )
 
 
 def _logit_bias(bias: object, limits: Limits) -> tuple[tuple[int, float], ...]:

@@ -77,9 +77,11 @@ def test_prompt_top_and_chosen_logprobs_over_a_cached_prefix(served):
         tokens = prompt + result.token_ids
         logits = oracle.model(torch.tensor([tokens[:-1]])).logits[0].detach()
         logits[len(prompt) - 1 :] /= temperature or 1
-        first, *scores = result.prompt_scores + result.output_scores
-        assert (first, result.cached_tokens) == ((prompt[start], None, [], []), start // 16 * 16)
-        for token, score, expected in zip(tokens[start + 1 :], scores, logits[start:].log_softmax(1), strict=True):
+        scores, first = result.prompt_scores + result.output_scores, max(start, 1)
+        if start == 0:
+            assert scores.pop(0) == (prompt[0], None, [], [])
+        assert result.cached_tokens == (first - 1) // 16 * 16
+        for token, score, expected in zip(tokens[first:], scores, logits[first - 1 :].log_softmax(1), strict=True):
             pairs = [(score.logprob, score.token_id), *score.chosen, *score.top]
             assert [token_id for _, token_id in pairs[:3]] == [token, *chosen]
             assert [logprob for logprob, _ in pairs] == pytest.approx([expected[i] for _, i in pairs], abs=TOLERANCE)

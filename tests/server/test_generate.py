@@ -129,8 +129,8 @@ def test_a_reader_that_falls_behind_gets_joined_pieces(smol, monkeypatch):
 
 
 def test_logprobs_come_as_triples(smol):
-    asks = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2, "token_ids_logprob": [9]}
-    body = {"input_ids": [5, 6, 7, 8], "sampling_params": {"max_new_tokens": 2, "temperature": 0}, **asks}
+    asks = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "token_ids_logprob": [9]}
+    body = {"input_ids": [6, 7, 8], "sampling_params": {"max_new_tokens": 2, "temperature": 0}, **asks}
     for meta in post(smol, "/generate", **body).json(), events(post(smol, "/generate", stream=True, **body))[-1]:
         meta = meta["meta_info"]
         assert [triple[1:] for triple in meta["input_token_logprobs"]] == [[6, None], [7, None], [8, None]]

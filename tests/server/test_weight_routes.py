@@ -1,64 +1,15 @@
 """A trainer's side of SGLang's control routes, with a real gloo group."""
 
-import uuid
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from tests.engines import assert_sound, fresh_prompt, in_background, total, wait_until
 from tests.faults import slow_steps
 from tests.http import get, post
+from tests.trainer import Trainer, ok, refused, send_all
 
 SETTINGS = {"port": 0, "kv_tokens": 2048}
-
-
-def ok(reply):
-    assert (reply.status_code, reply.json()["success"], reply.json()["status"]) == (200, True, "ok"), reply.text
-    return reply.json()
-
-
-def refused(reply):
-    assert (reply.status_code, reply.json()["success"]) == (400, False)
-    return reply.json()["message"]
-
-
-class Trainer:
-    def __init__(self, engine):
-        self.engine, self.name = engine, uuid.uuid4().hex
-        timeout = timedelta(seconds=120)
-        store = dist.TCPStore("127.0.0.1", 0, 2, True, timeout, wait_for_workers=False)
-        address = {"master_address": "127.0.0.1", "master_port": str(store.port)}
-        joined = self.post("/init_weights_update_group", **address, rank_offset=1, world_size=2, backend="gloo")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-            self.group, _ = distributed_c10d._new_process_group_helper(
-                2, 0, [], "gloo", dist.PrefixStore(self.name, store), group_name=self.name, timeout=timeout
-            )
-        distributed_c10d._world.pg_group_ranks[self.group] = {0: 0, 1: 1}
-        ok(joined.result())
-
-    def post(self, path, **body):
-        return in_background(post, self.engine, path, group_name=self.name, **body)
-
-    def announce(self, items, **more):
-        return self.post(
-            "/update_weights_from_distributed",
-            names=[name for name, _ in items],
-            dtypes=[str(tensor.dtype).removeprefix("torch.") for _, tensor in items],
-            shapes=[list(tensor.shape) for _, tensor in items],
-            **more,
-        )
-
-    def send(self, items, **more):
-        reply, tensors = self.announce(items, **more), [tensor for _, tensor in items]
-        if more.get("load_format"):
-            tensors = [torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])]
-        for tensor in tensors:
-            dist.broadcast(tensor, 0, group=self.group)
-        return reply.result()
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +19,6 @@ def trainers(cluster):
     yield both
     for trainer in both:
         ok(trainer.post("/destroy_weights_update_group").result())
-
-
-def send_all(trainers, checkpoint, **more):
-    items = list(checkpoint.tensors().items())
-    for index in range(5):
-        ok(trainers[index % 2].send(items[index::5], **more))
 
 
 def version(engine):
@@ -120,7 +65,10 @@ def test_with_no_pause_the_last_bucket_commits(engine, trainers, checkpoints):
 def test_a_refused_bucket_is_received_to_its_end(engine, trainers, checkpoints):
     items = [("model.nrom.weight", torch.ones(3)), *checkpoints[1].tensors().items()]
     assert "the nearest name is 'model.norm.weight'" in refused(trainers[0].send(items))
+    # The rest of that round must not pass for the start of the next.
+    assert "an earlier bucket failed" in refused(trainers[0].send(items[5:]))
     assert_sound(engine, checkpoints[0])
+    ok(post(engine, "/continue_generation"))
     send_all(trainers, checkpoints[1])
     assert_sound(engine, checkpoints[1])
 

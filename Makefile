@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-install
+.PHONY: demo test lint test-install test-clients
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ lint: .venv/dev
 test-install: .venv/dev
 	$(BIN)/python -m pytest -m install
 
+# Runs AReaL, sglang-router and guidellm, from an environment of their own, and the openai package against real engines.
+test-clients: .venv/dev .venv-clients/installed
+	$(BIN)/python -m pytest -m 'not install' tests/clients tests/server/test_openai.py
+
 .venv/runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
@@ -29,4 +33,10 @@ test-install: .venv/dev
 .venv/dev: .venv/runtime
 	$(INSTALL) --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps triton==3.9.0
+	touch $@
+
+.venv-clients/installed: tests/clients/requirements.txt tests/clients/requirements-no-deps.txt constraints.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
+	.venv-clients/bin/pip install --quiet --no-deps --requirement tests/clients/requirements-no-deps.txt
 	touch $@

@@ -22,6 +22,8 @@ def show_transfers(engine: pdray.Engine) -> None:
 
 def main() -> None:
     print(f"Starting {MODEL} on one prefill and one decode actor...", flush=True)
+    # A trainer would save new weights. The demo reloads the same ones under a new name.
+    folder = snapshot_download(MODEL, allow_patterns="model.safetensors")
     with pdray.launch(MODEL, prefill=1, decode=1) as engine:
         print("\nA story about a lighthouse:\n")
         for piece in engine.stream(PROMPT, PARAMS):
@@ -30,8 +32,6 @@ def main() -> None:
         show_transfers(engine)
 
         print("\nThe same again, with a pause, an update and a continue in the middle:\n")
-        # A trainer would save new weights. The demo reloads the same ones under a new name.
-        folder = snapshot_download(MODEL, allow_patterns="*.safetensors")
         for count, piece in enumerate(engine.stream(PROMPT, PARAMS), 1):
             print(piece.text, end="", flush=True)
             if count == 10:

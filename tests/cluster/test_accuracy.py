@@ -1,5 +1,6 @@
 """Float32 logprobs against transformers, by every path that KV can take."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -81,11 +82,12 @@ def test_prompt_top_and_chosen_logprobs_over_a_cached_prefix(served):
         if start == 0:
             assert scores.pop(0) == (prompt[0], None, [], [])
         assert result.cached_tokens == (first - 1) // 16 * 16
-        for token, score, expected in zip(tokens[first:], scores, logits[first - 1 :].log_softmax(1), strict=True):
+        rows = logits[first - 1 :].log_softmax(1).numpy()
+        for token, score, expected in zip(tokens[first:], scores, rows, strict=True):
             pairs = [(score.logprob, score.token_id), *score.chosen, *score.top]
             assert [token_id for _, token_id in pairs[:3]] == [token, *chosen]
             assert [logprob for logprob, _ in pairs] == pytest.approx([expected[i] for _, i in pairs], abs=TOLERANCE)
-            assert [logprob for logprob, _ in score.top] == pytest.approx(expected.topk(3).values, abs=TOLERANCE)
+            assert [logprob for logprob, _ in score.top] == pytest.approx(np.sort(expected)[:-4:-1], abs=TOLERANCE)
 
 
 def test_preemption_when_pages_run_out(served):

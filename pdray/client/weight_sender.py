@@ -36,12 +36,14 @@ class WeightSender:
                 with self._renewing(grant.id, names):
                     self._writer.write(self._located(named_tensors, names), grant.endpoints)
             except TransferError as error:
-                self._abandon(grant.id, error.unfinished)
+                # If the grant has lapsed, that is why the write failed, and this call raises to say so.
+                self._control.call("update", "abandon_grant", grant.id, error.unfinished)
                 raise WeightUpdateError(
                     f"the update was discarded, as a node could not be written to: {error}"
                 ) from None
             except BaseException:
-                self._abandon(grant.id, [])
+                with contextlib.suppress(PdrayError):  # the first error is the one to report
+                    self._control.call("update", "abandon_grant", grant.id, [])
                 raise
         return str(self._control.call("update", "finish_grant", grant.id, bucket, names, repeatable=False))
 
@@ -72,10 +74,6 @@ class WeightSender:
             yield
         finally:
             finished.set()
-
-    def _abandon(self, grant: str, unfinished: list[str]) -> None:
-        with contextlib.suppress(PdrayError):  # the first error is the one to report
-            self._control.call("update", "abandon_grant", grant, unfinished)
 
 
 def _require_plain_floats(name: str, tensor: Tensor) -> None:

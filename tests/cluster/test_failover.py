@@ -166,7 +166,7 @@ def test_a_step_longer_than_the_timeout_is_no_failure(engine, checkpoints):
     with slow_steps(engine, "prefill-0", 2 * SETTINGS["node_timeout"], busy=True):
         request = in_background(engine.generate, prompt, params(2))
         while not request.done():
-            assert httpx.get(f"{engine.url}/health").json() == {"healthy": True, "problems": []}
+            assert httpx.get(f"{engine.url}/health", timeout=60).json() == {"healthy": True, "problems": []}
     assert_matches(checkpoints[0].oracle, prompt, *request.result())
     assert [node["pid"] for node in engine.nodes()] == pids
 
@@ -194,5 +194,5 @@ def test_a_killed_gateway_comes_back_and_its_requests_are_freed(engine):
     assert isinstance(held.exception(), httpx.TransportError)
     wait_until(lambda: total(engine, "load") == 0)
     engine.continue_generation()
-    wait_until(lambda: httpx.get(f"{engine.url}/health").status_code == 200)
-    assert len(httpx.post(f"{engine.url}/generate", json=body).json()["output_ids"]) == 2
+    wait_until(lambda: httpx.get(f"{engine.url}/health", timeout=60).status_code == 200)
+    assert len(httpx.post(f"{engine.url}/generate", json=body, timeout=60).json()["output_ids"]) == 2

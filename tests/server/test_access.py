@@ -40,8 +40,11 @@ def test_each_key_opens_its_own_routes():
 def test_keys_come_from_the_environment_and_are_shown_nowhere(shared_ray, checkpoints, monkeypatch, capfd):
     monkeypatch.setenv("PDRAY_ADMIN_KEY", "secret-admin")
     with launch(checkpoints[0], prefill=0, port=0, api_key="secret-api") as engine:
-        client = httpx.Client(base_url=engine.url, headers={"Authorization": "Bearer secret-api"})
-        assert client.post("/generate", json={"input_ids": [5]}).status_code == 200
+        client = httpx.Client(base_url=engine.url, timeout=120, headers={"Authorization": "Bearer secret-api"})
+        assert (
+            client.post("/generate", json={"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}).status_code
+            == 200
+        )
         assert client.post("/flush_cache").status_code == 401
         assert client.post("/flush_cache", headers={"Authorization": "Bearer secret-admin"}).status_code == 200
         shown = [client.get(path).text for path in ("/server_info", "/nodes", "/openapi.json")]

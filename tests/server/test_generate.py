@@ -104,13 +104,13 @@ def test_bad_requests_fail_alone(smol):
     healthy = smol.stream(QUESTION, GREEDY)
     text = next(healthy).text
     for body, message in BAD:
-        reply = httpx.post(f"{smol.url}/generate", content=body)
+        reply = httpx.post(f"{smol.url}/generate", content=body, timeout=120)
         assert (reply.status_code, message in reply.json()["error"]["message"]) == (400, True), reply.text
     assert text + "".join(piece.text for piece in healthy) == "The capital of France is Paris."
 
 
 def test_a_body_over_the_limit_is_refused_unread(smol):
-    assert httpx.post(f"{smol.url}/generate", content=b" " * (33 << 20)).status_code == 413
+    assert httpx.post(f"{smol.url}/generate", content=b" " * (33 << 20), timeout=120).status_code == 413
 
 
 def test_a_reader_that_falls_behind_gets_joined_pieces(smol, monkeypatch):

@@ -1,9 +1,10 @@
 """The settings of one runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pdray.protocol.geometry import Device, DType
 from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,9 @@ class RunnerConfig:
     max_sequences: int
     max_step_tokens: int
     context_length: int
-    memory_bytes: int  # this node's whole share of the device
+    memory_bytes: int  # this rank's whole share of the device
     kv_tokens: int | None  # None sizes the pool from that share
     threads: int
     decodes: bool  # False on a prefill node, which never samples
+    host_cache_tokens: int = 0
+    shard: Shard = field(default_factory=Shard)

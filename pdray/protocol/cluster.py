@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pdray.protocol.geometry import Device
 from pdray.protocol.requests import Version
+from pdray.protocol.shard import Shard
 
 Role = Literal["prefill", "decode"]
 PauseMode = Literal["drain", "in_place", "retract", "abort"]
@@ -36,6 +37,12 @@ class Endpoint(Struct, frozen=True):
     scratch_bytes: int
     machine: str
     tcp_only: bool
+    shard: Shard = Shard()
+    followers: tuple["Endpoint", ...] = ()  # a node's further ranks, which are on the same machine
+
+    @property
+    def ranks(self) -> tuple["Endpoint", ...]:
+        return self, *self.followers
 
     def can_copy_directly(self, other: "Endpoint") -> bool:
         """Whether writes between the two may bypass the network, so that closing an agent stops nothing."""

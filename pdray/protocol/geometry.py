@@ -22,6 +22,7 @@ class PoolGeometry(Struct, frozen=True):
     num_pages: int
     page_bytes: int
     num_scratch_pages: int
+    num_host_pages: int = 0  # in the host tier, which is a tensor of its own
 
     @property
     def padding_page(self) -> int:

@@ -74,6 +74,14 @@ class PageGrant(Struct, frozen=True):
     pages: list[int]
 
 
+class RouteRead(Struct, frozen=True):
+    """Asks for the experts that a slot's positions were routed to, once the step has run."""
+
+    slot: int
+    start: int
+    end: int
+
+
 class StepPlan(Struct):
     """One forward pass, as plain data whose size does not grow with the length of the contexts.
 
@@ -89,6 +97,16 @@ class StepPlan(Struct):
     token_ids: list[int] = []
     sampled_rows: list[int] = []  # ascending; each samples the token after its last one
     score_runs: list[ScoreRun] = []
+    route_reads: list[RouteRead] = []
+
+    # Copies of whole pages, each as (source, destination). A plan may hold these and no row.
+    forks: list[tuple[int, int]] = []  # within the pool, before the rows run
+    saves: list[tuple[int, int]] = []  # to the host tier, beside the rows, which write to none of these pages
+    loads: list[tuple[int, int]] = []  # from the host tier, beside the rows, which touch none of these pages
+
+    # Under data-parallel attention, what every rank must agree on.
+    most_tokens: int = 0  # in any rank's plan
+    any_prefill: bool = False  # some rank has a row of several tokens
 
 
 class StepResult(Struct, frozen=True):
@@ -98,3 +116,4 @@ class StepResult(Struct, frozen=True):
     logprobs: list[float]
     output_scores: dict[int, TokenScore] = {}  # by entry, for those with a ranking
     prompt_scores: list[list[TokenScore]] = []  # one list for each of the plan's `score_runs`
+    routes: list[bytes] = []  # int32 [position, layer, expert], for each of the plan's `route_reads`

@@ -11,8 +11,10 @@ from msgspec import Meta, Struct
 
 from pdray.protocol.errors import SettingsError, quote, unknown_name
 from pdray.protocol.geometry import PAGE_TOKENS, Device, DType
+from pdray.protocol.shard import Shard
 
 _Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
+_Ranks = Annotated[int, Meta(ge=1, le=64)]
 _SECRETS = ("api_key", "admin_key")
 
 
@@ -31,6 +33,15 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
         Meta(description="tokens in each node's KV pool; by default, what its memory allows"),
     ] = None
+    host_cache_tokens: Annotated[
+        int, Meta(ge=0, description="tokens of KV that each node also keeps in host memory; 0 is off")
+    ] = 0
+    tp: Annotated[_Ranks, Meta(description="tensor-parallel ranks in each node")] = 1
+    prefill_tp: Annotated[_Ranks | None, Meta(description="overrides tp for prefill nodes")] = None
+    decode_tp: Annotated[_Ranks | None, Meta(description="overrides tp for decode nodes")] = None
+    dp_attention: Annotated[
+        _Ranks, Meta(description="ranks in each node, each with its own requests and a part of the experts")
+    ] = 1
     address: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
         Meta(description="an existing Ray cluster; by default a private one is started"),
@@ -73,6 +84,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     node_timeout: Annotated[
         float, Meta(ge=2, le=3600, description="seconds of silence after which a node is replaced")
     ] = 8.0
+
+    def shards(self, role: Literal["prefill", "decode"]) -> list[Shard]:
+        """One for each rank of a node."""
+        tp = (self.prefill_tp if role == "prefill" else self.decode_tp) or self.tp
+        num_ranks = max(tp, self.dp_attention)
+        return [Shard(rank, num_ranks, self.dp_attention > 1) for rank in range(num_ranks)]
 
 
 _FORMAT = (

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-install test-clients
+.PHONY: demo test lint test-long test-install test-clients
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The larger versions of tests, for which CI has no time.
+test-long: .venv/dev
+	$(BIN)/python -m pytest -m long
 
 # Serves a request from a built wheel and from a git URL, each in a new environment.
 test-install: .venv/dev

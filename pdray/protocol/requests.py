@@ -48,6 +48,8 @@ class Request(Struct, frozen=True):
     wait_for_room: bool = False
     timeout: float | None = None  # seconds, not counting pauses
     scoring: ScoreRun | None = None  # of the prompt
+    routes_from: int | None = None  # report the experts chosen at each position from this one on
+    rank_hint: int | None = None  # the data-parallel rank that the caller prefers, modulo a node's ranks
 
 
 class FinishReason(Struct, frozen=True, omit_defaults=True):
@@ -97,6 +99,9 @@ class Output(Struct, frozen=True):
     num_cached_tokens: int = 0
     num_retractions: int = 0
     finish: FinishReason | None = None
+    # int32 [position, expert layer, top_k]. Joined, a sample's outputs cover `routes_from` up to its last token's
+    # position, which has not been through the model and is left out.
+    routes: bytes = b""
 
 
 class Refused(Struct, frozen=True):

@@ -2,10 +2,12 @@
 
 from types import SimpleNamespace
 
+import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from pdray.model.backend import Backend, triton_kernels
+from pdray.model.kernels.triton_experts import run_experts
 from pdray.model.runner import Runner
 from tests.model.driver import generate, model_spec, random_prompts, runner_config
 
@@ -14,6 +16,14 @@ MODELS = {
     "bfloat16": model_spec(num_heads=32, num_kv_heads=8, head_dim=128, qk_norm=True),
     "float32": model_spec(num_heads=9, num_kv_heads=3, head_dim=80),
 }
+
+
+def launch_experts(dtype: torch.dtype) -> None:
+    """Four of Qwen3-30B-A3B's experts, in narrow tiles and in wide ones."""
+    gate_up, down = torch.empty(4, 1536, 2048, dtype=dtype), torch.empty(4, 2048, 768, dtype=dtype)
+    for tokens in 1, 200:
+        ids = torch.zeros(tokens, 8, dtype=torch.int64)
+        run_experts(torch.empty(tokens, 2048, dtype=dtype), ids, ids.float(), gate_up, down, 0)
 
 
 def main() -> None:
@@ -39,6 +49,7 @@ def main() -> None:
         at_start = set(compiled)
         generate(runner, random_prompts(1, 2, 16, 17, 45), chunk=16)
         assert set(compiled) == at_start, "a kernel was compiled while serving"
+        launch_experts(getattr(torch, dtype))
 
     for kernel in compiled.values():
         assert kernel.metadata.shared <= HOPPER_SHARED_BYTES

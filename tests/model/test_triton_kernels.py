@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 
 import numpy as np
 import pytest
@@ -22,28 +21,16 @@ from tests.model.driver import (
     random_prompts,
     runner_config,
 )
+from tests.model.triton_support import DEVICE, DTYPES, INTERPRETED, MARKS, assert_close, randn
 from tests.models import save_random_model
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-TOLERANCES = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 8e-2}
-
-pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+pytestmark = MARKS
 
 
-# The interpreter's bfloat16 products are wrong.
-@pytest.fixture(params=["float32", "float16"] if INTERPRETED else list(TOLERANCES))
+@pytest.fixture(params=DTYPES)
 def dtype(request):
     torch.manual_seed(0)
     return request.param
-
-
-def randn(dtype: str, *shape: int) -> torch.Tensor:
-    return torch.randn(shape).to(DEVICE, getattr(torch, dtype))
-
-
-def assert_close(actual, expected, dtype: str) -> None:
-    torch.testing.assert_close(actual, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("size", [64, 576, 4096])

@@ -19,7 +19,8 @@ def run_module(*arguments: str, interpret: bool) -> str:
 
 
 def test_kernels_match_their_twins_in_the_interpreter():
-    assert "skipped" not in run_module("pytest", "-q", "tests/model/test_triton_kernels.py", interpret=True)
+    files = [f"tests/model/test_triton_{name}.py" for name in ("kernels", "experts")]
+    assert "skipped" not in run_module("pytest", "-q", *files, interpret=True)
 
 
 def test_every_kernel_compiles_for_hopper_before_the_first_request():
@@ -31,4 +32,7 @@ def test_every_kernel_compiles_for_hopper_before_the_first_request():
         "_attend_prefill",
         "_attend_decode",
         "_merge_splits",
+        "_sort_choices",
+        "_project_by_expert",
+        "_sum_choices",
     }

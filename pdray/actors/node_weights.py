@@ -98,7 +98,8 @@ class NodeWeights:
     def _buffer(self) -> Staging:
         if self._staging is None:
             try:
-                self._staging = Staging(self._weights.layout, self._deployment.dtype, self._deployment.device)
+                weights, deployment = self._weights, self._deployment
+                self._staging = Staging(weights.layout, deployment.dtype, deployment.device, weights.room_to_stage)
             except RuntimeError as error:
                 raise WeightUpdateError(f"there is no room to stage the weights: {error}") from None
         return self._staging

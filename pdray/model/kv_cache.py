@@ -33,3 +33,8 @@ class KVCache:
             updates = np.array([(*cell, page) for cell, page in cells.items()])
             slots, columns, pages = upload(updates, self.pool.device).unbind(1)
             self.page_table[slots, columns] = pages
+
+    def fork(self, copies: Sequence[tuple[int, int]]) -> None:
+        if copies:
+            sources, destinations = upload(np.array(copies), self.pool.device).unbind(1)
+            self.pool.index_copy_(0, destinations, self.pool.index_select(0, sources))

@@ -12,11 +12,12 @@ from pdray.model.batch import Batch, token_table
 from pdray.model.config import RunnerConfig
 from pdray.model.decoder import Decoder
 from pdray.model.graphs import DecodeGraphs
+from pdray.model.host_tier import HostTier, require_host_memory
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
 from pdray.model.sampling.sampler import Sampler
 from pdray.model.scoring import Scores, score, score_prompt
-from pdray.model.sizing import size_pool
+from pdray.model.sizing import has_room_to_stage, size_pool
 from pdray.model.upload import upload
 from pdray.model.weights import Weights
 from pdray.protocol.plan import PENDING_TOKEN, Sampling, SlotSetup, StepPlan, StepResult
@@ -43,6 +44,7 @@ class Runner:
     def __init__(self, config: RunnerConfig, backend: Backend | None = None) -> None:
         spec, dtype = config.spec, getattr(torch, config.dtype)
         self.geometry = size_pool(config)
+        require_host_memory(self.geometry, config.shard.num_ranks)
         self._device = torch.device(config.device)
         torch.set_num_threads(config.threads)
         if config.device == "cuda":
@@ -52,7 +54,7 @@ class Runner:
             limit_kernel_caches()
         backend = backend or backend_for(config.device)
 
-        self.weights = Weights(WeightLayout(spec), dtype, self._device)
+        self.weights = Weights(WeightLayout(spec), dtype, self._device, has_room_to_stage(config, self.geometry))
         self._cache = KVCache(config, self.geometry)
         self.kv = self._cache.pool
         self._decoder = Decoder(spec, self.weights.tensors, self._cache, backend.kernels)
@@ -64,11 +66,17 @@ class Runner:
             outputs = self.kv.new_empty(config.max_sequences, spec.hidden_size)
             self._graphs = DecodeGraphs(self._forward, backend.capture, outputs, self._cache.padding_slot)
         self._warm_up(config)
+        # Warming up waits for every rank, so none takes its host memory before all have seen how much is free.
+        if self.geometry.num_host_pages:
+            self._host_tier = HostTier(self.kv, self.geometry.num_host_pages)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
         """Starts a step. On a GPU this only queues work, and waits for none of it."""
         self._cache.grant(plan.grants)
+        self._cache.fork(plan.forks)
+        if plan.saves or plan.loads:
+            self._host_tier.start(plan.saves, plan.loads)
         for setup in plan.setups:
             self._sampler.set_up(setup)
         step = _LaunchedStep()
@@ -77,13 +85,15 @@ class Runner:
             step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
             if plan.sampled_rows:
                 self._sample(plan, hidden, step)
+        if plan.saves or plan.loads:
+            self._host_tier.finish()
         if self._device.type == "cuda":
             step.done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             step.done.record()
         self._launched.append(step)
 
     def collect(self) -> StepResult:
-        """Waits for the oldest step that has been launched. Its KV is then complete in memory."""
+        """Waits for the oldest step that has been launched. Its KV and its page copies are then complete."""
         step = self._launched.popleft()
         if step.done is not None:
             step.done.synchronize()

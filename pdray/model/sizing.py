@@ -18,21 +18,26 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
     spec, itemsize = config.spec, DTYPE_BYTES[config.dtype]
     page_bytes = spec.num_kv_heads * spec.num_layers * 2 * PAGE_TOKENS * spec.head_dim * itemsize
     scratch_pages = max(1, _SCRATCH_BYTES[config.device] // page_bytes)
-    weight_bytes = WeightLayout(spec).numel * itemsize
+    host_pages = pages_for(config.host_cache_tokens)
+    host_bytes = host_pages * page_bytes if config.device == "cpu" else 0
+    weight_bytes = _weight_bytes(config)
     working_bytes = _working_bytes(config) + (1 + scratch_pages) * page_bytes
-    room = config.memory_bytes - weight_bytes - working_bytes
+    room = config.memory_bytes - weight_bytes - working_bytes - host_bytes
 
     needed = pages_for(config.kv_tokens or min(config.context_length, _MIN_POOL_TOKENS))
     if needed * page_bytes > room:
         advice = "lower kv_tokens" if config.kv_tokens and room > 0 else "use a smaller model"
+        if needed * page_bytes <= room + host_bytes:
+            advice = "lower host_cache_tokens"
+        host_cache = f"{host_bytes / GIB:.2f} for its host cache, " if host_bytes else ""
         raise LaunchError(
             f"a node has {config.memory_bytes / GIB:.2f} GiB of {config.device} memory but needs "
-            f"{weight_bytes / GIB:.2f} for weights, {working_bytes / GIB:.2f} to work in and "
+            f"{weight_bytes / GIB:.2f} for weights, {host_cache}{working_bytes / GIB:.2f} to work in and "
             f"{needed * page_bytes / GIB:.2f} for {needed * PAGE_TOKENS:,} tokens of KV cache; "
             f"{advice}, or put fewer nodes on the device"
         )
     if config.kv_tokens:
-        return PoolGeometry(needed, page_bytes, scratch_pages)
+        return PoolGeometry(needed, page_bytes, scratch_pages, host_pages)
 
     context_pages = pages_for(config.context_length)
     most = config.max_sequences * context_pages
@@ -41,7 +46,17 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
     # Room for a staged copy of the weights is given up only if keeping it would shorten the context.
     if (room - weight_bytes) // page_bytes >= min(context_pages, most):
         room -= weight_bytes
-    return PoolGeometry(min(room // page_bytes, most), page_bytes, scratch_pages)
+    return PoolGeometry(min(room // page_bytes, most), page_bytes, scratch_pages, host_pages)
+
+
+def has_room_to_stage(config: RunnerConfig, geometry: PoolGeometry) -> bool:
+    """Whether a GPU's share holds a second copy of the weights beside that pool."""
+    pool_bytes = geometry.total_pages * geometry.page_bytes
+    return 2 * _weight_bytes(config) + _working_bytes(config) + pool_bytes <= config.memory_bytes
+
+
+def _weight_bytes(config: RunnerConfig) -> int:
+    return WeightLayout(config.spec).numel * DTYPE_BYTES[config.dtype]
 
 
 def _working_bytes(config: RunnerConfig) -> int:

@@ -8,22 +8,20 @@ import torch
 from torch import Tensor
 
 from pdray.model.checkpoint import read_tensors, require_finite
-from pdray.model.hardware import free_gpu_bytes
-from pdray.protocol.geometry import DTYPE_BYTES, Device, DType
+from pdray.model.pinned import pinned_empty
+from pdray.protocol.geometry import Device, DType
 from pdray.protocol.weight_layout import WeightLayout
-
-_GPU_HEADROOM_BYTES = 4 << 30  # left to the steps that run meanwhile
 
 
 class Staging:
     """One flat buffer in the layout's order. It may be built and filled on any one thread while steps run."""
 
-    def __init__(self, layout: WeightLayout, dtype: DType, device: Device) -> None:
+    def __init__(self, layout: WeightLayout, dtype: DType, device: Device, room_on_device: bool = True) -> None:
         self._layout = layout
         self.names: set[str] = set()
         self._own_stream: AbstractContextManager[None]
         if device == "cuda":
-            self.buffer = _allocate_for_gpu(layout.numel, dtype)
+            self.buffer = _allocate_for_gpu(layout.numel, getattr(torch, dtype), room_on_device)
             self._own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
         else:
             self.buffer = torch.empty(layout.numel, dtype=getattr(torch, dtype))
@@ -46,13 +44,12 @@ class Staging:
         self.names |= {entry.name for entry in entries}
 
 
-def _allocate_for_gpu(numel: int, dtype: DType) -> Tensor:
-    spare = free_gpu_bytes() + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    if spare >= numel * DTYPE_BYTES[dtype] + _GPU_HEADROOM_BYTES:
-        # What is spare may be in fragments, or be taken meanwhile by a node that shares the GPU.
+def _allocate_for_gpu(numel: int, dtype: torch.dtype, room_on_device: bool) -> Tensor:
+    if room_on_device:
+        # That room may be in fragments, or still hold a buffer that a lost writer can reach.
         with suppress(torch.OutOfMemoryError):
-            buffer = torch.empty(numel, dtype=getattr(torch, dtype), device="cuda")
+            buffer = torch.empty(numel, dtype=dtype, device="cuda")
             # The block may come from a step that is still queued, and will be written from outside that stream.
             torch.cuda.current_stream().synchronize()
             return buffer
-    return torch.empty(numel, dtype=getattr(torch, dtype), pin_memory=True)
+    return pinned_empty([numel], dtype)

@@ -20,8 +20,9 @@ _CHECKSUM_CHUNK = 1 << 20
 class Weights:
     """`tensors` holds the layout's parameters by name, and a head even if that is tied. All start at 0."""
 
-    def __init__(self, layout: WeightLayout, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, layout: WeightLayout, dtype: torch.dtype, device: torch.device, room_to_stage: bool) -> None:
         self.layout = layout
+        self.room_to_stage = room_to_stage  # the device's memory was divided to leave room for a second copy
         self._dtype = dtype
         self._device = device
         packs = can_pack(dtype, device)

@@ -6,7 +6,7 @@ from pdray.protocol.geometry import DType
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
-    """A decoder of the Llama, Qwen2 or Qwen3 family."""
+    """A decoder of the Llama, Qwen2, Qwen3 or Qwen3-MoE family."""
 
     architecture: str
     vocab_size: int
@@ -27,3 +27,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     rope_frequencies: tuple[float, ...]  # radians a position for each pair of dimensions, after any scaling
     rope_amplitude: float  # multiplies the cosines and sines; 1 except under YaRN
+
+    num_experts: int = 0  # in each expert layer; 0 in a dense model
+    experts_per_token: int = 0
+    expert_layers: tuple[int, ...] = ()  # the others have a dense MLP
+    expert_size: int = 0  # each expert's intermediate size
+    normalize_routing: bool = False  # the chosen experts' weights sum to 1

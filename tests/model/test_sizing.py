@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdray.model.sizing import GIB, MIB, size_pool
+from pdray.model.sizing import GIB, MIB, has_room_to_stage, size_pool
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.geometry import PAGE_TOKENS
 from tests.model.driver import model_spec, runner_config
@@ -19,7 +19,7 @@ QWEN3_8B = model_spec(  # 15.26 GiB of weights, and 2.25 MiB a page
 )
 
 
-def pool(gib: float, **overrides):
+def config(gib: float, **overrides):
     defaults = {
         "device": "cuda",
         "dtype": "bfloat16",
@@ -27,7 +27,11 @@ def pool(gib: float, **overrides):
         "max_step_tokens": 8192,
         "kv_tokens": None,
     }
-    return size_pool(runner_config(QWEN3_8B, memory_bytes=int(gib * GIB), **(defaults | overrides)))
+    return runner_config(QWEN3_8B, memory_bytes=int(gib * GIB), **(defaults | overrides))
+
+
+def pool(gib: float, **overrides):
+    return size_pool(config(gib, **overrides))
 
 
 @pytest.mark.parametrize(
@@ -68,3 +72,19 @@ def test_scratch_is_at_least_one_page():
 def test_pool_that_cannot_fit_is_refused_with_figures(share, kv_tokens, message):
     with pytest.raises(LaunchError, match=message):
         pool(share, kv_tokens=kv_tokens)
+
+
+@pytest.mark.parametrize(("share", "on_device"), [(72, True), (38, False)])
+def test_updates_are_staged_on_the_gpu_only_if_room_was_kept(share, on_device):
+    assert has_room_to_stage(config(share), pool(share)) == on_device
+
+
+def test_host_tier_comes_out_of_the_share_only_on_a_cpu():
+    def lost_pages(device):
+        with_tier = pool(22, device=device, host_cache_tokens=1590)
+        assert with_tier.num_host_pages == 100
+        return pool(22, device=device).num_pages - with_tier.num_pages
+
+    assert (lost_pages("cpu"), lost_pages("cuda")) == (100, 0)
+    with pytest.raises(LaunchError, match=r"54\.93 for its host cache.* lower host_cache_tokens"):
+        pool(22, device="cpu", host_cache_tokens=400_000)

@@ -26,6 +26,8 @@ from pdray.protocol.settings import Settings
 from pdray.server.access import Keys
 from pdray.server.gateway import GatewayActor, free_port, url_of
 
+logger = logging.getLogger(__name__)
+
 
 def start(settings: Settings) -> Engine:
     """The launching process owns every actor, so none outlives it, however it ends."""
@@ -33,7 +35,9 @@ def start(settings: Settings) -> Engine:
     keys = Keys(settings.api_key, settings.admin_key)
     settings = replace(settings, api_key=None, admin_key=None)  # only the gateway learns them
     if port is not None and (warning := keys.warning(settings.host)):
-        logging.getLogger(__name__).warning(warning)
+        logger.warning(warning)
+    if settings.dp_attention > 1 and settings.interval_chunked_only:
+        logger.warning("interval_chunked_only has no effect: with dp_attention, the cadence is always the fixed one")
     model = describe(settings.model)
     name = settings.name or f"pdray-{secrets.token_hex(3)}"
 
@@ -47,7 +51,7 @@ def start(settings: Settings) -> Engine:
         stack.callback(directory.clear, name)
         if model.tokenizer:  # so that clients need neither the model's folder nor transformers
             directory.store(name, "tokenizer", model.tokenizer)
-        supervisor = stack.enter_context(contextlib.closing(Supervisor(name)))
+        supervisor = stack.enter_context(contextlib.closing(Supervisor(name, settings)))
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         if port is not None:
             gateway = supervisor.create(
@@ -56,7 +60,8 @@ def start(settings: Settings) -> Engine:
 
         device = _device(settings)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-        shares, surveys = supervisor.add_nodes([role for role in counts for _ in range(counts[role])], device)
+        roles = [role for role in counts for _ in range(counts[role])]
+        shares, surveys = supervisor.add_nodes(roles, device, settings.gpus)
         automatic = default_dtype(device, model.spec.checkpoint_dtype, surveys)
         deployment = Deployment(
             name=name,

@@ -13,21 +13,23 @@ from msgspec.structs import replace
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
 from pdray.actors.node_actor import DecodeActor, PrefillActor
+from pdray.actors.placement import Placement
 from pdray.client.control import Control
-from pdray.policies.shares import divide, gpus_per_node, redivide_cores
+from pdray.policies.shares import divide, ranks_by_host, redivide_cores
 from pdray.protocol.cluster import Role, Share
 from pdray.protocol.deployment import NAMESPACE, EngineInfo, Survey, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError
 from pdray.protocol.geometry import Device
+from pdray.protocol.settings import Settings
 
-_PLACEMENT_TIMEOUT = 180.0
+_START_TIMEOUT = 180.0
 _CONTROLLER_TIMEOUT = 30.0
 _INHERITED = ("UCX_", "HF_HUB_")
 
 
 class Supervisor:
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
+    def __init__(self, engine: str, settings: Settings) -> None:
+        self._engine, self._settings = engine, settings
         self._actors: dict[str, Any] = {}
         self._environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
         # A name is never used twice, as the cluster remembers which have gone.
@@ -36,6 +38,7 @@ class Supervisor:
         self._shares: dict[str, Share] = {}
         self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pdray-scale")  # apart, so that the watch goes on
         self._closed = threading.Event()
+        self._placement = Placement(self._closed, may_grow=settings.address is not None)
         self._thread: threading.Thread | None = None
 
     def create(self, actor_class: type, part: str, *arguments: object, **options: object) -> Any:
@@ -52,14 +55,18 @@ class Supervisor:
         self._actors[part] = remote_class.options(**defaults | options).remote(*arguments)
         return self._actors[part]
 
-    def add_nodes(self, roles: list[Role], device: Device) -> tuple[dict[str, Share], list[Survey]]:
+    def add_nodes(
+        self, roles: list[Role], device: Device, gpus: int | None = None
+    ) -> tuple[dict[str, Share], list[Survey]]:
         """Places nodes, and divides the hardware that they find among them."""
-        num_gpus = _gpus_for_each(len(roles)) if device == "cuda" else 0
         names = {f"{role}-{next(self._numbers[role])}": role for role in roles}
+        demands = {name: self._settings.demand(role) for name, role in names.items()}
+        self._placement.add(demands, device, gpus, ranks_by_host(self._surveys[name] for name in self._shares))
         for name, role in names.items():
             actor_class = PrefillActor if role == "prefill" else DecodeActor
-            strategy = "DEFAULT" if num_gpus else "SPREAD"
-            self.create(actor_class, name, self._engine, name, num_gpus=num_gpus, scheduling_strategy=strategy)
+            shards = self._settings.shards(role)
+            arguments = (self._engine, name, shards) if len(shards) > 1 else (self._engine, name)
+            self.create(actor_class, name, *arguments, **self._placement.options(name))
         surveys = dict(zip(names, started([self._actors[name].survey.remote(device) for name in names]), strict=True))
         self._surveys |= surveys
         shares = divide(names, surveys)
@@ -73,11 +80,12 @@ class Supervisor:
     def close(self) -> None:
         self._closed.set()
         if ray.is_initialized():
-            self._kill(list(self._actors))
+            for actor in list(self._actors.values()):
+                ray.kill(actor)
             if self._thread:
                 self._thread.join(_CONTROLLER_TIMEOUT)  # Ray must not shut down under a call
             self._scaler.shutdown(cancel_futures=True)
-            self._kill(list(self._actors))  # any that a scale had just added
+            self._kill([*self._actors, *self._placement.nodes()])  # any that a scale had just added
 
     def _serve(self, control: Control) -> None:
         """Carries out `scale` for any client, and restarts a controller that has stopped answering."""
@@ -129,11 +137,11 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _undone_on_error(self, control: Control) -> Iterator[None]:
-        before = set(self._actors)
+        before = set(self._placement.nodes())
         try:
             yield
         except PdrayError:
-            self._remove(control, [name for name in self._actors if name not in before])
+            self._remove(control, [name for name in self._placement.nodes() if name not in before])
             raise
 
     def _remove(self, control: Control, names: list[str]) -> None:
@@ -149,27 +157,17 @@ class Supervisor:
         for name in names:
             if actor := self._actors.pop(name, None):
                 ray.kill(actor)
+            self._placement.remove(name)
 
 
 def started(calls: Any) -> Any:
     """The results of first calls to new actors."""
     try:
-        return ray.get(calls, timeout=_PLACEMENT_TIMEOUT)
+        return ray.get(calls, timeout=_START_TIMEOUT)
     except RayTaskError as error:
         own = isinstance(error.cause, PdrayError)
         raise LaunchError(str(error.cause) if own else f"an actor could not start: {error.cause!r}") from None
     except GetTimeoutError:
-        raise LaunchError(f"Ray did not start the actors within {_PLACEMENT_TIMEOUT:g} s; see `ray status`") from None
+        raise LaunchError(f"Ray did not start the actors within {_START_TIMEOUT:g} s; see `ray status`") from None
     except RayError as error:
         raise LaunchError(f"an actor died as it started: {error}") from None
-
-
-def _gpus_for_each(num_nodes: int) -> float:
-    free = int(ray.available_resources().get("GPU", 0))
-    if not free:
-        total = int(ray.cluster_resources().get("GPU", 0))
-        raise LaunchError(
-            f"too few GPUs: the nodes need at least 1, and Ray has {total} with none free; "
-            "free one, or choose the device 'cpu'"
-        )
-    return gpus_per_node(num_nodes, free)

@@ -1,6 +1,6 @@
 """Finds an engine's parts in the Ray cluster."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import ray
@@ -9,7 +9,6 @@ from ray.experimental import internal_kv
 from pdray.protocol.deployment import CONTROLLER, NAMESPACE, actor_name
 from pdray.protocol.errors import EngineUnavailableError, quote
 
-Key = Literal["tokenizer", "orders", "open_update"]
 T = TypeVar("T")
 
 
@@ -31,12 +30,12 @@ def engine_names() -> list[str]:
     return [engine for engine, part in actor_names() if part == CONTROLLER]
 
 
-def store(engine: str, key: Key, value: object) -> None:
+def store(engine: str, key: str, value: object) -> None:
     """Keeps a value with Ray's head, which outlives every actor."""
     internal_kv._internal_kv_put(actor_name(engine, key), msgspec.msgpack.encode(value), namespace=NAMESPACE)
 
 
-def load(engine: str, key: Key, shape: type[T]) -> T | None:
+def load(engine: str, key: str, shape: type[T]) -> T | None:
     stored = internal_kv._internal_kv_get(actor_name(engine, key), namespace=NAMESPACE)
     return None if stored is None else msgspec.msgpack.decode(stored, type=shape)
 

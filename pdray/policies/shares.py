@@ -12,24 +12,28 @@ from pdray.protocol.geometry import Device, DType
 _USABLE_MEMORY = 0.9
 
 
-def gpus_per_node(num_nodes: int, num_gpus: int) -> float:
-    """A whole GPU each if there are enough, or else the largest fraction that lets all fit."""
-    nodes_per_gpu = -(-num_nodes // num_gpus)
-    return 10_000 // nodes_per_gpu / 10_000  # Ray counts in ten-thousandths
-
-
 def divide(roles: Mapping[str, Role], surveys: Mapping[str, Survey]) -> dict[str, Share]:
-    shares = {}
-    for name, survey in surveys.items():
-        sharers = [other for other in surveys.values() if (other.ray_node, other.gpu) == (survey.ray_node, survey.gpu)]
-        memory_bytes = int(_USABLE_MEMORY * min(other.memory_bytes for other in sharers) / len(sharers))
-        shares[name] = Share(roles[name], survey.ray_node, survey.gpu, memory_bytes=memory_bytes)
+    """A share is that of each of the node's ranks, so it is the least that any of them has."""
+    ranks = [rank for survey in surveys.values() for rank in survey.ranks]
+
+    def memory_bytes(rank: Survey) -> int:
+        sharers = [other for other in ranks if (other.ray_node, other.gpu) == (rank.ray_node, rank.gpu)]
+        return int(_USABLE_MEMORY * min(other.memory_bytes for other in sharers) / len(sharers))
+
+    shares = {
+        name: Share(roles[name], survey.ray_node, survey.gpu, memory_bytes=min(map(memory_bytes, survey.ranks)))
+        for name, survey in surveys.items()
+    }
     return redivide_cores(shares, surveys)
+
+
+def ranks_by_host(surveys: Iterable[Survey]) -> Counter[str]:
+    return Counter(rank.ray_node for survey in surveys for rank in survey.ranks)
 
 
 def redivide_cores(shares: Mapping[str, Share], surveys: Mapping[str, Survey]) -> dict[str, Share]:
     """Threads that outnumber the cores spin against each other, so this follows every change of size."""
-    on_host = Counter(share.ray_node for share in shares.values())
+    on_host = ranks_by_host(surveys[name] for name in shares)
     return {
         name: replace(share, threads=1 if share.gpu else max(1, surveys[name].cores // on_host[share.ray_node]))
         for name, share in shares.items()

@@ -30,6 +30,11 @@ class Survey(Struct, frozen=True):
     cores: int
     memory_bytes: int  # free on its GPU, or on its host
     native_bfloat16: bool
+    followers: tuple["Survey", ...] = ()  # those of its further ranks
+
+    @property
+    def ranks(self) -> tuple["Survey", ...]:
+        return self, *self.followers
 
 
 class Deployment(Struct, frozen=True):

@@ -15,7 +15,19 @@ from pdray.protocol.shard import Shard
 
 _Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
 _Ranks = Annotated[int, Meta(ge=1, le=64)]
+_LABEL = r"[A-Za-z0-9][\w./-]* *= *[\w.-]+"
+_AMOUNT = r"(?!(CPU|GPU|memory|object_store_memory|bundle) *=)\w[\w.:/-]* *= *(?=[0.]*[1-9])[0-9]{1,9}(\.[0-9]{1,4})?"
+_Labels = Annotated[str, Meta(pattern=rf"\A{_LABEL}( *, *{_LABEL})*\Z")]
+_Amounts = Annotated[str, Meta(pattern=rf"\A{_AMOUNT}( *, *{_AMOUNT})*\Z")]
 _SECRETS = ("api_key", "admin_key")
+
+
+class Demand(Struct, frozen=True):
+    """What one node asks of its host."""
+
+    num_ranks: int = 1
+    labels: tuple[tuple[str, str], ...] = ()
+    resources: tuple[tuple[str, float], ...] = ()
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -45,6 +57,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     address: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
         Meta(description="an existing Ray cluster; by default a private one is started"),
+    ] = None
+    gpus: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 17)] | None,
+        Meta(description="the most GPUs that the launch takes, if nodes are to share them"),
+    ] = None
+    prefill_labels: Annotated[
+        _Labels | None, Meta(description="Ray labels of the hosts for prefill nodes, as key=value,key=value")
+    ] = None
+    decode_labels: Annotated[
+        _Labels | None, Meta(description="Ray labels of the hosts for decode nodes, as key=value,key=value")
+    ] = None
+    prefill_resources: Annotated[
+        _Amounts | None, Meta(description="custom Ray resources that each prefill node takes, as name=1,name=0.5")
+    ] = None
+    decode_resources: Annotated[
+        _Amounts | None, Meta(description="custom Ray resources that each decode node takes, as name=1,name=0.5")
     ] = None
     name: Annotated[
         Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")] | None,
@@ -91,6 +119,17 @@ class Settings(Struct, frozen=True, kw_only=True):
         num_ranks = max(tp, self.dp_attention)
         return [Shard(rank, num_ranks, self.dp_attention > 1) for rank in range(num_ranks)]
 
+    def demand(self, role: Literal["prefill", "decode"]) -> Demand:
+        labels = self.prefill_labels if role == "prefill" else self.decode_labels
+        resources = self.prefill_resources if role == "prefill" else self.decode_resources
+        amounts = tuple((name, float(amount)) for name, amount in _pairs(resources))
+        return Demand(len(self.shards(role)), _pairs(labels), amounts)
+
+
+def _pairs(text: str | None) -> tuple[tuple[str, str], ...]:
+    items = [item.partition("=") for item in text.replace(" ", "").split(",")] if text else []
+    return tuple(sorted((key, value) for key, _, value in items))
+
 
 _FORMAT = (
     "It must be UTF-8 lines of the form 'key: value', with a space after the colon, "
@@ -125,7 +164,22 @@ def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | N
             raise SettingsError(f"{name} cannot be {quote(value)}: {error} ({describe_setting(name)})") from None
     if "model" not in checked:
         raise SettingsError("no model was given; name one on the Hugging Face Hub, or a folder")
-    return Settings(**checked)
+    settings = Settings(**checked)
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    for name in ("tp", "prefill_tp", "decode_tp"):
+        if settings.dp_attention > 1 and (ranks := getattr(settings, name) or 1) > 1:
+            raise SettingsError(
+                f"dp_attention cannot be combined with {name}: it sets the number of ranks itself. For what SGLang "
+                f"calls --tp {ranks} --dp {ranks} --enable-dp-attention, use --dp-attention {ranks} alone"
+            )
+    for name in ("prefill_labels", "decode_labels", "prefill_resources", "decode_resources"):
+        pairs = _pairs(getattr(settings, name))
+        if len(dict(pairs)) < len(pairs):
+            raise SettingsError(f"{name} cannot be {quote(getattr(settings, name))}: it has a key twice")
 
 
 def _read_file(path: str | os.PathLike[str]) -> dict[str, object]:

@@ -2,17 +2,12 @@
 
 import pytest
 
-from pdray.policies.shares import default_dtype, divide, gpus_per_node, redivide_cores
+from pdray.policies.shares import default_dtype, divide, redivide_cores
 from pdray.protocol.deployment import Survey
 
 
-def survey(host="a", gpu=None, memory=1000, native_bfloat16=False):
-    return Survey(host, gpu, cores=8, memory_bytes=memory, native_bfloat16=native_bfloat16)
-
-
-@pytest.mark.parametrize(("nodes", "gpus", "each"), [(1, 8, 1), (2, 2, 1), (2, 1, 0.5), (3, 2, 0.5), (3, 1, 0.3333)])
-def test_nodes_get_the_largest_fraction_of_a_gpu_that_lets_all_fit(nodes, gpus, each):
-    assert gpus_per_node(nodes, gpus) == each
+def survey(host="a", gpu=None, memory=1000, native_bfloat16=False, followers=()):
+    return Survey(host, gpu, cores=8, memory_bytes=memory, native_bfloat16=native_bfloat16, followers=followers)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +17,8 @@ def test_nodes_get_the_largest_fraction_of_a_gpu_that_lets_all_fit(nodes, gpus, 
         ([survey(), survey(memory=800)], [(4, 360)] * 2),
         ([survey(), survey(host="b")], [(8, 900)] * 2),
         ([survey(gpu="0"), survey(gpu="0"), survey(gpu="1")], [(1, 450), (1, 450), (1, 900)]),
+        ([survey(followers=(survey(),) * 2), survey()], [(2, 225)] * 2),
+        ([survey(gpu="0", followers=(survey(gpu="1", memory=500),)), survey(gpu="2")], [(1, 450), (1, 900)]),
         ([survey()] * 9, [(1, 100)] * 9),
     ],
 )

@@ -107,6 +107,10 @@ def test_a_taken_port_is_one_line_on_the_terminal(checkpoints):
     assert re.fullmatch(rf"Starting .*\npdray: cannot listen .* port {port}: .*already in use.*\n", run.stderr)
 
 
+def reserved():
+    return {key for key, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"}
+
+
 def test_a_launch_that_fails_says_why_and_leaves_no_actor(shared_ray, checkpoints, tmp_path):
     truncated = shutil.copytree(checkpoints[0].folder, tmp_path / "truncated")
     os.truncate(truncated / "model.safetensors", 10_000)
@@ -116,11 +120,13 @@ def test_a_launch_that_fails_says_why_and_leaves_no_actor(shared_ray, checkpoint
         (checkpoints[0], {"prefill": 0, "kv_tokens": 10**12}, "kv_tokens"),
     ]
     if not ray.cluster_resources().get("GPU"):
-        cases.append((checkpoints[0], {"device": "cuda"}, "too few GPUs"))
+        cases.append((checkpoints[0], {"device": "cuda"}, "prefill-0 needs a host with GPU=1 free; .* has GPU=0"))
+    before = reserved()
     for model, settings, message in cases:
         with pytest.raises(pdray.LaunchError, match=message):
             launch(model, name="doomed", **settings)
         wait_until(lambda: not [a for a in ray.util.list_named_actors(all_namespaces=True) if "doomed" in a["name"]])
+        wait_until(lambda: reserved() == before)
 
 
 def test_a_wrong_ray_address_is_refused_at_once():

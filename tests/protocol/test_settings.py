@@ -2,7 +2,7 @@ import pytest
 
 from pdray.cli import parse, settings_of
 from pdray.protocol.errors import SettingsError
-from pdray.protocol.settings import Settings, make_settings
+from pdray.protocol.settings import Demand, Settings, make_settings
 
 CLEAN = "model: org/model\nprefill: 2\nkv_tokens: 4096\ndtype: float32\ninterval_chunked_only: true\n"
 EXPECTED = Settings(model="org/model", prefill=2, kv_tokens=4096, dtype="float32", interval_chunked_only=True)
@@ -48,6 +48,12 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, content):
         (CLEAN + "decode: yes", "decode cannot be 'yes'"),
         (CLEAN + "device: gpu", "auto, cpu or cuda"),
         (CLEAN + "name: a/b", "name cannot be 'a/b'"),
+        (CLEAN + "tp: 4\ndp_attention: 4", "use --dp-attention 4 alone"),
+        (CLEAN + "decode_tp: 2\ndp_attention: 4", "cannot be combined with decode_tp"),
+        (CLEAN + "decode_labels: decode", "as key=value"),
+        (CLEAN + "decode_labels: a=1,a=2", "has a key twice"),
+        (CLEAN + "decode_resources: slot=0.0", "as name=1"),
+        (CLEAN + "decode_resources: slot=1,GPU=1", "custom Ray resources"),
         (CLEAN + "decode: [1]", "decode takes a single value"),
         (CLEAN + "\tdecode: 1", "line 6"),
         (CLEAN + "---\ndecode: 1", "single document"),
@@ -60,6 +66,12 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, content):
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, content, message):
     with pytest.raises(SettingsError, match=message):
         read(tmp_path, content)
+
+
+def test_each_role_has_its_own_demand(tmp_path):
+    settings = read(tmp_path, CLEAN + "decode_tp: 2\ndecode_labels: zone=b, ray.io/x = H100\nprefill_resources: a=0.5")
+    assert settings.demand("prefill") == Demand(1, (), (("a", 0.5),))
+    assert settings.demand("decode") == Demand(2, (("ray.io/x", "H100"), ("zone", "b")), ())
 
 
 def test_a_missing_file_is_named(tmp_path):

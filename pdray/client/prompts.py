@@ -19,7 +19,7 @@ Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Mapping[str, object]
 
-_AMPLE = Budget(samples=1 << 20, prompt_tokens=1 << 40, entries=1 << 40)
+_AMPLE = Budget(samples=1 << 20, prompt_tokens=1 << 40, entries=1 << 40, expert_ids=1 << 50)
 _MAX_CHARS_PER_TOKEN = 64  # above any real average, so a longer text can be refused without tokenising it
 
 
@@ -34,12 +34,16 @@ class Options(TypedDict, total=False):
     logprob_start_len: int | None  # score the prompt from this position
     top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
     token_ids_logprob: Sequence[int] | None  # and these
+    return_routed_experts: bool  # fill `Result.routed_experts`
+    routed_experts_start_len: int | None  # from this position of the prompt
+    routed_dp_rank: int | None  # the data-parallel rank to prefer
 
 
 class PromptReader:
     def __init__(self, info: EngineInfo, tokenizer: TokenizerSpec | None) -> None:
         spec = info.deployment.spec
-        self.limits = Limits(spec.vocab_size, spec.context_length, info.pool_tokens, spec.eos_token_ids)
+        route_shape = (len(spec.expert_layers), spec.experts_per_token) if spec.expert_layers else None
+        self.limits = Limits(spec.vocab_size, spec.context_length, info.pool_tokens, spec.eos_token_ids, route_shape)
         self.vocabulary = Vocabulary(tokenizer.json) if tokenizer else None
         self._tokenizer = tokenizer
 
@@ -56,8 +60,8 @@ class PromptReader:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InvalidRequestError(unknown_name("option", unknown.pop(), Options.__annotations__))
         batch = _as_batch(prompts)
-        budget.require(Budget(len(batch), 0, 0))
-        spent = Budget(0, 0, 0)
+        budget.require(Budget(samples=len(batch)))
+        spent = Budget()
         varying = {"sampling_params": params, "rid": options.get("rid"), "cache_salt": options.get("cache_salt")}
         columns = [_for_each(name, value, len(batch)) for name, value in varying.items()]
         special = options.get("add_special_tokens", True)
@@ -77,12 +81,15 @@ class PromptReader:
                     logprob_start_len=options.get("logprob_start_len"),
                     top_logprobs_num=options.get("top_logprobs_num"),
                     token_ids_logprob=options.get("token_ids_logprob"),
+                    return_routed_experts=options.get("return_routed_experts"),
+                    routed_experts_start_len=options.get("routed_experts_start_len"),
+                    routed_dp_rank=options.get("routed_dp_rank"),
                 )
                 if rules.stop and self.vocabulary is None:
                     raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
+                spent = spent.plus(requests, rules.route_shape)
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}" if len(batch) > 1 else str(error)) from None
-            spent = spent.plus(requests)
             budget.require(spent)
             samples += [Sample(request, rules, index, self.vocabulary) for request in requests]
         return samples

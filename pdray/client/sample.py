@@ -1,5 +1,6 @@
 """Builds the pieces of one sample's result from a node's outputs."""
 
+import math
 import time
 
 from pdray.client.text import TextStream, Vocabulary
@@ -8,13 +9,15 @@ from pdray.protocol.requests import FinishReason, Output, Request, Span, extend_
 from pdray.protocol.results import Result, VersionSpan
 from pdray.protocol.validation import TextRules
 
+_EXPERT_ID_BYTES = 4
+
 
 class Sample:
     def __init__(self, request: Request, rules: TextRules, prompt_index: int, vocabulary: Vocabulary | None) -> None:
         self.request = request
         self._rules, self.prompt_index = rules, prompt_index
         self._text = TextStream(vocabulary, rules, after=request.prompt[-1]) if vocabulary else None
-        self._num_tokens = 0
+        self._num_tokens = self._num_route_bytes = 0
         self._spans: list[Span] = []
         self._began = time.monotonic()
 
@@ -40,7 +43,17 @@ class Sample:
             cached_tokens=output.num_cached_tokens,
             num_retractions=output.num_retractions,
             e2e_latency=time.monotonic() - self._began,
+            route_bytes=self._routes(output),
+            route_shape=self._rules.route_shape,
         )
+
+    def _routes(self, output: Output) -> bytearray:
+        """Less those of any tokens that were dropped."""
+        positions = self.request.num_routes(self._num_tokens)
+        wanted = positions * math.prod(self._rules.route_shape or ()) * _EXPERT_ID_BYTES
+        routes = bytearray(output.routes[: wanted - self._num_route_bytes])
+        self._num_route_bytes += len(routes)
+        return routes
 
     def _prompt_scores(self, output: Output) -> list[TokenScore]:
         if output.prompt_scores is not None and self._rules.scores_from_start:
@@ -50,7 +63,7 @@ class Sample:
     def _read(self, output: Output) -> tuple[int, FinishReason | None]:
         """How many of the tokens count, and why the sample ends there. The node runs on past a stop string."""
         tokens, finish = output.token_ids, output.finish
-        if self._rules.scores_only and tokens:
+        if self._rules.prompt_only and tokens:
             return 0, FinishReason("length", length=0)
         trims_last = finish is not None and finish.type == "stop" and not self._rules.keep_stop
         if self._text:

@@ -51,6 +51,12 @@ class Request(Struct, frozen=True):
     routes_from: int | None = None  # report the experts chosen at each position from this one on
     rank_hint: int | None = None  # the data-parallel rank that the caller prefers, modulo a node's ranks
 
+    def num_routes(self, num_output_tokens: int) -> int:
+        """How many positions' routes go with this much output. The last token has not been through the model."""
+        if self.routes_from is None:
+            return 0
+        return max(0, len(self.prompt) + num_output_tokens - 1 - self.routes_from)
+
 
 class FinishReason(Struct, frozen=True, omit_defaults=True):
     """Why a sample ended: a stop token or string (`matched`), its `length`, or an abort (`message`)."""

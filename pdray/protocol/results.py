@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason
 
@@ -19,8 +22,8 @@ class VersionSpan(NamedTuple):
 class Result:
     """One sample of one prompt.
 
-    A stream yields it in pieces. A piece's `text`, `token_ids`, `logprobs` and scores are what is new; its other
-    fields describe the sample so far, and `finish_reason` is None until the last piece.
+    A stream yields it in pieces. A piece's `text`, `token_ids`, `logprobs`, scores and routes are what is new; its
+    other fields describe the sample so far, and `finish_reason` is None until the last piece.
     """
 
     rid: str
@@ -39,6 +42,16 @@ class Result:
     cached_tokens: int = 0
     num_retractions: int = 0
     e2e_latency: float = 0.0
+    # Kept as bytes, which grow in place: joining arrays would copy a long sample's routes for every token.
+    route_bytes: bytearray = field(default_factory=bytearray, repr=False)
+    route_shape: tuple[int, int] | None = None
+
+    @property
+    def routed_experts(self) -> NDArray[np.int32] | None:
+        """The experts that were chosen, by position, expert layer and rank; None unless they were asked for."""
+        if self.route_shape is None:
+            return None
+        return np.frombuffer(self.route_bytes, np.int32).reshape(-1, *self.route_shape)
 
 
 def has_news(piece: Result) -> bool:
@@ -52,7 +65,8 @@ def join(earlier: Result | None, piece: Result) -> Result:
         earlier.token_ids += piece.token_ids
         earlier.logprobs += piece.logprobs
         earlier.output_scores += piece.output_scores
+        earlier.route_bytes += piece.route_bytes
         piece.output_scores, piece.prompt_scores = earlier.output_scores, earlier.prompt_scores or piece.prompt_scores
         piece.text = earlier.text + piece.text
-        piece.token_ids, piece.logprobs = earlier.token_ids, earlier.logprobs
+        piece.token_ids, piece.logprobs, piece.route_bytes = earlier.token_ids, earlier.logprobs, earlier.route_bytes
     return piece

@@ -17,7 +17,6 @@ MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 256
 MAX_TOP_LOGPROBS = 256
 MAX_CHOSEN_LOGPROBS = 1024
-MAX_PROMPT_LOGPROBS = 1 << 22
 MAX_TEXT_FIELD_CHARS = 1024
 _GREEDY_BELOW = 1e-6
 _DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
@@ -28,6 +27,7 @@ class Limits(Struct, frozen=True):
     context_length: int
     pool_tokens: int  # of the smallest pool
     eos_token_ids: tuple[int, ...]
+    route_shape: tuple[int, int] | None = None  # expert layers, and experts for each token; None in a dense model
 
     @property
     def max_tokens(self) -> int:
@@ -40,8 +40,9 @@ class TextRules(Struct, frozen=True):
     stop: tuple[str, ...]
     keep_stop: bool
     skip_special_tokens: bool
-    scores_only: bool = False
+    prompt_only: bool = False  # the one output token is not wanted
     scores_from_start: bool = False
+    route_shape: tuple[int, int] | None = None  # if routes are wanted
 
 
 def validate(
@@ -58,6 +59,9 @@ def validate(
     logprob_start_len: int | None = None,
     top_logprobs_num: int | None = None,
     token_ids_logprob: object = None,
+    return_routed_experts: object = None,
+    routed_experts_start_len: object = None,
+    routed_dp_rank: object = None,
 ) -> tuple[list[Request], TextRules]:
     """Returns one request for each of the prompt's samples."""
     values = _with_defaults(params)
@@ -66,11 +70,15 @@ def validate(
     ranking = _ranking(top_logprobs_num, token_ids_logprob, limits)
     scoring = _scoring(token_ids, logprob_start_len, ranking)
     sampling = _sampling(values, limits, max_new_tokens, fresh_seed, ranking)
-    # A prompt is scored on the way to its first token, so that token is made even if it is not wanted.
+    routes_from = _routes_from(token_ids, return_routed_experts, routed_experts_start_len, limits)
     rules = _text_rules(
-        values, scores_only=scoring is not None and max_new_tokens == 0, scores_from_start=logprob_start_len == 0
+        values,
+        # A prompt is scored and routed on the way to its first token, so that token is made even if it is not wanted.
+        prompt_only=max_new_tokens == 0 and (scoring is not None or routes_from is not None),
+        scores_from_start=logprob_start_len == 0,
+        route_shape=None if routes_from is None else limits.route_shape,
     )
-    max_new_tokens += rules.scores_only
+    max_new_tokens += rules.prompt_only
     requests = [
         Request(
             prompt=token_ids,
@@ -83,6 +91,8 @@ def validate(
             scoring=scoring,
             wait_for_room=wait_for_room,
             timeout=None if timeout is None else _number("timeout", timeout, 0, 1e9, above_low=True),
+            routes_from=routes_from,
+            rank_hint=None if routed_dp_rank is None else integer("routed_dp_rank", routed_dp_rank, 0, 2**63 - 1),
         )
         for index in range(integer("n", values["n"], 1, MAX_SAMPLES))
     ]
@@ -152,7 +162,7 @@ def _sampling(
     top_k = integer("top_k", values["top_k"], -1, math.inf)
     seed = fresh_seed if values["sampling_seed"] is None else values["sampling_seed"]
     stop_ids = token_list("stop_token_ids", values["stop_token_ids"], limits)
-    if not _flag("ignore_eos", values):
+    if not _flag("ignore_eos", values["ignore_eos"]):
         stop_ids += limits.eos_token_ids
     return Sampling(
         seed=integer("sampling_seed", seed, -(2**63), 2**64 - 1) % 2**64,
@@ -180,28 +190,35 @@ def _scoring(prompt: list[int], start_len: object, ranking: Ranking) -> ScoreRun
     start = integer("logprob_start_len", -1 if start_len is None else start_len, -1, len(prompt))
     if start in (-1, len(prompt)):
         return None
-    if (count := (len(prompt) - start) * (1 + ranking.top + len(ranking.token_ids))) > MAX_PROMPT_LOGPROBS:
-        raise InvalidRequestError(
-            f"logprob_start_len asks for {count:,} logprobs; the limit is {MAX_PROMPT_LOGPROBS:,}"
-        )
     first = max(start, 1)  # nothing predicts the token at 0
     return ScoreRun(first - 1, prompt[first:], ranking)
 
 
-def _text_rules(values: dict[str, Any], *, scores_only: bool, scores_from_start: bool) -> TextRules:
+def _routes_from(prompt: list[int], wanted: object, start_len: object, limits: Limits) -> int | None:
+    if wanted is None or not _flag("return_routed_experts", wanted):
+        return None
+    if limits.route_shape is None:
+        raise InvalidRequestError("return_routed_experts needs a mixture-of-experts model, and this one is dense")
+    return integer("routed_experts_start_len", 0 if start_len is None else start_len, 0, len(prompt))
+
+
+def _text_rules(
+    values: dict[str, Any], *, prompt_only: bool, scores_from_start: bool, route_shape: tuple[int, int] | None
+) -> TextRules:
     stop = values["stop"]
     stops = _collection("stop", [stop] if isinstance(stop, str) else stop)
     if len(stops) > MAX_STOP_STRINGS:
         raise InvalidRequestError(f"stop has {len(stops):,} strings; the limit is {MAX_STOP_STRINGS}")
     if not all(short_text("stop", text) for text in stops):
         raise InvalidRequestError("stop holds an empty string; each needs at least 1 character")
-    _flag("spaces_between_special_tokens", values)
+    _flag("spaces_between_special_tokens", values["spaces_between_special_tokens"])
     return TextRules(
         tuple(stops),
-        _flag("no_stop_trim", values),
-        _flag("skip_special_tokens", values),
-        scores_only,
+        _flag("no_stop_trim", values["no_stop_trim"]),
+        _flag("skip_special_tokens", values["skip_special_tokens"]),
+        prompt_only,
         scores_from_start,
+        route_shape,
     )
 
 
@@ -248,8 +265,7 @@ def _number(field: str, value: Any, low: float, high: float, *, above_low: bool 
     raise InvalidRequestError(f"{field} must be a number in {interval}, not {quote(value)}")
 
 
-def _flag(field: str, values: dict[str, Any]) -> bool:
-    value = values[field]
+def _flag(field: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidRequestError(f"{field} must be true or false, not {quote(value)}")
     return value

@@ -19,7 +19,7 @@ from pdray.protocol.errors import PdrayError
 from pdray.protocol.results import Result, has_news
 from pdray.server.http import engine_of, error_body
 
-_BUDGET = Budget(samples=1 << 14, prompt_tokens=1 << 26, entries=1 << 22)
+_BUDGET = Budget(samples=1 << 14, prompt_tokens=1 << 26, entries=1 << 22, expert_ids=1 << 28)
 
 T = TypeVar("T")
 Render = Callable[[int, Result], Iterable[object]]

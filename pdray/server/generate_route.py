@@ -16,8 +16,8 @@ from pdray.server.shapes import Integer, Number, Sampling, Texts, TokenBatch, To
 
 router = APIRouter()
 
-_HINTS = ("routed_dp_rank", "disagg_prefill_dp_rank", "priority", "model", "log_metrics")
-_LACKING = ("return_routed_experts", "routed_experts_start_len", "image_data", "lora_path")
+_HINTS = ("disagg_prefill_dp_rank", "priority", "model", "log_metrics")
+_LACKING = ("image_data", "lora_path")
 
 
 class Generate(msgspec.Struct):
@@ -28,6 +28,9 @@ class Generate(msgspec.Struct):
     logprob_start_len: Integer = None
     top_logprobs_num: Integer = None
     token_ids_logprob: TokenIds = None
+    return_routed_experts: bool = False
+    routed_experts_start_len: Integer = None
+    routed_dp_rank: Integer = None
     stream: bool = False
     rid: Texts = None
     cache_salt: Texts = None
@@ -42,7 +45,15 @@ async def generate(request: Request) -> Response:
     body = typed(fields, Generate)
     refuse_unknown(fields, (*Generate.__struct_fields__, *_HINTS), _LACKING)
     prompts = _prompts(body)
-    options = Options(rid=body.rid, cache_salt=_salt(body), timeout=body.timeout, wait_for_room=body.wait_for_room)
+    options = Options(
+        rid=body.rid,
+        cache_salt=_salt(body),
+        timeout=body.timeout,
+        wait_for_room=body.wait_for_room,
+        return_routed_experts=body.return_routed_experts,
+        routed_experts_start_len=body.routed_experts_start_len,
+        routed_dp_rank=body.routed_dp_rank,
+    )
     if body.return_logprob:
         options["logprob_start_len"] = body.logprob_start_len
         options["top_logprobs_num"] = body.top_logprobs_num
@@ -102,6 +113,9 @@ def _render(result: Result, body: Generate) -> dict[str, Any]:
         "output_token_logprobs": [(logprob, token, None) for logprob, token in pairs],
         "input_token_logprobs": [(score.logprob, score.token_id, None) for score in result.prompt_scores],
     }
+    # Only a stream's last event has them, as they can be megabytes.
+    if body.return_routed_experts and result.finish_reason:
+        meta_info["routed_experts"] = result.route_bytes  # which JSON holds as base64
     for side, scores in ("input", result.prompt_scores), ("output", result.output_scores):
         if body.return_logprob and body.top_logprobs_num:
             meta_info[f"{side}_top_logprobs"] = [_triples(score, score.top) for score in scores]

@@ -40,6 +40,7 @@ def test_the_reply_has_sglangs_shape(smol):
 def test_fields_that_ask_for_nothing_are_accepted(smol):
     idle = {"image_data": [], "lora_path": None, "model": "any", "logprob_start_len": -1, "top_logprobs_num": 0}
     idle |= {"return_hidden_states": False, "priority": 3, "return_logprob": True, "extra_key": "k"}
+    idle |= {"return_routed_experts": False, "routed_experts_start_len": 0, "routed_dp_rank": 3}
     reply = post(smol, "/generate", input_ids=[5], sampling_params={"max_new_tokens": 0, "top_p": None}, **idle)
     assert reply.json()["meta_info"]["finish_reason"] == {"type": "length", "length": 0}
 
@@ -83,7 +84,8 @@ BAD = [
     ('{"text": "a", "return_logprob": true, "top_logprobs_num": 1000000}', "top_logprobs_num must be an integer"),
     ('{"text": "a", "return_logprob": true, "token_ids_logprob": [-1]}', "token_ids_logprob must be an integer"),
     ('{"text": "a", "return_logprob": true, "logprob_start_len": 2}', "logprob_start_len must be an integer"),
-    ('{"text": "a", "return_routed_experts": true}', "return_routed_experts is not supported"),
+    ('{"text": "a", "return_routed_experts": true}', "return_routed_experts needs a mixture-of-experts model"),
+    ('{"text": "a", "routed_dp_rank": "any"}', "routed_dp_rank must be an integer"),
     (json.dumps({"input_ids": [[5]] * 20_000}), "over 16,384"),
     (json.dumps({"input_ids": [[5]] * 5, "sampling_params": {"n": 4096}}), "over 16,384"),
     (

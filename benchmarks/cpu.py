@@ -1,13 +1,10 @@
-"""SmolLM2-135M on this machine's cores, through the Python client, beside transformers."""
+"""SmolLM2-135M on this machine's cores, through the Python client, beside the targets."""
 
-import asyncio
-import statistics
 import subprocess
 import sys
 import time
-from itertools import pairwise
+from functools import partial
 
-import numpy as np
 import psutil
 import torch
 from transformers import AutoModelForCausalLM
@@ -16,12 +13,15 @@ import pdray
 from benchmarks.measuring import (
     SMOL,
     Figures,
+    at_least,
+    at_most,
     handoff,
     main,
     median_after_warm_up,
     median_ms,
     prompts,
     record_steps,
+    run_workload,
     sampled,
     seconds,
     staged_update_gap,
@@ -29,60 +29,42 @@ from benchmarks.measuring import (
 from pdray.model.hardware import has_native_bfloat16
 
 DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
-NEW_TOKENS = 64
-WORKLOADS = {"single": (1, 128, 1), "batch": (32, 256, 1), "groups": (4, 512, 8)}  # prompts, length, copies
 
 
 def throughput() -> Figures:
-    """Output tokens a second. The two take turns, so that a noisy neighbour slows both."""
+    """Output tokens a second beside transformers. `benchmarks.peer` has the ratios to vLLM."""
     peer, figures = AutoModelForCausalLM.from_pretrained(SMOL, dtype=DTYPE), {"dtype": str(DTYPE)}
-    options = {"do_sample": True, "top_k": 0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+
+    def peers_rate(sizes: dict[str, int]) -> float:
+        ids, count = torch.tensor(prompts(sizes.get("prompts", 1), sizes["prompt_tokens"])), sizes["new_tokens"]
+        options = {"do_sample": True, "top_k": 0, "min_new_tokens": count, "max_new_tokens": count}
+        return len(ids) * count / seconds(lambda: peer.generate(ids, attention_mask=ids > 0, **options))
+
     with pdray.launch(SMOL, prefill=0, device="cpu") as engine:
-        for name, (count, length, copies) in WORKLOADS.items():
-            ours, theirs = [], []
-            for _ in range(4):
-                batch = [list(prompt) for prompt in prompts(count, length) for _ in range(copies)]
-                ours.append(seconds(lambda: engine.generate(batch, sampled(NEW_TOKENS))))  # noqa: B023
-                if copies == 1:
-                    ids = torch.tensor(batch)
-                    theirs.append(seconds(lambda: peer.generate(ids, attention_mask=ids > 0, **options)))  # noqa: B023
-            row = figures[name] = {"pdray": len(batch) * NEW_TOKENS / statistics.median(ours[1:])}
-            if theirs:
-                row["transformers"] = len(batch) * NEW_TOKENS / statistics.median(theirs[1:])
-                row["ratio"] = row["pdray"] / row["transformers"]
+        for name in "single", "batch":
+            ours = run_workload(engine, name)
+            theirs = median_after_warm_up(partial(peers_rate, ours.sizes))
+            ratio = at_least(1.5, ours.tokens_per_second / theirs)
+            figures[name] = {"pdray": ours.tokens_per_second, "transformers": theirs, "ratio": ratio}
     return figures
 
 
 def disaggregation() -> Figures:
     """Token gaps of 8 streams while 2,000-token prompts keep arriving, a core to each of two nodes."""
-
-    async def gaps_of(engine: pdray.Engine) -> list[float]:
-        arrivals: dict[int, list[float]] = {}
-
-        async def interfere() -> None:
-            while True:
-                await engine.generate_async(prompts(1, 2000), sampled(1))
-
-        async with asyncio.TaskGroup() as tasks:
-            async for piece in engine.stream_async(prompts(8, 32), sampled(100)):
-                if not arrivals:
-                    interference = tasks.create_task(interfere())
-                arrivals.setdefault(piece.prompt_index, []).append(time.perf_counter())
-            interference.cancel()
-        return [later - earlier for times in arrivals.values() for earlier, later in pairwise(times)]
-
     figures = {}
     for name, (prefill, decode) in {"prefill_and_decode": (1, 1), "two_undivided": (0, 2)}.items():
         with pdray.launch(SMOL, prefill=prefill, decode=decode, device="cpu") as engine:
-            engine.generate(prompts(2, 600), sampled(4))
-            median, worst = np.percentile(asyncio.run(gaps_of(engine)), [50, 99])
-            figures[name] = {"median_gap_ms": 1000 * median, "p99_gap_ms": 1000 * worst}
-    return figures
+            engine.generate(prompts(2, 600), sampled(4))  # a shorter warm-up than the workload's own
+            gap = run_workload(engine, "long-prompts", warm_ups=0).latency_ms["token_gap"]
+            figures[name] = {"median_gap_ms": gap.p50, "p99_gap_ms": gap.p99}
+    ratio = figures["two_undivided"]["p99_gap_ms"] / figures["prefill_and_decode"]["p99_gap_ms"]
+    return figures | {"p99_times_lower": at_least(3, ratio)}
 
 
 def handoff_time() -> Figures:
     with pdray.launch(SMOL, device="cpu") as engine:
-        return handoff(engine, 2000)
+        figures = handoff(engine, 2000)
+    return figures | {"share_of_prefill": at_most(0.03, figures["share_of_prefill"])}
 
 
 def pause() -> Figures:
@@ -99,7 +81,8 @@ def pause() -> Figures:
             runs.append((returned - called, end - start, returned - max(called, end)))
             stream.close()
             engine.continue_generation()
-    return median_ms(runs, "pause_ms", "step_ms", "after_the_step_ms")
+    figures = median_ms(runs, "pause_ms", "step_ms", "after_the_step_ms")
+    return figures | {"pause_ms": at_most(figures["step_ms"] + 20, figures["pause_ms"])}
 
 
 def update() -> Figures:
@@ -110,8 +93,15 @@ def update() -> Figures:
     with pdray.launch(SMOL, device="cpu") as engine:
         copy = median_after_warm_up(lambda: seconds(lambda: target.copy_(source)))
         whole = median_after_warm_up(lambda: seconds(lambda: engine.update_weights(weights)))
-        figures = {"update_ms": 1000 * whole, "one_copy_ms": 1000 * copy, "copies_per_node": whole / copy / 2}
-        return figures | staged_update_gap(engine, weights)
+        gaps = staged_update_gap(engine, weights)
+    longest = max(gaps["longest_gap_while_staging_ms"], gaps["longest_gap_at_commit_ms"])
+    return {
+        "update_ms": 1000 * whole,
+        "one_copy_ms": 1000 * copy,
+        "copies_per_node": at_most(4, whole / copy / 2),
+        **gaps,
+        "longest_gap_ms": at_most(2 * gaps["usual_gap_ms"] + 1000 * copy + 50, longest),
+    }
 
 
 def memory() -> Figures:
@@ -123,9 +113,9 @@ def memory() -> Figures:
     config, kv_tokens = peer.config, 8192
     pool = kv_tokens * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * DTYPE.itemsize
     with pdray.launch(SMOL, prefill=0, device="cpu", kv_tokens=kv_tokens) as engine:
-        engine.generate(prompts(32, 256), sampled(NEW_TOKENS))  # enough to touch every page
+        engine.generate(prompts(32, 256), sampled(64))  # enough to touch every page
         resident = psutil.Process(engine.nodes()[0]["pid"]).memory_info().rss
-    return {"resident_mb": resident / 1e6, "beyond_mb": (resident - libraries - weights - pool) / 1e6}
+    return {"resident_mb": resident / 1e6, "beyond_mb": at_most(300, (resident - libraries - weights - pool) / 1e6)}
 
 
 def idle() -> Figures:

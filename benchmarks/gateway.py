@@ -2,29 +2,34 @@
 
 import asyncio
 import statistics
-from collections.abc import Callable
 
 import httpx
 
 import pdray
 from benchmarks.measuring import SMOL, Figures, main, prompts, sampled, seconds
+from pdray.bench.http_server import reach
+from pdray.bench.workloads import WORKLOADS
 
 
 def gateway() -> Figures:
     """Output tokens a second. Over HTTP each prompt is a request of its own. The forms take turns."""
     with pdray.launch(SMOL, prefill=0, device="cpu", port=0) as engine:
 
-        async def over_http(path: str, body_for: Callable[[list[int]], dict[str, object]]) -> None:
+        async def generate() -> None:
+            body = {"sampling_params": {"max_new_tokens": 64, "ignore_eos": True}, "return_logprob": True}
             async with httpx.AsyncClient(base_url=str(engine.url), timeout=600) as client:
-                for reply in await asyncio.gather(*(client.post(path, json=body_for(p)) for p in prompts(32, 256))):
+                posts = [client.post("/generate", json=body | {"input_ids": prompt}) for prompt in prompts(32, 256)]
+                for reply in await asyncio.gather(*posts):
                     reply.raise_for_status()
 
-        sglang = {"sampling_params": {"max_new_tokens": 64, "ignore_eos": True}, "return_logprob": True}
-        openai = {"max_tokens": 64, "ignore_eos": True, "stream": True}
+        async def streamed_completions() -> None:
+            async with reach(str(engine.url), model=SMOL, timeout=600) as server:
+                await WORKLOADS["batch"].repeat(server, warm_ups=0, repeats=1)
+
         forms = {
             "python": lambda: engine.generate(prompts(32, 256), sampled(64)),
-            "generate": lambda: asyncio.run(over_http("/generate", lambda p: sglang | {"input_ids": p})),
-            "streamed_completions": lambda: asyncio.run(over_http("/v1/completions", lambda p: openai | {"prompt": p})),
+            "generate": lambda: asyncio.run(generate()),
+            "streamed_completions": lambda: asyncio.run(streamed_completions()),
         }
         forms["python"]()
         rounds = [{name: seconds(run) for name, run in forms.items()} for _ in range(3)]

@@ -1,4 +1,4 @@
-"""How the engine behaves when it is given too much: prefill cadence, and overload."""
+"""How the engine behaves when it is given too much: prefill cadence, a small pool, and overload."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import pdray
-from benchmarks.measuring import SMOL, Figures, main, prompts, sampled
+from benchmarks.measuring import SMOL, Figures, at_least, main, prompts, run_workload, sampled
 
 OVERLOAD_SECONDS = 300
 
@@ -49,6 +49,18 @@ def cadence() -> Figures:
     for name, (interval, chunked) in {"no_hold": (0, False), "fixed": (64, False), "chunked_only": (64, True)}.items():
         with pdray.launch(SMOL, prefill=0, prefill_decode_interval=interval, interval_chunked_only=chunked) as engine:
             figures[name] = asyncio.run(run(engine))
+    return figures
+
+
+def host_tier() -> Figures:
+    """Four conversations grow to 736 tokens each in a pool of 1,024. One run, as the share is a count."""
+    figures = {}
+    for name, host_tokens in {"off": 0, "on": 8192}.items():
+        with pdray.launch(SMOL, prefill=0, kv_tokens=1024, host_cache_tokens=host_tokens) as engine:
+            engine.generate(prompts(2, 256), sampled(4))
+            summary = run_workload(engine, "multi-turn", warm_ups=0, repeats=1, prompts=4)
+        share = at_least(0.8, summary.cached_share) if host_tokens else summary.cached_share
+        figures[name] = {"tokens_per_second": summary.tokens_per_second, "cached_share": share}
     return figures
 
 
@@ -118,4 +130,4 @@ async def _overload(engine: pdray.Engine) -> Figures:
 
 
 if __name__ == "__main__":
-    main(__doc__, {run.__name__: run for run in (cadence, overload)})
+    main(__doc__, {run.__name__: run for run in (cadence, host_tier, overload)})

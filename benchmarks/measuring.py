@@ -1,8 +1,8 @@
 """What the benchmarks share."""
 
 import argparse
+import asyncio
 import json
-import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +12,9 @@ from typing import Any
 import ray
 
 import pdray
+from pdray.bench.summary import Summary, summarise
+from pdray.bench.timings import Reply
+from pdray.bench.workloads import WORKLOADS, fresh_prompt
 from pdray.client.directory import find_actor
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,12 +23,43 @@ Figures = dict[str, Any]
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
-    """Never the same twice, or the prefix cache would be what is measured."""
-    return [random.choices(range(100, 500), k=length) for _ in range(count)]
+    return [fresh_prompt(length) for _ in range(count)]
 
 
 def sampled(max_new_tokens: int) -> pdray.SamplingParams:
     return pdray.SamplingParams(max_new_tokens=max_new_tokens, ignore_eos=True)
+
+
+def at_most(target: float, figure: float) -> Figures:
+    return {"figure": figure, "at_most": target, "met": figure <= target}
+
+
+def at_least(target: float, figure: float) -> Figures:
+    return {"figure": figure, "at_least": target, "met": figure >= target}
+
+
+class _PythonClient:
+    """Lets `pdray bench`'s workloads run without a gateway, which would take its share of the cores."""
+
+    def __init__(self, engine: pdray.Engine) -> None:
+        self._engine = engine
+
+    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> Reply:
+        sent, arrivals, token_ids = time.perf_counter(), [], []
+        async for piece in self._engine.stream_async(prompt, sampled(new_tokens)):
+            arrivals += [time.perf_counter()] * len(piece.token_ids)
+            token_ids += piece.token_ids
+            if begun:
+                begun.set()
+        assert len(token_ids) == new_tokens, piece.finish_reason
+        counts = {"prompt_tokens": len(prompt), "output_tokens": new_tokens, "cached_tokens": piece.cached_tokens}
+        return Reply(sent=sent, arrivals=arrivals, ended=arrivals[-1], token_ids=token_ids, **counts)
+
+
+def run_workload(engine: pdray.Engine, name: str, *, warm_ups: int = 1, repeats: int = 3, **sizes: int) -> Summary:
+    workload = WORKLOADS[name].resized(**sizes)
+    runs = asyncio.run(workload.repeat(_PythonClient(engine), warm_ups=warm_ups, repeats=repeats))
+    return summarise(runs, workload.sizes)
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -114,5 +148,9 @@ def main(description: str, benchmarks: Mapping[str, Callable[[], Figures]]) -> N
     if unknown := set(names) - set(benchmarks):
         parser.error(f"there is no benchmark named {unknown.pop()!r}")
     for name in names:
-        figures = json.loads(json.dumps(benchmarks[name]()), parse_float=lambda text: float(f"{float(text):.4g}"))
-        print(json.dumps({name: figures}), flush=True)
+        show(name, benchmarks[name]())
+
+
+def show(name: str, figures: Figures) -> None:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+    print(json.dumps({name: rounded}), flush=True)

@@ -138,7 +138,13 @@ class HttpServer:
 
 @contextlib.asynccontextmanager
 async def reach(
-    url: str, *, model: str | None, checkpoint: str | None, timeout: float, api_key: str, admin_key: str
+    url: str,
+    *,
+    model: str | None,
+    timeout: float,
+    checkpoint: str | None = None,
+    api_key: str = "",
+    admin_key: str = "",
 ) -> AsyncIterator[HttpServer]:
     # No connection is kept, as the server may close an idle one just as it is used again. A proxy would be timed too.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)

@@ -1,5 +1,6 @@
 """Launches steps on a stand-in for Triton's driver, so each kernel compiles for an H100 but never runs."""
 
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -8,6 +9,7 @@ from triton.runtime import JITFunction, driver
 
 from pdray.model.backend import Backend, triton_kernels
 from pdray.model.kernels.triton_experts import run_experts
+from pdray.model.kernels.triton_truncation import search_lowest_kept
 from pdray.model.runner import Runner
 from tests.model.driver import generate, model_spec, random_prompts, runner_config
 
@@ -26,7 +28,7 @@ def launch_experts(dtype: torch.dtype) -> None:
         run_experts(torch.empty(tokens, 2048, dtype=dtype), ids, ids.float(), gate_up, down, 0)
 
 
-def main() -> None:
+def main(dtype: str) -> None:
     hopper = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -43,13 +45,13 @@ def main() -> None:
         return launch
 
     JITFunction.__getitem__ = compile_only
-    for dtype, spec in MODELS.items():
-        config = runner_config(spec, dtype=dtype, max_sequences=128)
-        runner = Runner(config, Backend(triton_kernels(), capture=lambda run: run() or run))
-        at_start = set(compiled)
-        generate(runner, random_prompts(1, 2, 16, 17, 45), chunk=16)
-        assert set(compiled) == at_start, "a kernel was compiled while serving"
-        launch_experts(getattr(torch, dtype))
+    config = runner_config(MODELS[dtype], dtype=dtype, max_sequences=128)
+    runner = Runner(config, Backend(triton_kernels(), capture=lambda run: run() or run))
+    at_start = set(compiled)
+    generate(runner, random_prompts(1, 2, 3, 4, 5, 6, 7, 16, 17, 45), chunk=16)
+    assert set(compiled) == at_start, "a kernel was compiled while serving"
+    launch_experts(getattr(torch, dtype))
+    search_lowest_kept(torch.empty(1, 151_936), torch.empty(1, 1, dtype=torch.int64), torch.empty(1, 1))
 
     for kernel in compiled.values():
         assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
@@ -57,4 +59,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from pdray.model.kernels import torch_experts, triton_experts
-from tests.model.triton_support import DEVICE, DTYPES, MARKS, assert_close, randn
+from tests.model.triton_support import DEVICE, DTYPES, MARKS, SLOW_IF_INTERPRETED, assert_close, randn
 
 pytestmark = MARKS
 
@@ -23,7 +23,7 @@ def dense_mixture(hidden, expert_ids, weights, gate_up, down, first_expert):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("tokens", "top_k", "size", "inner"),
-    [(2, 2, 136, 40), (40, 3, 24, 20), pytest.param(150, 7, 72, 20, marks=pytest.mark.long)],
+    [(2, 2, 136, 40), (40, 3, 24, 20), pytest.param(150, 7, 72, 20, marks=SLOW_IF_INTERPRETED)],
 )
 def test_only_held_and_chosen_experts_count(dtype, tokens, top_k, size, inner):
     """Of eight experts, this rank holds 2 to 6. No token chooses expert 3, and the last token is padding."""

@@ -8,6 +8,7 @@ import torch
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 MARKS = [] if INTERPRETED else [pytest.mark.gpu]
+SLOW_IF_INTERPRETED = [pytest.mark.long] if INTERPRETED else []
 TOLERANCES = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 8e-2}
 DTYPES = ["float32", "float16"] if INTERPRETED else list(TOLERANCES)  # its bfloat16 products are wrong
 

@@ -2,20 +2,34 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 def lowest_kept(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Each row's maximum must be 0. The limits and the result are [row, 1]. Tokens that tie stay together."""
-    ranked = _sort_descending(scores)
-    kth = ranked.gather(1, top_k - 1)
-    mass = ranked.exp().masked_fill_(ranked < kth, 0).cumsum_(1)
-    last = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
-    # The sum stops growing before the tail ends, so a top-p of 1 would cut that off.
-    return torch.where(top_p < 1, ranked.gather(1, last).maximum(kth), kth)
+    if not scores.is_cpu:
+        from pdray.model.kernels.triton_truncation import search_lowest_kept  # torch for CPUs comes without Triton
+
+        return search_lowest_kept(scores, top_k, top_p)
+    rows = zip(scores.numpy(), top_k.flatten().tolist(), top_p.flatten().tolist(), strict=True)
+    return scores.new_tensor([_lowest_in_row(*row) for row in rows])[:, None]
 
 
-def _sort_descending(scores: Tensor) -> Tensor:
-    if scores.is_cpu:  # NumPy's sort is vectorised and carries no indices: many times faster than torch's
-        return torch.from_numpy(np.sort(scores.neg().numpy())).neg_()
-    return scores.sort(descending=True).values
+def _lowest_in_row(scores: NDArray[np.float32], top_k: int, top_p: float) -> float:
+    if np.isnan(scores.max()):
+        return np.nan
+    if top_k < len(scores):
+        scores = scores[scores >= np.partition(scores, -top_k)[-top_k]]
+    if top_p == 1:
+        return float(scores.min())
+    mass = _weights(scores).sum(dtype=np.float64)
+    # All the tokens below this weigh less together than top-p cuts off, so they need no sorting.
+    negligible = np.float32(np.log((1 - top_p) * mass / (2 * len(scores))))
+    ranked = -np.sort(-scores[scores >= negligible])
+    reached = _weights(ranked).cumsum(dtype=np.float64).astype(np.float32)
+    return float(ranked[reached[:-1].searchsorted(np.float32(top_p) * np.float32(mass))])
+
+
+def _weights(scores: NDArray[np.float32]) -> NDArray[np.float32]:
+    return torch.from_numpy(scores).exp().numpy()  # rounded as the sampler's own are

@@ -20,7 +20,18 @@ _SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_FAMILY = {"llama": {"attention_bias": True, "mlp_bias": True}, "qwen2": {}, "qwen3": {"head_dim": 32}}
+_FAMILY = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {
+        "head_dim": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+    },
+}
 
 
 def save_random_model(folder: str | Path, family: str = "llama", seed: int = 0, **config_overrides) -> Path:
@@ -30,8 +41,8 @@ def save_random_model(folder: str | Path, family: str = "llama", seed: int = 0, 
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:
-            parameter.data = noise * 1.5 / parameter.shape[1] ** 0.5
+        if parameter.ndim >= 2:
+            parameter.data = noise * 1.5 / parameter.shape[-1] ** 0.5
         else:
             parameter.data = noise * 0.2 + ("norm" in name)
     model.save_pretrained(folder)
@@ -50,3 +61,14 @@ class Oracle:
         logits = self.model(torch.tensor([[*prompt_ids, *output_ids]]), logits_to_keep=len(output_ids) + 1).logits
         logprobs = (logits[0, :-1] / (temperature or 1.0)).log_softmax(-1)
         return logprobs[range(len(output_ids)), list(output_ids)].tolist()
+
+    @torch.inference_mode()
+    def routes(self, token_ids: Sequence[int]) -> list[list[list[int]]]:
+        """The experts that the routers choose, as [position, expert layer, choice]."""
+        chosen = []
+        routers = [module for name, module in self.model.named_modules() if name.endswith(".mlp.gate")]
+        hooks = [router.register_forward_hook(lambda _, __, outputs: chosen.append(outputs[-1])) for router in routers]
+        self.model(torch.tensor([list(token_ids)]), logits_to_keep=1)
+        for hook in hooks:
+            hook.remove()
+        return torch.stack(chosen, 1).tolist()

@@ -1,4 +1,4 @@
-"""A node's part in loading, staging and committing weights."""
+"""One rank's part in loading, staging and committing weights."""
 
 import contextlib
 import uuid
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from pdray.model.checkpoint import find_checkpoint
 from pdray.model.staging import Staging
@@ -59,7 +60,8 @@ class NodeWeights:
     def open_to(self, writer: Writer) -> Endpoint:
         if self._exposed is None:
             agent = Agent(f"{self._name}.staging.{uuid.uuid4().hex}", loopback=self._deployment.loopback)
-            self._exposed = agent, agent.expose(memory_of(self._buffer().buffer))
+            endpoint = agent.expose(memory_of(self._buffer().buffer))
+            self._exposed = agent, replace(endpoint, shard=self._weights.layout.shard)
         self._writer = writer
         return self._exposed[1]
 
@@ -85,14 +87,21 @@ class NodeWeights:
         self._post(WeightsInstalled(version))
 
     def send_to(self, endpoint: Endpoint) -> None:
-        writer = TensorWriter(self._deployment.dtype, loopback=self._deployment.loopback)
-        writer.write(self._weights.export(), [endpoint])
+        """Writes what this rank is the first to hold, so a node's ranks together send everything once."""
+        layout = self._weights.layout
+        patches = (
+            (entry.name, entry.window, values)
+            for entry, values in self._weights.export()
+            if layout.shard.rank % entry.copies == 0
+        )
+        TensorWriter(layout.spec, self._deployment.dtype, loopback=self._deployment.loopback).write(patches, [endpoint])
 
     def install_from_peer(self, version: Version) -> None:
-        self.accept(list(self._weights.layout.entries))
+        self.accept(list(self._weights.layout.shapes))
         self.commit(version)
 
     def checksum(self) -> str:
+        """The node's checksum is the sum of its ranks', modulo 2**64."""
         return self._weights.checksum()
 
     def _buffer(self) -> Staging:

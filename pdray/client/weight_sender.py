@@ -14,7 +14,7 @@ from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
 from pdray.protocol.updates import Bucket, Writer
 from pdray.protocol.weight_layout import WeightLayout
 from pdray.transfer.agent import TransferError, this_machine
-from pdray.transfer.tensor_writer import TensorWriter
+from pdray.transfer.tensor_writer import Patch, TensorWriter
 
 _RENEW_SECONDS = 1.0
 _TENSOR_TIMEOUT = 300.0  # a trainer whose gather has hung is alive, and must not keep others out
@@ -24,11 +24,11 @@ class WeightSender:
     def __init__(self, control: Control, deployment: Deployment) -> None:
         self._control = control
         self._layout = WeightLayout(deployment.spec)
-        self._writer = TensorWriter(deployment.dtype, loopback=deployment.loopback)
+        self._writer = TensorWriter(deployment.spec, deployment.dtype, loopback=deployment.loopback)
         self._lock = threading.Lock()
 
     def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> str:
-        """Writes the tensors into every node's staging buffer, and returns the update's id. A failure discards it."""
+        """Writes the tensors into every rank's staging buffer, and returns the update's id. A failure discards it."""
         names: list[str] = []
         with self._lock:
             grant = self._control.call("update", "grant", bucket, Writer(this_machine(), os.getpid()))
@@ -47,14 +47,16 @@ class WeightSender:
                 raise
         return str(self._control.call("update", "finish_grant", grant.id, bucket, names, repeatable=False))
 
-    def _located(self, named_tensors: Iterable[tuple[str, Tensor]], names: list[str]) -> Iterator[tuple[int, Tensor]]:
+    def _located(self, named_tensors: Iterable[tuple[str, Tensor]], names: list[str]) -> Iterator[Patch]:
         for item in named_tensors:
             match item:
                 case (str() as name, Tensor() as tensor):
-                    if entry := self._layout.locate(name, tensor.shape):
+                    if parts := self._layout.locate(name, tensor.shape):
                         _require_plain_floats(name, tensor)
                         names.append(name)
-                        yield entry.offset, tensor
+                    for part, index in parts.items():
+                        values = tensor.detach()[index]
+                        yield part, self._layout.whole(part), values.reshape(len(values), -1)
                 case _:
                     raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
 

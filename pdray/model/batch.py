@@ -32,3 +32,8 @@ def token_table(plan: StepPlan) -> Integers:
     first_tokens = counts.cumsum() - counts
     positions = np.arange(len(plan.token_ids)) + np.repeat(plan.starts - first_tokens, counts)
     return np.stack([np.array(plan.token_ids), positions, np.repeat(plan.slots, counts)])
+
+
+def padding_table(padding_slot: int) -> Integers:
+    """The table of one token that belongs to no request."""
+    return np.array([[0], [0], [padding_slot]])

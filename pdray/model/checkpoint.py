@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pdray.protocol.errors import LaunchError, WeightUpdateError, quote
-from pdray.protocol.weight_layout import Entry, WeightLayout
+from pdray.protocol.weight_layout import WeightLayout
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -48,22 +48,31 @@ def find_checkpoint(model: str) -> Path:
     return folder
 
 
-def read_tensors(folder: Path, layout: WeightLayout) -> Iterator[tuple[Entry, Tensor]]:
-    """Each tensor that the model uses, as it is stored, with its name, shape and kind checked."""
+def read_tensors(folder: Path, layout: WeightLayout) -> Iterator[tuple[str, Tensor | None]]:
+    """The name of each tensor that the model uses, with what this rank holds of it. Shapes and kinds are checked.
+
+    The values are views of a mapped file, so the rest of it is not read.
+    """
     _require_files(folder)
     for file, names in _shards(folder).items():
         for name, tensor in _read_shard(folder / file, names):
-            entry = layout.locate(name, tensor.shape)
-            if entry is None:
-                continue
-            if not tensor.is_floating_point():
+            parts = layout.locate(name, tensor.shape)
+            if parts and not tensor.is_floating_point():
                 raise WeightUpdateError(f"tensor {name!r} is {tensor.dtype}, not a floating-point type")
-            yield entry, tensor
+            for part, index in parts.items():
+                if entry := layout.entries.get(part):
+                    yield part, tensor[index][entry.window.within(layout.whole(part))[: len(entry.shape)]]
+                else:
+                    yield part, None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    # A sum is the quickest pass that shows a NaN or an infinity, but it may overflow, which the extremes cannot.
+    return bool(tensor.sum().isfinite() or torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
-    # The extremes show any NaN or infinity, without the tensor-sized temporaries of `isfinite`.
-    if not torch.stack(tensor.aminmax()).isfinite().all():
+    if not is_finite(tensor):
         raise WeightUpdateError(f"tensor {name!r} has values that are not finite in {tensor.dtype}")
 
 

@@ -15,7 +15,12 @@ from pdray.protocol.errors import LaunchError, quote
 from pdray.protocol.geometry import DType
 from pdray.protocol.model_spec import ModelSpec
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 _HALF_DTYPES: dict[torch.dtype, DType] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -74,11 +79,28 @@ def _read_spec(folder: Path) -> ModelSpec:
         qkv_bias=family == "qwen2" or attention_bias,
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         tied_embeddings=config.tie_word_embeddings,
         rope_frequencies=tuple(frequencies.tolist()),
         rope_amplitude=float(amplitude),
+        **(_experts(config) if family == "qwen3_moe" else {}),
     )
+
+
+def _experts(config: Any) -> dict[str, Any]:
+    step = config.decoder_sparse_step
+    layers = [index for index in range(step - 1, config.num_hidden_layers, step) if index not in config.mlp_only_layers]
+    if not (layers and config.num_experts):
+        return {}
+    if not 1 <= config.num_experts_per_tok <= config.num_experts:
+        raise ValueError(f"it routes each token to {config.num_experts_per_tok} of {config.num_experts} experts")
+    return {
+        "num_experts": config.num_experts,
+        "experts_per_token": config.num_experts_per_tok,
+        "expert_layers": tuple(layers),
+        "expert_size": config.moe_intermediate_size,
+        "normalize_routing": config.norm_topk_prob,
+    }
 
 
 def _read_architecture(folder: Path) -> str:
@@ -98,7 +120,8 @@ def _unsupported_feature(config: Any, head_dim: int) -> str | None:
     rope = config.rope_parameters
     if getattr(config, "quantization_config", None):
         return "quantised weights"
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+    all_layers_slide = config.model_type == "qwen3_moe" and config.sliding_window
+    if all_layers_slide or "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         return "sliding-window attention"
     if config.hidden_act not in ("silu", "swish"):
         return f"the activation {quote(config.hidden_act)}"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdray.model.batch import Batch, Integers
+from pdray.model.batch import Batch, Integers, padding_table
 from pdray.model.upload import upload
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -52,19 +52,19 @@ class DecodeGraphs:
         """`outputs` is [row, hidden size], with as many rows as a step can have."""
         self._forward = forward
         self._outputs = outputs
-        self._padding = np.array([[0], [0], [padding_slot]])
+        self._padding = padding_table(padding_slot)
         self._sizes = graph_sizes(len(outputs))
         self._inputs = {size: upload(self._padding.repeat(size, 1), outputs.device) for size in self._sizes}
         # Largest first, so that the others fit into the memory that it took.
         self._replays = {size: capture(partial(self._step, size)) for size in reversed(self._sizes)}
 
-    def covers(self, counts: Integers) -> bool:
-        return len(counts) <= self._sizes[-1] and bool((counts == 1).all())
+    def covers(self, num_rows: int) -> bool:
+        return num_rows <= self._sizes[-1]
 
-    def run(self, table: Integers) -> Tensor:
-        """The hidden states for a token table. The next run overwrites them."""
+    def run(self, table: Integers, most_rows: int) -> Tensor:
+        """The hidden states for a token table, from the graph that fits `most_rows`. The next run overwrites them."""
         rows = table.shape[1]
-        size = self._sizes[bisect_left(self._sizes, rows)]
+        size = self._sizes[bisect_left(self._sizes, most_rows)]
         padded = np.concatenate([table, self._padding.repeat(size - rows, 1)], axis=1)
         self._inputs[size].copy_(upload(padded, self._outputs.device))
         self._replays[size]()

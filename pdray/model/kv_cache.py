@@ -1,26 +1,49 @@
 """The KV pool, as addressed through each slot's page table."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pdray.model.config import RunnerConfig
 from pdray.model.upload import upload
-from pdray.protocol.geometry import PAGE_TOKENS, PoolGeometry, pages_for
-from pdray.protocol.plan import PageGrant
+from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
+from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.plan import PageGrant, RouteRead
+
+
+def page_shape(config: RunnerConfig) -> tuple[int, ...]:
+    """[KV head, layer, key or value, token, dimension], with further layers to hold the tokens' expert routes."""
+    spec = config.spec
+    route_bytes = len(spec.expert_layers) * spec.experts_per_token * _route_dtype(spec).itemsize
+    route_layers = -(-route_bytes // (2 * spec.head_dim * DTYPE_BYTES[config.dtype]))
+    return len(config.shard.kv_heads(spec.num_kv_heads)), spec.num_layers + route_layers, 2, PAGE_TOKENS, spec.head_dim
+
+
+def _route_dtype(spec: ModelSpec) -> torch.dtype:
+    return torch.uint8 if spec.num_experts <= 256 else torch.int16
 
 
 class KVCache:
-    """`pool` is [page, KV head, layer, key or value, token, dimension], and `layers` are views of it."""
+    """`pool` is pages of `page_shape`, and `layers` are views of it.
+
+    Every KV head has a copy of the routes, so they go wherever a page goes, or any one head of it.
+    """
 
     def __init__(self, config: RunnerConfig, geometry: PoolGeometry) -> None:
         spec = config.spec
-        shape = (geometry.total_pages, spec.num_kv_heads, spec.num_layers, 2, PAGE_TOKENS, spec.head_dim)
+        shape = (geometry.total_pages, *page_shape(config))
         self.pool = torch.empty(shape, dtype=getattr(torch, config.dtype), device=config.device)
         self.pool[geometry.padding_page :].zero_()
-        self.layers = self.pool.unbind(2)
-        self.group_size = spec.num_heads // spec.num_kv_heads  # query heads that read each KV head
+        self.layers = self.pool.unbind(2)[: spec.num_layers]
+        if spec.expert_layers:
+            route_shape = (PAGE_TOKENS, len(spec.expert_layers), spec.experts_per_token)
+            cells = self.pool[:, :, spec.num_layers :].flatten(2).view(_route_dtype(spec))
+            routes = cells[:, :, : math.prod(route_shape)].view(*shape[:2], *route_shape)
+            self._routes = routes.transpose(1, 2)  # [page, token, KV head, expert layer, choice]
+        self.group_size = spec.num_heads // config.shard.tensor_ranks // shape[1]  # query heads that read each KV head
         self.padding_page = geometry.padding_page
         self.padding_slot = config.max_sequences
         table_shape = (config.max_sequences + 1, pages_for(config.context_length))
@@ -38,3 +61,18 @@ class KVCache:
         if copies:
             sources, destinations = upload(np.array(copies), self.pool.device).unbind(1)
             self.pool.index_copy_(0, destinations, self.pool.index_select(0, sources))
+
+    def store_routes(self, pages: Tensor, offsets: Tensor, expert_ids: Tensor) -> None:
+        """`expert_ids` is [token, expert layer, choice]."""
+        self._routes[pages, offsets] = expert_ids.to(self._routes.dtype)[:, None]
+
+    def read_routes(self, reads: Sequence[RouteRead]) -> tuple[Tensor, ...]:
+        """For each read, [position, expert layer, choice] in a host tensor that is being filled."""
+        if not reads:
+            return ()
+        lengths = [read.end - read.start for read in reads]
+        positions = np.concatenate([np.arange(read.start, read.end) for read in reads])
+        cells = np.stack([np.repeat([read.slot for read in reads], lengths), *np.divmod(positions, PAGE_TOKENS)])
+        slots, columns, offsets = upload(cells, self.pool.device).unbind()
+        routes = self._routes[:, :, 0][self.page_table[slots, columns], offsets]
+        return torch.split(routes.to("cpu", non_blocking=True), lengths)

@@ -1,6 +1,11 @@
 """Divides a node's share of memory, to find how large its KV pool can be."""
 
+import math
+
+from msgspec.structs import replace
+
 from pdray.model.config import RunnerConfig
+from pdray.model.kv_cache import page_shape
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
 from pdray.protocol.weight_layout import WeightLayout
@@ -15,8 +20,7 @@ _MIN_POOL_TOKENS = 1024
 
 
 def size_pool(config: RunnerConfig) -> PoolGeometry:
-    spec, itemsize = config.spec, DTYPE_BYTES[config.dtype]
-    page_bytes = spec.num_kv_heads * spec.num_layers * 2 * PAGE_TOKENS * spec.head_dim * itemsize
+    page_bytes = math.prod(page_shape(config)) * DTYPE_BYTES[config.dtype]
     scratch_pages = max(1, _SCRATCH_BYTES[config.device] // page_bytes)
     host_pages = pages_for(config.host_cache_tokens)
     host_bytes = host_pages * page_bytes if config.device == "cpu" else 0
@@ -29,9 +33,10 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
         advice = "lower kv_tokens" if config.kv_tokens and room > 0 else "use a smaller model"
         if needed * page_bytes <= room + host_bytes:
             advice = "lower host_cache_tokens"
+        owner = "each rank of a node" if config.shard.num_ranks > 1 else "a node"
         host_cache = f"{host_bytes / GIB:.2f} for its host cache, " if host_bytes else ""
         raise LaunchError(
-            f"a node has {config.memory_bytes / GIB:.2f} GiB of {config.device} memory but needs "
+            f"{owner} has {config.memory_bytes / GIB:.2f} GiB of {config.device} memory but needs "
             f"{weight_bytes / GIB:.2f} for weights, {host_cache}{working_bytes / GIB:.2f} to work in and "
             f"{needed * page_bytes / GIB:.2f} for {needed * PAGE_TOKENS:,} tokens of KV cache; "
             f"{advice}, or put fewer nodes on the device"
@@ -56,17 +61,27 @@ def has_room_to_stage(config: RunnerConfig, geometry: PoolGeometry) -> bool:
 
 
 def _weight_bytes(config: RunnerConfig) -> int:
-    return WeightLayout(config.spec).numel * DTYPE_BYTES[config.dtype]
+    """Those of the rank with the most, so that all of a node's ranks arrive at one number of pages."""
+    last = replace(config.shard, rank=config.shard.num_ranks - 1)
+    return WeightLayout(config.spec, last).numel * DTYPE_BYTES[config.dtype]
 
 
 def _working_bytes(config: RunnerConfig) -> int:
     """An upper estimate of all that a runner holds besides weights and KV."""
-    spec, itemsize = config.spec, DTYPE_BYTES[config.dtype]
+    spec, shard, itemsize = config.spec, config.shard, DTYPE_BYTES[config.dtype]
     qkv_size = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-    token_bytes = (6 * spec.hidden_size + 3 * qkv_size + 4 * spec.intermediate_size) * itemsize
+    token_bytes = (6 * spec.hidden_size + (3 * qkv_size + 4 * spec.intermediate_size) // shard.tensor_ranks) * itemsize
+    if spec.num_experts:
+        # A data-parallel rank has room for the case that all ranks' tokens choose only its experts.
+        routed_bytes = (
+            spec.experts_per_token * (3 * spec.expert_size + spec.hidden_size) + 4 * spec.hidden_size
+        ) * itemsize
+        token_bytes += routed_bytes * (shard.num_ranks if shard.data_parallel else 1)
     total = _RUNTIME_BYTES[config.device] + config.max_step_tokens * token_bytes
     if config.decodes:
         total += config.max_sequences * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT[config.device]
     if config.device == "cpu" and spec.tied_embeddings:
-        total += spec.vocab_size * spec.hidden_size * itemsize  # the head is a packed copy of the embedding
+        total += (
+            spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks
+        )  # the head is a packed copy of the embedding
     return total

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pdray.model.checkpoint import read_tensors, require_finite
+from pdray.model.checkpoint import is_finite, read_tensors, require_finite
 from pdray.model.pinned import pinned_empty
 from pdray.protocol.geometry import Device, DType
 from pdray.protocol.weight_layout import WeightLayout
@@ -18,7 +18,7 @@ class Staging:
 
     def __init__(self, layout: WeightLayout, dtype: DType, device: Device, room_on_device: bool = True) -> None:
         self._layout = layout
-        self.names: set[str] = set()
+        self.names: set[str] = set()  # with those of experts that other ranks hold
         self._own_stream: AbstractContextManager[None]
         if device == "cuda":
             self.buffer = _allocate_for_gpu(layout.numel, getattr(torch, dtype), room_on_device)
@@ -28,20 +28,27 @@ class Staging:
             self._own_stream = nullcontext()
 
     def read_checkpoint(self, folder: str | Path) -> None:
-        for entry, stored in read_tensors(Path(folder), self._layout):
-            with self._own_stream:
-                self.buffer[entry.span].copy_(stored.view(-1))
-            self.accept([entry.name])
+        for name, stored in read_tensors(Path(folder), self._layout):
+            self.names.discard(name)
+            if stored is not None:
+                values = self.buffer[self._layout.entries[name].span]
+                with self._own_stream:
+                    values.view(stored.shape).copy_(stored)
+                    require_finite(name, values)
+            self.names.add(name)
 
     def accept(self, names: Iterable[str]) -> None:
-        """Marks tensors that have been written into the buffer as staged, if all of them are finite."""
-        entries = [entry for name in names if (entry := self._layout.find(name))]
+        """Marks tensors that have been written into the buffer as staged, if all that is held of them is finite."""
+        written = {part for name in names for part in self._layout.expand(name)}
         # These writes replaced whatever was staged under the same names before.
-        self.names -= {entry.name for entry in entries}
+        self.names -= written
         with self._own_stream:
-            for entry in entries:
-                require_finite(entry.name, self.buffer[entry.span])
-        self.names |= {entry.name for entry in entries}
+            for parameter in self._layout.parameters.values():
+                parts = [part for part in parameter.parts if part.name in written]
+                if len(parts) < len(parameter.parts) or not is_finite(self.buffer[parameter.span]):
+                    for part in parts:
+                        require_finite(part.name, self.buffer[part.span])
+        self.names |= written
 
 
 def _allocate_for_gpu(numel: int, dtype: torch.dtype, room_on_device: bool) -> Tensor:

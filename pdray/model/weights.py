@@ -1,20 +1,17 @@
 """The weights that a runner serves, in storage that never moves."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pdray.model.checkpoint import read_tensors, require_finite
+from pdray.model.checksum import checksum
 from pdray.model.linear import can_pack, pack
 from pdray.model.staging import Staging
 from pdray.protocol.errors import WeightUpdateError
-from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, Entry, Parameter, WeightLayout
-
-_CHECKSUM_CHUNK = 1 << 20
+from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, Entry, Extent, Parameter, WeightLayout
 
 
 class Weights:
@@ -40,13 +37,15 @@ class Weights:
         owners = {part.name: owner for owner in self.layout.parameters.values() for part in owner.parts}
         total = sum(entry.numel for entry in self.layout.entries.values())
         names, done = [], 0
-        for entry, stored in read_tensors(folder, self.layout):
-            values = stored.to(self._device, self._dtype)
-            require_finite(entry.name, values)
-            self._write(owners[entry.name], entry, values)
-            names.append(entry.name)
+        for name, stored in read_tensors(folder, self.layout):
+            names.append(name)
+            if stored is None:
+                continue
+            entry, values = self.layout.entries[name], stored.to(self._device, self._dtype).contiguous()
+            require_finite(name, values)
+            self._write(owners[name], entry, values)
             done += entry.numel
-            on_progress(done / total)
+            on_progress(min(1, done / total))
         if missing := self.layout.missing(names):
             raise WeightUpdateError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}")
         self._synchronize()
@@ -59,24 +58,17 @@ class Weights:
                 self._write(parameter, piece, staging.buffer[piece.span].view(piece.shape))
         self._synchronize()
 
-    def export(self) -> Iterator[tuple[int, Tensor]]:
-        """Each parameter's offset in the layout, with its values. They may be the live storage: only read."""
+    def export(self) -> Iterator[tuple[Entry, Tensor]]:
+        """Each entry with its values, as a matrix. They may be the live storage: only read."""
         for name, parameter in self.layout.parameters.items():
-            yield parameter.offset, self.tensors[name].to_dense()
+            runs = torch.split(self.tensors[name].to_dense().view(-1), [part.numel for part in parameter.parts])
+            for part, values in zip(parameter.parts, runs, strict=True):
+                yield part, values.view(part.shape[0], -1)
 
     def checksum(self) -> str:
-        """A digest of the weights' bits, equal on any device. It detects accidents, not forgery."""
-        # Random projections in wrapping integer arithmetic are exact, and only their sums leave the device.
-        random_bits = np.random.PCG64(0).random_raw(_CHECKSUM_CHUNK).view(np.int64)
-        multipliers = torch.from_numpy(random_bits | 1).to(self._device)
-        sums = [
-            (chunk * multipliers[: len(chunk)]).sum()
-            for _, tensor in self.export()
-            for chunk in tensor.view(-1).view(torch.int16).split(_CHECKSUM_CHUNK)  # type: ignore[no-untyped-call]
-        ]
-        return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()
+        return checksum(self.layout, self.export(), self._device)
 
-    def _write(self, parameter: Parameter, piece: Entry, values: Tensor) -> None:
+    def _write(self, parameter: Parameter, piece: Extent, values: Tensor) -> None:
         target = self.tensors[parameter.name]
         if target.is_mkldnn and piece.numel == parameter.numel:
             target.copy_(pack(values))

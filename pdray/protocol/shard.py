@@ -22,3 +22,13 @@ class Shard(Struct, frozen=True):
         """With more ranks than heads, neighbouring ranks hold the same one."""
         first = self.tensor_rank * total // self.tensor_ranks
         return range(first, first + max(1, total // self.tensor_ranks))
+
+    def tensor_part(self, total: int) -> range:
+        """Parts differ in length by at most 1, and the last rank's is among the longest."""
+        return range(self.tensor_rank * total // self.tensor_ranks, (self.tensor_rank + 1) * total // self.tensor_ranks)
+
+    def experts(self, total: int) -> range:
+        return range(self.rank * total // self.num_ranks, (self.rank + 1) * total // self.num_ranks)
+
+
+WHOLE = Shard()

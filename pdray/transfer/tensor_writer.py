@@ -1,9 +1,11 @@
 """Writes tensors into other processes' staging buffers."""
 
+import functools
 import os
 import time
 import uuid
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,57 +14,82 @@ from torch import Tensor
 
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.geometry import DTYPE_BYTES, DType
-from pdray.transfer.addressing import Blocks, memory_of
+from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.shard import Shard
+from pdray.protocol.weight_layout import WeightLayout, Window
+from pdray.transfer.addressing import memory_of
 from pdray.transfer.agent import Agent, TransferError
 
 _BUFFER_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 _WRITE_TIMEOUT = 30.0
 
+_Block = tuple[int, int, int]  # source, destination and length, in elements
+Patch = tuple[str, Window, Tensor]
+"""A tensor's name, a window of it, and that window's values as a matrix."""
+
 
 class TensorWriter:
     """Casts through one small registered buffer, so the caller's memory is never registered or read remotely."""
 
-    def __init__(self, dtype: DType, *, loopback: bool) -> None:
+    def __init__(self, spec: ModelSpec, dtype: DType, *, loopback: bool) -> None:
+        self._layout_of = functools.cache(functools.partial(WeightLayout, spec))
         self._dtype = dtype
         self._agent = Agent(f"writer.{uuid.uuid4().hex}", loopback=loopback)
         self._buffers: dict[torch.device, Tensor] = {}
         self._peers: dict[str, Endpoint] = {}
 
-    def write(self, tensors: Iterable[tuple[int, Tensor]], peers: list[Endpoint]) -> None:
-        """Writes each tensor at its offset, counted in elements, in every peer."""
-        self._keep_only(peers)
+    def write(self, patches: Iterable[Patch], nodes: list[Endpoint]) -> None:
+        """Gives every rank of every node what it holds of each patch."""
+        self._keep_only([rank for node in nodes for rank in node.ranks])
         try:
-            with ThreadPoolExecutor(min(len(peers), 16)) as threads:
-                self._write_all(tensors, threads)
+            with ThreadPoolExecutor(min(len(self._peers), 16)) as threads:
+                self._write_all(patches, threads)
         except TransferError:
             self._keep_only([])
             raise
 
-    def _write_all(self, tensors: Iterable[tuple[int, Tensor]], threads: ThreadPoolExecutor) -> None:
-        buffer, filled, blocks = torch.empty(0), 0, list[tuple[int, int, int]]()
-        for offset, tensor in tensors:
-            values = tensor.detach().reshape(-1)
-            while len(values):
-                if filled == len(buffer) or buffer.device != values.device:
+    def _write_all(self, patches: Iterable[Patch], threads: ThreadPoolExecutor) -> None:
+        buffer, filled, blocks = torch.empty(0), 0, defaultdict[Shard, list[_Block]](list)
+        for values, targets in self._pieces(patches):
+            done, (height, width) = 0, values.shape
+            while done < height:
+                if filled + width > len(buffer) or buffer.device != values.device:
                     self._flush(buffer, blocks, threads)
-                    buffer, filled, blocks = self._buffer_on(values.device), 0, []
-                count = min(len(values), len(buffer) - filled)
-                buffer[filled : filled + count].copy_(values[:count])
-                blocks.append((filled, offset, count))
-                values, filled, offset = values[count:], filled + count, offset + count
+                    buffer, filled, blocks = self._buffer_on(values.device), 0, defaultdict(list)
+                rows = min(height - done, (len(buffer) - filled) // width)
+                buffer[filled : filled + rows * width].view(rows, width).copy_(values[done : done + rows])
+                for shard, offset, stride in targets:
+                    blocks[shard] += _blocks(filled, offset + done * stride, rows, width, stride)
+                filled, done = filled + rows * width, done + rows
         self._flush(buffer, blocks, threads)
 
-    def _flush(self, buffer: Tensor, blocks: list[tuple[int, int, int]], threads: ThreadPoolExecutor) -> None:
+    def _pieces(self, patches: Iterable[Patch]) -> Iterator[tuple[Tensor, list[tuple[Shard, int, int]]]]:
+        """Each distinct part that ranks want, with their shards, and its offset and row stride in their buffers."""
+        layouts = [self._layout_of(shard) for shard in {peer.shard for peer in self._peers.values()}]
+        for name, window, values in patches:
+            targets = defaultdict(list)
+            for layout in layouts:
+                if (entry := layout.entries.get(name)) and all(shared := window.overlap(entry.window)):
+                    (rows, columns), stride = shared.within(entry.window), len(entry.window.columns)
+                    targets[shared].append((layout.shard, entry.offset + rows.start * stride + columns.start, stride))
+            for shared, places in targets.items():
+                yield values[shared.within(window)], places
+
+    def _flush(self, buffer: Tensor, blocks: dict[Shard, list[_Block]], threads: ThreadPoolExecutor) -> None:
         if not blocks:
             return
         if buffer.is_cuda:
             torch.cuda.current_stream(buffer.device).synchronize()
-        in_bytes: Blocks = np.array(blocks, dtype=np.uint64) * np.uint64(DTYPE_BYTES[self._dtype])
+        itemsize = np.uint64(DTYPE_BYTES[self._dtype])
+        in_bytes = {shard: np.array(own, dtype=np.uint64) * itemsize for shard, own in blocks.items()}
         source, deadline = memory_of(buffer), time.monotonic() + _WRITE_TIMEOUT
 
         writes = {
-            name: threads.submit(self._agent.write, source, peer, in_bytes, lambda: time.monotonic() > deadline)
+            name: threads.submit(
+                self._agent.write, source, peer, in_bytes[peer.shard], lambda: time.monotonic() > deadline
+            )
             for name, peer in self._peers.items()
+            if peer.shard in in_bytes
         }
         errors = {name: error for name, write in writes.items() if (error := write.exception())}
         if errors:
@@ -84,6 +111,12 @@ class TensorWriter:
                 self._buffers[device] = allocate(numel, dtype=getattr(torch, self._dtype), device=device)
             self._agent.register(memory_of(self._buffers[device]))
         return self._buffers[device]
+
+
+def _blocks(source: int, destination: int, rows: int, width: int, stride: int) -> list[_Block]:
+    if width == stride:
+        return [(source, destination, rows * width)]
+    return [(source + row * width, destination + row * stride, width) for row in range(rows)]
 
 
 def _allocate_shareable(numel: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -87,8 +87,8 @@ def test_exported_weights_make_a_peer_equal(tmp_path, device, dtype):
         load_runner(save_random_model(tmp_path / str(seed), seed=seed), device=device, dtype=dtype) for seed in (0, 1)
     )
     staging = Staging(peer.weights.layout, dtype, device)
-    for offset, tensor in source.weights.export():
-        staging.buffer[offset : offset + tensor.numel()] = tensor.view(-1).cpu()
+    for entry, tensor in source.weights.export():
+        staging.buffer[entry.span] = tensor.view(-1).cpu()
     staging.accept(peer.weights.layout.entries)
     peer.weights.commit(staging)
     assert peer.weights.checksum() == source.weights.checksum()
@@ -192,6 +192,6 @@ def test_layout_aligns_parameters_and_overlaps_nothing():
 
 def test_tied_head_is_ignored_only_in_the_right_shape():
     layout = WeightLayout(model_spec(tied_embeddings=True))
-    assert layout.locate("lm_head.weight", (512, 64)) is None
+    assert layout.locate("lm_head.weight", (512, 64)) == {}
     with pytest.raises(WeightUpdateError, match=r"'lm_head\.weight' has shape"):
         layout.locate("lm_head.weight", (511, 64))

@@ -1,0 +1,190 @@
+"""Weights that are divided among ranks, from a checkpoint, a trainer or a peer to their commit."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from pdray.actors.node_weights import NodeWeights
+from pdray.client.weight_sender import WeightSender
+from pdray.model.description import describe
+from pdray.model.sizing import size_pool
+from pdray.model.weights import Weights
+from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.shard import Shard
+from pdray.protocol.updates import Bucket, Grant, Writer
+from pdray.protocol.weight_layout import WeightLayout
+from tests.model.driver import assert_matches_transformers, model_spec, random_prompts, runner_config
+from tests.model.node import Node
+from tests.models import Oracle, save_random_model
+
+SHAPE = {"vocab_size": 501, "intermediate_size": 150, "mlp_only_layers": [0], "num_hidden_layers": 3}
+FUSED = "model.layers.2.mlp.experts.gate_up_proj"
+ONE_EXPERT = "model.layers.2.mlp.experts.7.up_proj.weight"
+TP1, TP2, TP4, DP2, DP4 = (1, False), (2, False), (4, False), (2, True), (4, True)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [
+        save_random_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", seed, attention_bias=True, **SHAPE)
+        for seed in range(2)
+    ]
+
+
+@pytest.fixture(autouse=True)
+def small_buffer(monkeypatch):
+    """So that tensors are split between writes."""
+    monkeypatch.setattr("pdray.transfer.tensor_writer._BUFFER_BYTES", {"cpu": 50_000})
+
+
+def deployment(spec):
+    return SimpleNamespace(spec=spec, dtype="float32", device="cpu", loopback=True)
+
+
+class Ranks:
+    """Calls a method on each rank of a node, as its actor does."""
+
+    def __init__(self, weights):
+        self.weights = weights
+        self.each = [NodeWeights(own, deployment(own.layout.spec), "node", lambda event: None) for own in weights]
+
+    @classmethod
+    def load(cls, folder, num_ranks=1, data_parallel=False):
+        spec = describe(str(folder)).spec
+        layouts = [WeightLayout(spec, Shard(rank, num_ranks, data_parallel)) for rank in range(num_ranks)]
+        weights = [Weights(layout, torch.float32, torch.device("cpu"), True) for layout in layouts]
+        for own in weights:
+            own.load(folder, lambda fraction: None)
+        return cls(weights)
+
+    def call(self, method, *arguments):
+        return [getattr(rank, method)(*arguments) for rank in self.each]
+
+    def endpoint(self):
+        first, *followers = self.call("open_to", Writer("here", os.getpid()))
+        return replace(first, followers=tuple(followers))
+
+    def checksum(self):
+        return sum(int(each, 16) for each in self.call("checksum")) % 2**64
+
+
+def send(tensors, *nodes) -> list[str]:
+    """Runs a real sender, with the controller's part played here. Returns the names that it reports."""
+    reported = []
+
+    def call(_, method, *arguments, **options):
+        if method == "grant":
+            return Grant("grant", [node.endpoint() for node in nodes])
+        if method == "finish_grant":
+            reported.extend(arguments[-1])
+            return [node.call("accept", reported) for node in nodes]
+
+    actor = SimpleNamespace(update=SimpleNamespace(remote=lambda *arguments: None))
+    sender = WeightSender(SimpleNamespace(call=call, actor=actor), deployment(nodes[0].weights[0].layout.spec))
+    sender.send(tensors.items(), Bucket("trainer"))
+    return reported
+
+
+def mixed_names(folder):
+    """Layer 1 has a tensor for each expert, and layer 2 has them fused."""
+    apart, fused = load_file(folder / "model.safetensors"), Oracle(folder).model.state_dict()
+    assert ONE_EXPERT in apart
+    in_second = "model.layers.2."
+    return {name: each for name, each in apart.items() if in_second not in name} | {
+        name: each for name, each in fused.items() if in_second in name
+    }
+
+
+def test_trainer_updates_nodes_of_different_shardings_at_once(folders):
+    nodes = [Node(folders[0], *sharding) for sharding in (TP4, DP2)]
+    ranks = [Ranks([runner.weights for runner in node.runners]) for node in nodes]
+    assert ranks[0].weights[0].layout.missing(send(mixed_names(folders[1]), *ranks)) == []
+    for each in ranks:
+        each.call("commit", None)
+    prompts = random_prompts(3, 20)
+    assert_matches_transformers(nodes[0].generate(prompts) + nodes[1].generate(prompts, []), folders[1])
+
+
+@pytest.mark.parametrize(("giver", "taker"), [(TP2, TP1), (TP1, TP2), (TP4, TP2), (TP2, DP4), (DP2, TP4)], ids=str)
+def test_donor_fills_a_joiner_of_another_sharding(folders, giver, taker):
+    donor, joiner = Ranks.load(folders[1], *giver), Ranks.load(folders[0], *taker)
+    assert joiner.checksum() != donor.checksum()
+    donor.call("send_to", joiner.endpoint())
+    joiner.call("install_from_peer", None)
+    assert joiner.checksum() == donor.checksum()
+    for copied, loaded in zip(joiner.weights, Ranks.load(folders[1], *taker).weights, strict=True):
+        assert all(torch.equal(a, b) for (_, a), (_, b) in zip(copied.export(), loaded.export(), strict=True))
+
+
+def test_checksum_sees_a_fault_in_any_copy(folders):
+    node = Ranks.load(folders[0], *DP2)
+    seen = {node.checksum()}
+    for rank, weights in enumerate(node.weights):
+        weights.tensors["model.norm.weight"][rank] += 1
+        seen.add(node.checksum())
+    assert len(seen) == 3
+
+
+def test_every_rank_reads_all_names_from_a_checkpoint_that_mixes_them(folders, tmp_path):
+    save_file(mixed_names(folders[1]), tmp_path / "model.safetensors")
+    node = Ranks.load(folders[0], *TP2)
+    for names in node.call("read_checkpoint", str(tmp_path)):
+        assert set(names) == set(load_file(folders[1] / "model.safetensors"))
+    node.call("commit", None)
+    assert node.checksum() == Ranks.load(folders[1]).checksum()
+
+
+def test_partial_update_changes_one_expert(folders):
+    node, expected, values = Ranks.load(folders[0], *DP2), Ranks.load(folders[0]), torch.randn(48, 64)
+    expected.weights[0].tensors[FUSED][7, 48:] = values
+    send({ONE_EXPERT: values}, node)
+    node.call("commit", None)
+    assert node.checksum() == expected.checksum()
+
+
+def test_bad_fused_tensor_is_refused_by_name(folders):
+    node, values = Ranks.load(folders[0], *DP2), torch.zeros(8, 96, 64)
+    with pytest.raises(WeightUpdateError, match=r"has shape \(8, 64, 96\) but the model's is \(8, 96, 64\)"):
+        send({FUSED: values.transpose(1, 2)}, node)
+    values[7, 50, 3] = math.inf
+    with pytest.raises(WeightUpdateError, match=f"'{ONE_EXPERT}' has values that are not finite"):
+        send({FUSED: values}, node)
+
+
+def test_fused_name_stands_only_for_its_own_experts(folders):
+    layout = WeightLayout(describe(str(folders[0])).spec)
+    missing = layout.missing([FUSED, *(name for name in layout.shapes if "2.mlp.experts" not in name)])
+    assert missing == [f"model.layers.2.mlp.experts.{expert}.down_proj.weight" for expert in range(8)]
+
+
+QWEN3_30B = model_spec(
+    vocab_size=151937,  # one more than the real one, so that it divides unevenly
+    num_layers=48,
+    hidden_size=2048,
+    num_heads=32,
+    num_kv_heads=4,
+    head_dim=128,
+    num_experts=128,
+    experts_per_token=8,
+    expert_layers=tuple(range(48)),
+    expert_size=768,
+)
+
+
+def test_ranks_hold_their_share_of_the_weights():
+    whole = WeightLayout(QWEN3_30B)
+    experts = sum(entry.numel for name, entry in whole.entries.items() if ".experts." in name)
+    assert WeightLayout(QWEN3_30B, Shard(7, 8)).numel < 1.1 * whole.numel / 8
+    assert WeightLayout(QWEN3_30B, Shard(3, 4, True)).numel == whole.numel - experts * 3 // 4
+
+
+def test_ranks_with_unequal_weights_get_equal_pools():
+    spec = model_spec(vocab_size=501, hidden_size=2048)
+    configs = [runner_config(spec, shard=Shard(rank, 2), kv_tokens=None, memory_bytes=295 << 20) for rank in range(2)]
+    assert size_pool(configs[0]) == size_pool(configs[1])
+    assert size_pool(configs[0]).num_pages < 8 * 128  # bounded by memory, not by what its sequences can fill

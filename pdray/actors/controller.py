@@ -11,13 +11,14 @@ from pdray.actors.cluster import HEARTBEAT_SECONDS, Cluster
 from pdray.actors.groups import Groups
 from pdray.actors.updates import Updates
 from pdray.core.coordinator import DRAIN_TIMEOUT
-from pdray.protocol.cluster import PAUSE_MODES, PauseMode, Report, Role, Share, View
+from pdray.protocol.cluster import PAUSE_MODES, Counters, PauseMode, Report, Role, Share, View
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
 
 _REPORT_PATIENCE = 0.5
 _SUPERVISOR_POLL_SECONDS = 5.0
+_SHOWN_COUNTERS = [field for field in Counters.__struct_fields__ if field != "oldest_since"]  # a node's own clock
 
 
 class ControllerActor:
@@ -81,7 +82,7 @@ class ControllerActor:
                 "host": report.host,
                 "pid": report.pid,
                 "weight_version": report.status.version.name if report.status.version else None,
-                **{field: getattr(report.counters, field) for field in report.counters.__struct_fields__},
+                **{field: getattr(report.counters, field) for field in _SHOWN_COUNTERS},
             }
             for name, seat in coordinator.membership.seats.items()
             if (report := self._cluster.reports.get(name))

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pdray.actors.node_weights import NodeWeights
 from pdray.core.context import NodeConfig
 from pdray.core.node import Node
+from pdray.metrics.node_recorder import NodeRecorder
 from pdray.model.runner import Runner, RunnerConfig
 from pdray.policies.handoff import HandoffPolicy
 from pdray.policies.health import StallDetector
@@ -42,6 +43,7 @@ class Driver:
     def __init__(self, node_id: NodeId, publish: Callable[[list[Output | Refused | Send]], None]) -> None:
         self._snapshot = Snapshot(Status(), Counters())
         self._id, self._publish = node_id, publish
+        self.recorder = NodeRecorder(node_id.name)
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._arrived = threading.Event()
         self._took_events = False
@@ -70,6 +72,7 @@ class Driver:
         return Snapshot(status, counters)
 
     def post(self, event: Event) -> None:
+        self.recorder.on_event(event)
         self._inbox.put(event)
         self._arrived.set()
 
@@ -94,8 +97,10 @@ class Driver:
         effects = self._node.turn(self._take_events, time.monotonic())
         # Mail leaves before the step is launched, because on a CPU launching is computing.
         self._send([effect for effect in effects if isinstance(effect, Output | Refused | Send)])
+        self.recorder.on_notes(self._node.take_notes())
         self._in_step = any(isinstance(effect, StepPlan | CommitWeights) for effect in effects)
         for effect in effects:
+            self.recorder.on_effect(effect)
             self._perform(effect)
 
         launched = any(isinstance(effect, StepPlan) for effect in effects)

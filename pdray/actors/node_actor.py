@@ -74,7 +74,8 @@ class NodeActor:
                     await self._changed.wait()
         status, counters = self._driver.inspect()
         progress = 0.0 if status.state in ("starting", "failed") else self._driver.weights.load_progress
-        return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress)
+        readings = self._driver.recorder.read(counters)
+        return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress, readings)
 
     async def deliver(self, incarnation: int, sender: str, number: int, messages: list[Event]) -> None:
         """A call that seemed to fail is made again, so a batch may come twice."""

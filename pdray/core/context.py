@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from pdray.core.journal import Journal
 from pdray.policies.handoff import HandoffPolicy
 from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders, Role
 from pdray.protocol.events import Effect
@@ -25,7 +26,7 @@ class NodeConfig:
 
 @dataclass
 class Context:
-    """Only the node writes these fields. Its parts read them, and add effects."""
+    """Only the node writes these fields. Its parts read them, and add to the effects and the journal."""
 
     config: NodeConfig
     endpoint: Endpoint
@@ -33,6 +34,7 @@ class Context:
     now: float = 0.0
     unpaused_time: float = 0.0  # stands still while the gate is closed
     effects: list[Effect] = field(default_factory=list)
+    journal: Journal = field(default_factory=Journal)
 
     def members(self, role: Role) -> list[Member]:
         """Those that take new work."""

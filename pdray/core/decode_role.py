@@ -66,6 +66,10 @@ class DecodeRole:
     def kv_bytes(self) -> int:
         return self._receiver.bytes_received
 
+    @property
+    def num_quarantined_pages(self) -> int:
+        return self._receiver.num_quarantined_pages
+
     def handle(self, event: Event) -> None:
         match event:
             case Submit(key) if key.number > self._last_submitted.get(key.client, -1):
@@ -126,8 +130,10 @@ class DecodeRole:
         token, logprob = sampled
         if not math.isfinite(logprob):
             generation.tokens.pop()
+            self._context.journal.warn(generation.request.rid, "the model's logits were not finite")
             self._abort(generation, "the model's logits were not finite; check its weights and the dtype")
             return
+        self._context.journal.sample(generation, self._context.now)
         generation.unsent_logprobs.append(logprob)
         generation.unsent_scores += [score] if score else []
         generation.unsent_version = version
@@ -173,6 +179,7 @@ class DecodeRole:
             scoring=None if submit.resumed else request.scoring,
         )
         self._lines[Stage.HELD].add(generation)
+        self._context.journal.move(generation, generation.stage.value, self._context.now)
         if not submit.moved:
             self._newcomers.append(generation)
         if generation.num_output_tokens == request.max_new_tokens:
@@ -206,6 +213,7 @@ class DecodeRole:
         if not has_room:
             return False
         self._scheduler.admit(generation, match)
+        self._context.journal.admit(generation, self._context.now)
         generation.count_cached(match.num_tokens)
         self._move(generation, Stage.TRANSFER if remote else Stage.RUNNING)
         return True
@@ -224,6 +232,7 @@ class DecodeRole:
     def _retry_handoff(self, generation: Generation) -> None:
         generation.failed_handoffs += 1
         self.num_failed_handoffs += 1
+        self._context.journal.warn(generation.request.rid, "its handoff failed, and will be retried")
         self._move(generation, Stage.WAITING)
 
     def _retract(self, generation: Generation) -> None:
@@ -249,6 +258,7 @@ class DecodeRole:
         else:
             self._lines[generation.stage].remove(generation)
         generation.stage = stage
+        self._context.journal.move(generation, None if stage is Stage.ENDED else stage.value, self._context.now)
         if stage in (Stage.WAITING, Stage.ENDED):
             self._receiver.give_up(generation)
             self._scheduler.release(generation)

@@ -31,7 +31,7 @@ class HandoffReceiver(Generic[S]):
     """
 
     def __init__(self, context: Context, pool: PagePool) -> None:
-        self.bytes_received = 0
+        self.bytes_received = self.num_quarantined_pages = 0
         self._context, self._pool, self._policy = context, pool, context.config.handoff
         self._router = PrefixRouter(affinity=4)
         self._transfers: dict[Attempt, _Transfer[S]] = {}  # oldest first
@@ -74,6 +74,8 @@ class HandoffReceiver(Generic[S]):
         if attempt := self._attempt_of.pop(sequence, None):
             transfer = self._transfers[attempt]
             transfer.sequence = None
+            self.num_quarantined_pages += len(transfer.pages)
+            self._context.journal.move(attempt, "quarantine", self._context.now)
             transfer.fence_at = min(transfer.fence_at, self._context.now + self._policy.fence_timeout)
             self._context.effects.append(Send(attempt.prefill, Cancel(attempt)))
 
@@ -128,4 +130,7 @@ class HandoffReceiver(Generic[S]):
             del self._num_open[attempt.prefill], self._heard_at[attempt.prefill]
         if transfer.sequence:
             del self._attempt_of[transfer.sequence]
+        else:
+            self.num_quarantined_pages -= len(transfer.pages)
+            self._context.journal.move(attempt, None, self._context.now)
         return transfer.sequence

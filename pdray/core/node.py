@@ -11,7 +11,7 @@ from pdray.core.scheduler import Scheduler
 from pdray.policies.cadence import PrefillCadence
 from pdray.policies.health import has_runnable_work
 from pdray.protocol.cluster import PAUSE_MODES, Counters, Endpoint, Orders, Status
-from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Staged, WeightsInstalled
+from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Note, Staged, WeightsInstalled
 from pdray.protocol.plan import StepResult
 from pdray.protocol.requests import Version
 
@@ -90,7 +90,14 @@ class Node:
             failed_handoffs=role.num_failed_handoffs,
             load=role.load,
             queues=role.queues,
+            oldest_since=self._context.journal.oldest_since,
+            cadence_holds=self._scheduler.num_cadence_holds,
+            pages_cached=self._cache.pool.num_cached,
+            pages_quarantined=role.num_quarantined_pages,
         )
+
+    def take_notes(self) -> list[Note]:
+        return self._context.journal.take_notes()
 
     @property
     def _gate_is_open(self) -> bool:

@@ -23,6 +23,10 @@ class PagePool:
         return len(self._free) + len(self._cached)
 
     @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
     def num_in_use(self) -> int:
         return self.num_pages - self.num_available
 

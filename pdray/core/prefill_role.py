@@ -49,7 +49,7 @@ class _Ledger:
 class PrefillRole:
     """Each chunk is written while the next computes. Every job ends in `_settle_if_idle`."""
 
-    num_preemptions = num_failed_handoffs = num_refusals = 0
+    num_preemptions = num_failed_handoffs = num_refusals = num_quarantined_pages = 0
     stuck_writers: frozenset[NodeId] = frozenset()
 
     def __init__(self, context: Context, scheduler: Scheduler[Prefill]) -> None:
@@ -157,6 +157,7 @@ class PrefillRole:
             scoring=job.scoring,
         )
         self._bootstrap.add(prefill)
+        self._context.journal.move(prefill, prefill.stage.value, self._context.now)
         if self._sender.is_retired(job.attempt.decode, job.endpoint):
             self._fail(prefill)
 
@@ -177,6 +178,7 @@ class PrefillRole:
         if not self._scheduler.has_room(prefill, match):
             return False
         self._scheduler.admit(prefill, match)
+        self._context.journal.admit(prefill, self._context.now)
         prefill.num_written = prefill.num_cached_tokens = match.num_tokens
         self._move(prefill, Stage.RUNNING if prefill.num_to_compute else Stage.INFLIGHT)
         return True
@@ -201,6 +203,7 @@ class PrefillRole:
             return
         self._close(Settled(job.attempt, not prefill.failed, prefill.spans, prefill.num_cached_tokens, prefill.scores))
         self._inflight.remove(prefill)
+        self._context.journal.move(prefill, None, self._context.now)
         self._scheduler.release(prefill)
         del self._live[job.attempt]
 
@@ -218,6 +221,7 @@ class PrefillRole:
         else:
             self._scheduler.stop(prefill)
         prefill.stage = stage
+        self._context.journal.move(prefill, stage.value, self._context.now)
         if stage is Stage.RUNNING:
             self._scheduler.run(prefill)
         else:

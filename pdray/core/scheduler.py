@@ -40,7 +40,7 @@ class Scheduler(Generic[S]):
     def __init__(self, cache: KVCache, *, max_sequences: int, chunk_tokens: int, cadence: PrefillCadence) -> None:
         self.cache = cache
         self.running: list[S] = []  # oldest first
-        self.num_steps = 0
+        self.num_steps = self.num_cadence_holds = 0
         self._admission = Admission(max_sequences)
         self._chunk_tokens, self._cadence = chunk_tokens, cadence
         self._free_slots = list(reversed(range(max_sequences)))
@@ -99,6 +99,7 @@ class Scheduler(Generic[S]):
                 budget -= chunks[sequence]
         if not (counts := counts | chunks):
             return None
+        self.num_cadence_holds += not chunks and max(wanted.values()) > 1
         unfinished = any(count < wanted[sequence] for sequence, count in chunks.items())
         self._cadence.after_step(prefilled=bool(chunks), prompt_unfinished=unfinished)
 

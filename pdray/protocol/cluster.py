@@ -16,6 +16,9 @@ NodeState = Literal["starting", "joining", "serving", "draining", "failed"]
 PAUSE_MODES: tuple[PauseMode, ...] = ("drain", "in_place", "retract", "abort")
 """From the weakest to the strongest."""
 
+Readings = dict[tuple[str, str, str], list[float]]
+"""By metric, node and label: one value, or a histogram's count in each bucket and then its sum."""
+
 
 class NodeId(NamedTuple):
     """One process. A restarted node keeps its name and gets a higher incarnation."""
@@ -120,6 +123,13 @@ class Counters(Struct, frozen=True):
     failed_handoffs: int = 0
     load: int = 0  # requests on a decode node, jobs on a prefill node
     queues: dict[str, int] = {}
+    oldest_since: dict[str, float] = {}  # by the node's clock, for each queue that is not empty
+    cadence_holds: int = 0
+    pages_cached: int = 0
+    pages_quarantined: int = 0  # counted in `pages_in_use` too
+    host_pages_cached: int = 0
+    host_pages_saved: int = 0
+    host_pages_loaded: int = 0
 
 
 class Report(Struct, frozen=True):
@@ -130,6 +140,7 @@ class Report(Struct, frozen=True):
     host: str = ""
     pid: int = 0
     load_progress: float = 0.0
+    readings: Readings = {}  # since the process began
 
 
 class View(Struct, frozen=True):

@@ -66,3 +66,22 @@ class WeightsInstalled(Struct, frozen=True):
 
 
 Event = ClientMessage | PeerMessage | Orders | StepResult | Connected | WriteEnded | Fenced | Staged | WeightsInstalled
+
+
+class Waits(Struct, frozen=True):
+    """Seconds that sequences waited: to be admitted, for their first tokens, and for later ones."""
+
+    admission: list[float] = []
+    first_token: list[float] = []
+    next_token: list[float] = []
+
+
+class Mishap(Struct, frozen=True):
+    """Something that befell one request, and that an operator should hear of."""
+
+    rid: str
+    what: str
+
+
+Note = Waits | Mishap
+"""These come out of a node for its metrics and its log."""

@@ -46,6 +46,8 @@ class Audit:
     def on_snapshot(self, status: Status, counters: Counters, steps_in_flight: int) -> None:
         setup, queues = self._world.setup, counters.queues
         assert status.error is None, f"a sound node reported ill health: {status.error}; {counters}"
+        assert counters.oldest_since.keys() == {name for name in queues if queues[name]}, f"ages are off: {counters}"
+        assert bool(queues.get("quarantine")) >= bool(counters.pages_quarantined), f"no quarantine: {counters}"
         if not (counters.load or queues.get("quarantine") or steps_in_flight):
             assert not counters.pages_in_use, f"pages have no owner: {counters}"
         if "waiting" in queues:

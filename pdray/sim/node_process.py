@@ -115,6 +115,7 @@ class NodeProcess(Process):
             return batch
 
         effects = self._node.turn(take_events, self._world.clock.now)
+        self._node.take_notes()
         self._audit.on_effects(effects, self.steps_in_flight)
         previous, self.status, self.counters = self.status, self._node.status(), self._node.counters()
         self._audit.on_snapshot(self.status, self.counters, self.steps_in_flight)

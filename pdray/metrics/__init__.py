@@ -1,0 +1,1 @@
+"""The catalogue of metrics, and their way from each process to Prometheus."""

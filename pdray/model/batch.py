@@ -19,11 +19,12 @@ class Batch:
     positions: Tensor
     slots: Tensor
     counts: Integers  # tokens in each row, on the host; rows of one token come first
+    starts: Integers | None = None  # each row's first position, on the host; a graph cannot depend on them
 
     @classmethod
-    def from_table(cls, table: Tensor, counts: Integers) -> "Batch":
+    def from_table(cls, table: Tensor, counts: Integers, starts: Integers | None = None) -> "Batch":
         token_ids, positions, slots = table.unbind()
-        return cls(token_ids, positions, slots, counts)
+        return cls(token_ids, positions, slots, counts, starts)
 
 
 def token_table(plan: StepPlan) -> Integers:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore
 
 from pdray.protocol.geometry import Device
 from pdray.protocol.shard import Shard
@@ -44,7 +45,7 @@ def join(shard: Shard, store_path: str, device: Device, timeout: float) -> Group
 
     The ranks listen without authentication, so only on loopback. torch's default group is left alone.
     """
-    store, patience = dist.FileStore(store_path, shard.num_ranks), timedelta(seconds=timeout)
+    store, patience = FileStore(store_path, shard.num_ranks), timedelta(seconds=timeout)
     store.set_timeout(patience)
     options: Any
     if device == "cuda":

@@ -123,7 +123,8 @@ class Runner:
             most_tokens, any_prefill = plan.most_tokens, plan.any_prefill
         if self._graphs and not any_prefill and self._graphs.covers(most_tokens):
             return self._graphs.run(table, most_tokens)
-        return self._forward(Batch.from_table(upload(table, self._device), counts), most_tokens)
+        batch = Batch.from_table(upload(table, self._device), counts, np.array(plan.starts or [0]))
+        return self._forward(batch, most_tokens)
 
     def _forward(self, batch: Batch, most_tokens: int = 0) -> Tensor:
         pending = batch.token_ids == PENDING_TOKEN

@@ -11,6 +11,8 @@ from pdray.model.description import describe
 from pdray.protocol.errors import LaunchError
 from tests.models import save_random_model
 
+AS_MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -86,6 +88,8 @@ def test_context_length_follows_rope_scaling(folder, scaling, context_length):
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "'spiral'"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),
         ({"num_key_value_heads": 3}, "KV heads"),
+        (AS_MOE | {"use_sliding_window": True, "sliding_window": 9}, "sliding"),
+        (AS_MOE | {"num_experts": 4, "num_experts_per_tok": 5}, "to 5 of 4 experts"),
         ({"hidden_size": "wide"}, "cannot read the config"),
     ],
 )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pdray.model.graphs import Capture, CudaCapture
-from pdray.model.kernels import torch_attention, torch_ops
+from pdray.model.kernels import native_attention, native_library, native_ops, torch_attention, torch_ops
 from pdray.model.kernels.interface import Kernels
 from pdray.protocol.geometry import Device
 
@@ -15,7 +15,15 @@ class Backend:
 
 
 def backend_for(device: Device) -> Backend:
-    return Backend(triton_kernels(), CudaCapture()) if device == "cuda" else Backend(torch_kernels(), None)
+    if device == "cuda":
+        return Backend(triton_kernels(), CudaCapture())
+    return Backend(native_kernels() if native_library.tables() else torch_kernels(), None)
+
+
+def native_kernels() -> Kernels:
+    return Kernels(
+        native_ops.add_rms_norm, native_ops.rotate_and_store, native_ops.silu_mul, native_attention.NativeAttention
+    )
 
 
 def torch_kernels() -> Kernels:

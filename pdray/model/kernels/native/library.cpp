@@ -1,0 +1,21 @@
+// The table of kernels that native_library.py loads.
+
+#include "attention.h"
+#include "linear.h"
+#include "token_ops.h"
+
+template <class T> constexpr auto linear_if_fastest() -> decltype(&linear) {
+#ifndef __AMX_BF16__  // oneDNN uses those matrix units, which are several times faster
+    if constexpr (PER_WORD<T> == 2) return linear;
+#endif
+    return nullptr;
+}
+
+template <class T> struct Table {
+    void* kernels[5] = {(void*)add_rms_norm<T>, (void*)rotate_and_store<T>, (void*)silu_mul<T>, (void*)attend<T>,
+                        (void*)linear_if_fastest<T>()};
+};
+
+EXPORT Table<float> float32;
+EXPORT Table<BFloat16> bfloat16;
+EXPORT Table<Float16> float16;

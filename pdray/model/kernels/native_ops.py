@@ -1,0 +1,42 @@
+"""The operations on single tokens, in C++."""
+
+import torch
+from torch import Tensor
+
+from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.native_library import tables
+
+
+def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, total = torch.empty_like(update), torch.empty_like(update)
+    tables()[update.dtype].add_rms_norm(*addresses(update, residual, weight, normed, total), *update.shape, eps)
+    return normed, total
+
+
+def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: Placement, layer_kv: Tensor) -> Tensor:
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads = layer_kv.shape[1]
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty(tokens, heads, head_dim)
+    tables()[qkv.dtype].rotate_and_store(
+        *addresses(qkv, queries, placement.cos, placement.sin, placement.pages, placement.offsets),
+        *(addresses(norm.query_weight, norm.key_weight) if norm else (None, None)),
+        layer_kv.data_ptr(),
+        *layer_kv.stride()[:2],
+        *(tokens, heads, kv_heads, head_dim),
+        norm.eps if norm else 0,
+    )
+    return queries
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    tokens, size = gate_up.shape
+    outputs = gate_up.new_empty(tokens, size // 2)
+    tables()[gate_up.dtype].silu_mul(*addresses(gate_up, outputs), tokens, size // 2)
+    return outputs
+
+
+def addresses(*tensors: Tensor) -> list[int]:
+    if not all(map(Tensor.is_contiguous, tensors)):
+        raise ValueError("the C++ kernels take only contiguous tensors")
+    return list(map(Tensor.data_ptr, tensors))

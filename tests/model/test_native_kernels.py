@@ -1,0 +1,209 @@
+"""The C++ kernels against their PyTorch twins in float64: as built for this CPU, and for plainer ones."""
+
+import itertools
+import math
+import platform
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pdray.model.backend import native_kernels, torch_kernels
+from pdray.model.batch import Batch, token_table
+from pdray.model.kernels import native_library
+from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.native_attention import cut
+from pdray.model.kv_cache import KVCache
+from pdray.model.linear import linear
+from pdray.protocol.geometry import PoolGeometry, pages_for
+from pdray.protocol.plan import PageGrant, StepPlan
+from tests.model.driver import model_spec, runner_config
+
+NATIVE, TWINS = native_kernels(), torch_kernels()
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for x86")
+BUILDS = [
+    pytest.param(None, id="this CPU"),
+    pytest.param(["c++", "-march=haswell"], id="8 lanes", marks=ON_X86),
+    pytest.param(["c++"], id="4 lanes", marks=pytest.mark.long),
+]
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def build(request):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param:
+            for dtype, table in native_library.load(native_library.build(request.param)).items():
+                patch.setitem(native_library.tables(), dtype, table)
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+def dtype(request, build):
+    torch.manual_seed(0)
+    return request.param
+
+
+def randn(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape).to(dtype)
+
+
+def assert_as_exact(actual, twin, exact) -> None:
+    """Two equally good orders of rounding differ by a few percent on samples of this size."""
+    assert (actual.shape, actual.dtype) == (twin.shape, twin.dtype)
+    assert (actual - exact).norm() <= 1.1 * (twin - exact).norm()
+
+
+@pytest.mark.parametrize("size", [7, 576, 4100])
+def test_add_rms_norm(dtype, size):
+    update, residual, weight = randn(dtype, 200, size), randn(dtype, 200, size), randn(dtype, size)
+    residual[::2, 3] *= 10_000
+    normed, total = NATIVE.add_rms_norm(update, residual, weight, 0.1)
+    twin, twin_total = TWINS.add_rms_norm(update, residual, weight, 0.1)
+    assert torch.equal(total, twin_total)
+    assert_as_exact(normed, twin, F.rms_norm(total.double(), [size], weight.double(), 0.1))
+
+
+def every_value(dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(1 << 16).to(torch.int16).view(dtype).view(-1, 64)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+def test_every_half_precision_value_is_read_and_rounded_as_torch_does(build, half):
+    values = every_value(half)
+    for others in torch.zeros_like(values), values.roll(1), values.roll(5000), values.roll(32769):
+        _, total = NATIVE.add_rms_norm(values, others, values[0], 0.1)
+        torch.testing.assert_close(total, values + others, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [5, 2500])
+def test_silu_mul(dtype, size):
+    gate_up = 4 * randn(dtype, 200, 2 * size)
+    assert_as_exact(NATIVE.silu_mul(gate_up), TWINS.silu_mul(gate_up), TWINS.silu_mul(gate_up.double()))
+
+
+def test_silu_mul_of_extremes(dtype):
+    gates = torch.tensor([0, 87, 88.5, 200, 60_000, math.inf, math.nan], dtype=dtype)
+    gate_up = F.pad(torch.stack([gates, -gates]), (0, len(gates)), value=1)
+    torch.testing.assert_close(NATIVE.silu_mul(gate_up), TWINS.silu_mul(gate_up), equal_nan=True)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 4, 128), (9, 3, 20)])
+def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
+    qkv, norms = randn(dtype, 40, heads + 2 * kv_heads, head_dim), randn(dtype, 2, head_dim)
+    angles, cells = randn(dtype, 40, 1, head_dim), torch.randperm(64)[:40]
+    pool = randn(dtype, 4, kv_heads, 3, 2, 16, head_dim)
+
+    def run(kernels, precision):
+        own_pool = pool.to(precision, copy=True)
+        norm = HeadNorm(*norms.to(precision), 0.1) if normed else None
+        placement = Placement(angles.cos().to(precision), angles.sin().to(precision), cells // 16, cells % 16)
+        return kernels.rotate_and_store(qkv.to(precision, copy=True), norm, placement, own_pool[:, :, 1]), own_pool
+
+    for results in zip(run(NATIVE, dtype), run(TWINS, dtype), run(TWINS, torch.float64), strict=True):
+        assert_as_exact(*results)
+
+
+def test_tensors_with_gaps_are_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        NATIVE.silu_mul(torch.zeros(4, 16)[:, :8])
+
+
+def scene(dtype, heads, kv_heads, head_dim, rows) -> tuple[Batch, KVCache]:
+    """A row is (start, count), and then perhaps an earlier row and how many leading pages it takes from that."""
+    spec = model_spec(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, context_length=32_768)
+    config = runner_config(spec, dtype=str(dtype).removeprefix("torch."), max_sequences=len(rows))
+    starts, counts = [row[0] for row in rows], [row[1] for row in rows]
+    num_pages = sum(pages_for(start + count) for start, count, *_ in rows)
+    cache = KVCache(config, PoolGeometry(num_pages, 0, 0))
+    slots = list(reversed(range(len(rows))))
+    free, pages = iter(torch.randperm(num_pages).tolist()), []
+    for start, count, *sharing in rows:
+        shared = pages[sharing[0]][: sharing[1]] if sharing else []
+        pages.append([*shared, *itertools.islice(free, pages_for(start + count) - len(shared))])
+    cache.grant([PageGrant(slot, 0, own) for slot, own in zip(slots, pages, strict=True)])
+    table = token_table(StepPlan(slots=slots, starts=starts, counts=counts, token_ids=[0] * sum(counts)))
+    return Batch.from_table(torch.from_numpy(table), np.array(counts)), cache
+
+
+def assert_attention_is_exact(dtype, heads, kv_heads, head_dim, rows):
+    """The native kernel finds NaN in every cell outside the rows' contexts."""
+    batch, cache = scene(dtype, heads, kv_heads, head_dim, rows)
+    plan_twin = TWINS.plan_attention(batch, cache)
+    cache.pool.normal_()
+    queries = 2 * randn(dtype, len(batch.positions), heads, head_dim)
+    twin = plan_twin(queries, 1)
+
+    exact, unused = [], torch.ones(len(cache.pool), 16, dtype=torch.bool)
+    for tokens in torch.arange(len(queries)).split(batch.counts.tolist()):
+        context = torch.arange(batch.positions[tokens[-1]] + 1)
+        cells = cache.page_table[batch.slots[tokens[0]], context // 16], context % 16
+        unused[cells] = False
+        keys, values = cache.layers[1][cells[0], :, :, cells[1]].double().permute(2, 1, 0, 3)
+        own, seen = queries[tokens].double().transpose(0, 1), context <= batch.positions[tokens, None]
+        exact.append(F.scaled_dot_product_attention(own, keys, values, seen, enable_gqa=True).transpose(0, 1))
+    cache.pool.masked_fill_(unused[:, None, None, None, :, None], math.nan)
+    assert_as_exact(NATIVE.plan_attention(batch, cache)(queries, 1), twin, torch.cat(exact))
+
+
+SHAPES = [(9, 3, 64), (4, 1, 128), (6, 2, 22), (2, 2, 80), (20, 1, 8)]
+GROUPS = [
+    (1200, 1),
+    *[(1200 + row, 1, 0, 70) for row in range(11)],
+    (1300, 1, 1, 75),  # a fork within the group
+    (90, 1, 0, 5),
+    (40, 1, 0, 2),
+    (96, 1),
+    (96, 1, 15, 6),
+    (70, 1, 15, 5),  # its last page is one that the others have filled
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(0, 1), (14, 1), (15, 1), (16, 1), (63, 1), (500, 1), (1024, 1)],
+        [(130, 1), (0, 70), (127, 45), (63, 2), (0, 3), (5, 200)],
+        [*GROUPS, (1120, 9, 0, 70)],
+    ],
+    ids=["decode", "mixed", "groups"],
+)
+def test_attention(dtype, shape, rows):
+    assert_attention_is_exact(dtype, *shape, rows)
+
+
+@pytest.mark.parametrize("rows", [[(32_000, 1)], [(31_980, 20)]], ids=["decode", "prefill"])
+def test_attention_over_a_long_context(dtype, rows):
+    assert_attention_is_exact(dtype, 4, 1, 32, rows)
+
+
+def test_a_groups_common_pages_are_read_once():
+    pieces = cut(*scene(torch.float32, 9, 3, 64, [(520, 1), *[(520, 1, 0, 32)] * 7, (99, 1)]))
+    assert sum(piece.end_key - piece.first_key for piece in pieces) == 512 + 8 * 9 + 100
+
+
+def test_a_query_that_overflows_spoils_no_other_in_its_group(dtype):
+    batch, cache = scene(dtype, 3, 1, 16, GROUPS)
+    cache.pool.normal_()
+    attention, queries = NATIVE.plan_attention(batch, cache), randn(dtype, len(GROUPS), 3, 16)
+    healthy = attention(queries, 0)
+    queries[0] = math.inf
+    outputs = attention(queries, 0)
+    assert outputs[0].isnan().all()
+    assert torch.equal(outputs[1:], healthy[1:])
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 5, 9, 16, 35, 48, 400])
+@pytest.mark.parametrize(("features", "size"), [(192, 576), (501, 120), (3, 6), (40, 33), (32, 5000)])
+def test_product_is_the_exact_one_rounded(tokens, features, size):
+    torch.manual_seed(0)
+    inputs, bias = randn(torch.bfloat16, tokens, size + 1)[:, 1:], randn(torch.bfloat16, features)
+    weight = randn(torch.bfloat16, 3, features, size)[1]
+    for extra in None, bias:
+        exact = F.linear(inputs.double(), weight.double(), None if extra is None else extra.double())
+        torch.testing.assert_close(linear(inputs, weight, extra).double(), exact, rtol=2**-8, atol=1e-3)

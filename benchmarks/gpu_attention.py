@@ -1,90 +1,70 @@
-"""Times decode attention alone against the copy bandwidth: `python -m benchmarks.gpu_attention`."""
+"""Qwen3-8B's decode attention alone, against the copy bandwidth."""
 
-import argparse
-import json
-from itertools import cycle
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from benchmarks.gpu_floor import copy_bytes_per_second, median_seconds
-from pdray.model.backend import triton_kernels
-from pdray.model.batch import Batch
-from pdray.model.config import RunnerConfig
+from benchmarks.gpu_models import HEAD_DIM, LARGE, runner_config
+from benchmarks.gpu_setup import DEVICE, main, scaled, without_shared_prefixes
+from benchmarks.measuring import Figures, at_least
+from pdray.model.backend import backend_for
+from pdray.model.batch import Batch, token_table
 from pdray.model.kv_cache import KVCache
 from pdray.model.sizing import size_pool
-from pdray.protocol.geometry import PAGE_TOKENS, pages_for
-from pdray.protocol.model_spec import ModelSpec
-from pdray.protocol.plan import PageGrant
-
-QWEN3_8B = ModelSpec(
-    architecture="Qwen3ForCausalLM",
-    vocab_size=151936,
-    context_length=40960,
-    eos_token_ids=(151645,),
-    checkpoint_dtype="bfloat16",
-    num_layers=36,
-    hidden_size=4096,
-    intermediate_size=12288,
-    num_heads=32,
-    num_kv_heads=8,
-    head_dim=128,
-    rms_norm_eps=1e-6,
-    qkv_bias=False,
-    output_bias=False,
-    mlp_bias=False,
-    qk_norm=True,
-    tied_embeddings=False,
-    rope_frequencies=tuple(1e6 ** (-pair / 64) for pair in range(64)),
-    rope_amplitude=1.0,
-)
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.plan import PageGrant, StepPlan
 
 
-def scattered_cache(requests: int, context: int) -> KVCache:
-    """A pool of full size, since the distance between one layer's pages is part of what is measured."""
-    config = RunnerConfig(
-        spec=QWEN3_8B,
-        device="cuda",
-        dtype="bfloat16",
-        max_sequences=requests,
-        max_step_tokens=requests,
-        context_length=context,
-        memory_bytes=torch.cuda.get_device_properties(0).total_memory,
-        kv_tokens=requests * pages_for(context) * PAGE_TOKENS,
-        threads=1,
-        decodes=True,
-    )
-    geometry = size_pool(config)
-    cache = KVCache(config, geometry)
+def step_seconds(num_groups: int, samples: int, common: int, own: int) -> float:
+    """Attention in all layers, with the search for groups, on scattered pages.
+
+    Each request has `common` tokens with the other samples of its group, and then its `own`.
+    """
+    requests = num_groups * samples
+    kv_tokens = num_groups * common + requests * own
+    config = replace(runner_config(LARGE, requests, common + own), kv_tokens=kv_tokens)
+    cache = KVCache(config, size_pool(config))
     cache.pool.normal_()
-    pages = np.random.default_rng(0).permutation(geometry.num_pages).reshape(requests, -1)
-    cache.grant([PageGrant(slot, 0, own) for slot, own in enumerate(pages.tolist())])
-    return cache
+    pages = np.random.default_rng(0).permutation(kv_tokens // PAGE_TOKENS)
+    prefixes, tails = np.split(pages, [num_groups * common // PAGE_TOKENS])
+    tables = np.hstack([prefixes.reshape(num_groups, -1).repeat(samples, 0), tails.reshape(requests, -1)])
+    cache.grant([PageGrant(slot, 0, table) for slot, table in enumerate(tables.tolist())])
+
+    counts = [1] * requests
+    plan = StepPlan(slots=list(range(requests)), starts=[common + own - 1] * requests, counts=counts, token_ids=counts)
+    batch = Batch.from_table(torch.from_numpy(token_table(plan)).to(DEVICE), np.array(counts))
+    queries = cache.pool.new_empty(requests, LARGE.heads, HEAD_DIM).normal_()
+    backend = backend_for(DEVICE)
+
+    def step() -> None:
+        attention = backend.kernels.plan_attention(batch, cache)
+        for layer in range(LARGE.layers):
+            attention(queries, layer)
+
+    return median_seconds(backend.capture(step) if backend.capture else step)
 
 
-def measure(requests: int, context: int) -> dict[str, object]:
-    spec, bandwidth = QWEN3_8B, copy_bytes_per_second()
-    cache = scattered_cache(requests, context)
-    slots = torch.arange(requests, device="cuda")
-    batch = Batch(torch.zeros_like(slots), torch.full_like(slots, context - 1), slots, np.ones(requests, np.int64))
-    attention = triton_kernels().plan_attention(batch, cache)
-    queries = cache.pool.new_empty(requests, spec.num_heads, spec.head_dim).normal_()
-    layers = cycle(range(spec.num_layers))  # so that no call finds its keys in the L2 cache
-    seconds = median_seconds(lambda: attention(queries, next(layers)))
-    bytes_read = requests * context * spec.num_kv_heads * 2 * spec.head_dim * cache.pool.itemsize
-    return {
-        "gpu": torch.cuda.get_device_name(),
-        "requests": requests,
-        "context": context,
-        "seconds_per_layer": seconds,
-        "bytes_per_second": bytes_read / seconds,
-        "copy_bytes_per_second": bandwidth,
-        "fraction_of_floor": bytes_read / seconds / bandwidth,
-    }
+def against_floor(num_groups: int, samples: int, common: int, own: int) -> tuple[float, Figures]:
+    floor = num_groups * (common + samples * own) * LARGE.kv_bytes_per_token / copy_bytes_per_second()
+    taken = step_seconds(num_groups, samples, common, own)
+    with without_shared_prefixes():
+        unshared = step_seconds(num_groups, samples, common, own)
+    return floor / taken, {"floor_ms": 1000 * floor, "step_ms": 1000 * taken, "step_ms_sharing_off": 1000 * unshared}
+
+
+def unrelated() -> Figures:
+    """256 requests of 1,024 tokens. Turning sharing off shows what it costs when there is nothing to share."""
+    share, figures = against_floor(scaled(256), 1, 0, scaled(1024))
+    return figures | {"share_of_floor": at_least(0.85, share)}
+
+
+def groups() -> Figures:
+    """16 groups of 16 on 4,096-token prompts, 128 tokens into their answers."""
+    share, figures = against_floor(scaled(16), 16, scaled(4096), 128)
+    return figures | {"share_of_floor": share}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=256)
-    parser.add_argument("--context", type=int, default=1024)
-    print(json.dumps(measure(**vars(parser.parse_args())), indent=2))
+    main(__doc__, unrelated, groups)

@@ -82,7 +82,7 @@ def record_steps(engine: pdray.Engine, node: str) -> Callable[[], list[tuple[flo
     """Times a node's steps from inside it. The result takes the start and end of each since it was last called."""
 
     def plant(actor: Any) -> None:
-        runner, starts = actor._driver._runner, []
+        runner, starts = actor._driver.ranks.leader.runner, []
         launch, collect, actor.step_times = type(runner).launch, type(runner).collect, []
 
         def timed_launch(plan: Any) -> None:

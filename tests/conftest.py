@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pdray.client.ray_cluster import ray_cluster
-from tests.engines import SMOL, Checkpoint, assert_sound, launch, wait_until
+from tests.engines import SMOL, Checkpoint, assert_sound, launch, seed_prompts, wait_until
 from tests.models import save_random_model
 
 
@@ -11,6 +11,7 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
+    seed_prompts(item.nodeid)  # so that a test has the same prompts alone as in the suite
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

@@ -42,6 +42,10 @@ def fresh_prompt(length):
     return [_random.randrange(3, 512) for _ in range(length)]
 
 
+def seed_prompts(seed):
+    _random.seed(seed)
+
+
 def params(max_new_tokens, **more):
     return pdray.SamplingParams(max_new_tokens=max_new_tokens, ignore_eos=True, **more)
 

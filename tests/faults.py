@@ -48,7 +48,7 @@ def held_writes(engine, node, until):
 
         return held
 
-    return _wrapped(engine, node, lambda driver: driver._transport._agent, "write", wrap)
+    return _wrapped(engine, node, lambda driver: driver.ranks.leader.transport._agent, "write", wrap)
 
 
 def one_failed_write(engine, node):
@@ -62,7 +62,7 @@ def one_failed_write(engine, node):
 
         return failing
 
-    return _wrapped(engine, node, lambda driver: driver._transport._agent, "write", wrap)
+    return _wrapped(engine, node, lambda driver: driver.ranks.leader.transport._agent, "write", wrap)
 
 
 def one_corrupt_page(engine, node):
@@ -73,13 +73,13 @@ def one_corrupt_page(engine, node):
 
         def corrupting(link, effect):
             if pending and pending.pop():
-                page = driver._runner.kv.data[effect.source[0]].view(-1)
+                page = driver.ranks.leader.runner.kv.data[effect.source[0]].view(-1)
                 page.copy_(page.flip(0))
-            write(link, effect)
+            return write(link, effect)
 
         return corrupting
 
-    return _wrapped(engine, node, lambda driver: driver._transport, "_write", wrap)
+    return _wrapped(engine, node, lambda driver: driver.ranks.leader.transport, "_write", wrap)
 
 
 def slow_steps(engine, node, seconds, *, busy=False):
@@ -92,7 +92,7 @@ def slow_steps(engine, node, seconds, *, busy=False):
 
         return slow
 
-    return _wrapped(engine, node, lambda driver: driver._runner, "launch", wrap)
+    return _wrapped(engine, node, lambda driver: driver.ranks.leader.runner, "launch", wrap)
 
 
 def wedge_loop(engine, node):
@@ -106,9 +106,22 @@ def wedge_loop(engine, node):
 
 def die_when_committing(engine, node):
     def plant(actor):
-        actor._driver.weights.commit = lambda version: os.kill(os.getpid(), signal.SIGKILL)
+        actor._driver.ranks.leader.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
     inside(engine, node, plant)
+
+
+def rank_pids(engine, node):
+    return inside(engine, node, lambda actor: [os.getpid(), *(follower.pid for follower in actor._followers)])
+
+
+def signal_last_rank_in(engine, node, method, number):
+    """The rank signals itself at its next call of that method of `Rank`."""
+
+    def plant(rank_actor):
+        setattr(rank_actor._rank, method, lambda *_: os.kill(os.getpid(), number) or threading.Event().wait())
+
+    ray.get(inside(engine, node, lambda actor: actor._followers[-1].actor).__ray_call__.remote(plant))
 
 
 def signal_node(engine, node, number):

@@ -1,6 +1,7 @@
-"""Multi-turn requests without rest, on two nodes of each role, through updates in every mode.
+"""Multi-turn requests without rest, on pools too small for them, through updates.
 
 python -m tests.soak --updates 1000
+python -m tests.soak --updates 100 --dp-attention 4 --conversations 384 --modes in_place
 """
 
 import argparse
@@ -18,29 +19,39 @@ from tests.models import save_random_model
 from tests.version_oracle import check_stream
 
 MODES = ("retract", "in_place", "abort", "drain")
-CONVERSATIONS = 8
+SETTINGS = {
+    "kv_tokens": 1024,
+    "host_cache_tokens": 16384,
+    "chunk_tokens": 64,
+    "min_handoff_tokens": 24,
+    "overlap": True,
+}
 
 
 class Soak:
-    def __init__(self, engine, checkpoints, seed):
+    def __init__(self, engine, checkpoints, seed, modes):
         self.engine, self.checkpoints, self.random = engine, checkpoints, random.Random(seed)
         self.models = {"default": checkpoints[0].oracle.model}
-        self.modes = {}
+        self.allowed_modes, self.modes = modes, {}
         self.committed = 0
         self.counts = Counter()
         self.running = True
 
-    async def run(self, num_updates):
+    async def run(self, num_updates, conversations):
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(CONVERSATIONS):
+            for _ in range(conversations):
                 tasks.create_task(self.converse())
             for version in range(1, num_updates + 1):
                 await asyncio.sleep(self.random.uniform(0, 0.15))
+                while (
+                    self.counts["samples ended"] < version * conversations // 16
+                ):  # or a large run does little between
+                    await asyncio.sleep(0.05)
                 await asyncio.to_thread(self.update, version)
             self.running = False
 
     def update(self, version):
-        checkpoint, mode = self.checkpoints[version % len(self.checkpoints)], self.random.choice(MODES)
+        checkpoint, mode = self.checkpoints[version % len(self.checkpoints)], self.random.choice(self.allowed_modes)
         self.models[str(version)], self.modes[str(version)] = checkpoint.oracle.model, mode
         match self.random.choice(["tensors", "disk", "staged"]):
             case "tensors":
@@ -86,20 +97,19 @@ class Soak:
         )
 
 
-def soak(checkpoints, num_updates, transport="direct", seed=0):
-    settings = {"prefill": 2, "decode": 2, "kv_tokens": 8192, "chunk_tokens": 64, "min_handoff_tokens": 24}
-    with launch(checkpoints[0], transport, **settings, overlap=True) as engine:
-        pids = [node["pid"] for node in engine.nodes()]
-        run = Soak(engine, checkpoints, seed)
-        asyncio.run(run.run(num_updates))
+def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0):
+    """The engine must serve the first checkpoint, as version "default"."""
+    pids, failures = [node["pid"] for node in engine.nodes()], total(engine, "failed_handoffs")
+    run = Soak(engine, checkpoints, seed, modes)
+    asyncio.run(run.run(num_updates, conversations))
 
-        assert run.counts["samples ended"] == run.counts["samples sent"]
-        assert total(engine, "failed_handoffs") == 0
-        assert [node["pid"] for node in engine.nodes()] == pids
-        assert all(node["kv_bytes_sent"] + node["kv_bytes_received"] for node in engine.nodes())
-        assert len(set(engine.weights_checksums().values())) == 1
-        assert_sound(engine, checkpoints[num_updates % len(checkpoints)])
-    return run.counts
+    assert run.counts["samples ended"] == run.counts["samples sent"]
+    assert total(engine, "failed_handoffs") == failures
+    assert [node["pid"] for node in engine.nodes()] == pids
+    assert all(node["kv_bytes_sent"] + node["kv_bytes_received"] for node in engine.nodes())
+    assert len(set(engine.weights_checksums().values())) == 1
+    assert_sound(engine, checkpoints[num_updates % len(checkpoints)])
+    return run.counts + Counter({"pages restored from the host tier": total(engine, "host_pages_loaded")})
 
 
 if __name__ == "__main__":
@@ -107,10 +117,18 @@ if __name__ == "__main__":
     parser.add_argument("--updates", type=int, default=1000)
     parser.add_argument("--transport", choices=TRANSPORTS, default="direct")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--conversations", type=int, default=8)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--dp-attention", type=int, help="one node of each role with MoE, not two of a dense model")
     arguments, began = parser.parse_args(), time.monotonic()
     torch.set_num_threads(1)
+    family, settings = "llama", {"prefill": 2, "decode": 2}
+    if ranks := arguments.dp_attention:
+        tokens = 128 * arguments.conversations // ranks  # about half of what a rank's conversations hold
+        family, settings = "qwen3_moe", {"dp_attention": ranks, "kv_tokens": tokens, "host_cache_tokens": 8 * tokens}
     with tempfile.TemporaryDirectory() as folder:
-        models = [Checkpoint(save_random_model(Path(folder, str(seed)), seed=seed)) for seed in range(3)]
-        counts = soak(models, arguments.updates, arguments.transport, arguments.seed)
+        models = [Checkpoint(save_random_model(Path(folder, str(seed)), family, seed)) for seed in range(3)]
+        with launch(models[0], arguments.transport, **SETTINGS | settings) as engine:
+            counts = soak(engine, models, arguments.updates, arguments.conversations, arguments.modes, arguments.seed)
     print(*(f"{count:9,} {name}" for name, count in sorted(counts.items())), sep="\n")
     print(f"passed in {time.monotonic() - began:.0f} s")

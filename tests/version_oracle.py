@@ -27,7 +27,10 @@ def check_stream(prompt, pieces, models):
         tokens += [token for piece in run for token in piece.token_ids]
         logprobs = [logprob for piece in run for logprob in piece.logprobs]
         if knowable:
-            error = np.abs(_logprobs(tokens, made_by, models)[-len(logprobs) :] - logprobs).max()
+            expected, has_tie = _logprobs(tokens, made_by, models)
+            error = np.abs(expected[-len(logprobs) :] - logprobs).max()
+            if error >= TOLERANCE and has_tie:
+                continue  # rounding alone may choose the other expert
             assert error < TOLERANCE, f"off by {error} under {[version for version, _ in groupby(made_by)]}"
             num_checked += len(logprobs)
     return num_checked
@@ -35,10 +38,16 @@ def check_stream(prompt, pieces, models):
 
 @torch.inference_mode()
 def _logprobs(tokens, made_by, models):
+    """With whether a router found two experts equal to within float32 rounding."""
     assert len(made_by) == len(tokens) - 1
-    cache, logits, start = DynamicCache(), [], 0
+    cache, logits, start, has_tie = DynamicCache(), [], 0, False
     for version, group in groupby(made_by):
         end = start + len(list(group))
-        logits.append(models[version](torch.tensor([tokens[start:end]]), past_key_values=cache).logits[0])
+        top_k = getattr(models[version].config, "num_experts_per_tok", 0)
+        asks = {"output_router_logits": True} if top_k else {}
+        output = models[version](torch.tensor([tokens[start:end]]), past_key_values=cache, **asks)
+        logits.append(output.logits[0])
+        for scores in output.router_logits if top_k else ():
+            has_tie |= bool(scores.topk(top_k + 1).values.diff()[:, -1].max() > -5e-6)
         start = end
-    return torch.cat(logits).log_softmax(-1)[range(start), tokens[1:]].numpy()
+    return torch.cat(logits).log_softmax(-1)[range(start), tokens[1:]].numpy(), has_tie

@@ -1,33 +1,26 @@
 """Runs a node's state machine against a real device and network, on a thread of its own."""
 
 import gc
-import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from msgspec.structs import replace
 
-from pdray.actors.node_weights import NodeWeights
+from pdray.actors.follower import Follower
+from pdray.actors.ranks import Ranks
+from pdray.actors.threads import describe_failure
 from pdray.core.context import NodeConfig
 from pdray.core.node import Node
 from pdray.metrics.node_recorder import NodeRecorder
-from pdray.model.runner import Runner, RunnerConfig
 from pdray.policies.handoff import HandoffPolicy
 from pdray.policies.health import StallDetector
 from pdray.protocol.cluster import Counters, NodeId, Share, Status
 from pdray.protocol.deployment import Deployment
-from pdray.protocol.errors import PdrayError
-from pdray.protocol.events import CommitWeights, Effect, Event, Send
-from pdray.protocol.plan import StepPlan
+from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step
 from pdray.protocol.requests import Output, Refused
-from pdray.transfer.addressing import memory_of
-from pdray.transfer.page_transport import PageTransport
-
-logger = logging.getLogger(__name__)
 
 _IDLE_TURN_SECONDS = 0.5  # deadlines are checked this often when nothing happens
 
@@ -40,9 +33,11 @@ class Snapshot(NamedTuple):
 class Driver:
     """Other threads only `post` events and `inspect` it. `publish` is called with what must go out."""
 
-    def __init__(self, node_id: NodeId, publish: Callable[[list[Output | Refused | Send]], None]) -> None:
+    def __init__(
+        self, node_id: NodeId, followers: Sequence[Follower], publish: Callable[[list[Output | Refused | Send]], None]
+    ) -> None:
         self._snapshot = Snapshot(Status(), Counters())
-        self._id, self._publish = node_id, publish
+        self._id, self._followers, self._publish = node_id, followers, publish
         self.recorder = NodeRecorder(node_id.name)
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._arrived = threading.Event()
@@ -61,14 +56,21 @@ class Driver:
             self._thread.start()
 
     def inspect(self) -> Snapshot:
-        """The latest snapshot, marked if the loop has stalled since."""
+        """The latest snapshot, marked if the loop has stalled since, or a rank has been lost."""
         status, counters = self._snapshot
         now = time.monotonic()
         elapsed, self._inspected_at = now - self._inspected_at, now
-        if status.state not in ("starting", "failed") and self._stall.is_stalled(
-            elapsed=elapsed, turns=self._num_turns, in_step=self._in_step, cpu_time=time.clock_gettime(self._cpu_clock)
-        ):
+        for follower in self._followers:
+            if follower.failure:
+                return Snapshot(Status("failed", error=f"rank {follower.shard.rank}: {follower.failure}"), counters)
+        if status.state in ("starting", "failed"):
+            return Snapshot(status, counters)
+        cpu_time = time.clock_gettime(self._cpu_clock) + sum(follower.cpu_time for follower in self._followers)
+        if self._stall.is_stalled(elapsed=elapsed, turns=self._num_turns, in_step=self._in_step, cpu_time=cpu_time):
             status = replace(status, error=f"its loop has not moved for over {self._stall.limit:g} s")
+        for follower in self._followers:
+            if follower.is_silent:
+                status = replace(status, error=f"rank {follower.shard.rank}: silent for over {self._stall.limit:g} s")
         return Snapshot(status, counters)
 
     def post(self, event: Event) -> None:
@@ -83,10 +85,7 @@ class Driver:
             while True:
                 self._turn()
         except Exception as error:
-            if not isinstance(error, PdrayError):
-                logger.exception("%s failed", self._id.name)
-            reason = str(error) if isinstance(error, PdrayError) else f"{type(error).__name__}: {error}"
-            self._snapshot = Snapshot(Status(state="failed", error=reason), self._snapshot.counters)
+            self._snapshot = Snapshot(Status("failed", error=describe_failure(error)), self._snapshot.counters)
             self._publish([])
             threading.Event().wait()  # its clock must stay readable until the controller ends the process
 
@@ -98,15 +97,16 @@ class Driver:
         # Mail leaves before the step is launched, because on a CPU launching is computing.
         self._send([effect for effect in effects if isinstance(effect, Output | Refused | Send)])
         self.recorder.on_notes(self._node.take_notes())
-        self._in_step = any(isinstance(effect, StepPlan | CommitWeights) for effect in effects)
+        self._in_step = any(isinstance(effect, Step | CommitWeights) for effect in effects)
         for effect in effects:
             self.recorder.on_effect(effect)
             self._perform(effect)
 
-        launched = any(isinstance(effect, StepPlan) for effect in effects)
+        launched = any(isinstance(effect, Step) for effect in effects)
         if self._steps_in_flight == self._max_steps_in_flight or (self._steps_in_flight and not launched):
             self._steps_in_flight -= 1
-            self.post(self._runner.collect())
+            self._in_step = True
+            self.ranks.collect()
         elif not (effects or self._took_events):
             self._arrived.wait(_IDLE_TURN_SECONDS)
 
@@ -122,44 +122,23 @@ class Driver:
 
     def _perform(self, effect: Effect) -> None:
         match effect:
-            case StepPlan():
-                if torch.get_num_threads() != self._share.threads:
-                    torch.set_num_threads(self._share.threads)
-                self._runner.launch(effect)
+            case Step():
+                self.ranks.launch(effect, self._share.threads)
                 self._steps_in_flight += 1
-            case CommitWeights(version):
-                self.weights.commit(version)
             case Output() | Refused() | Send():
                 pass
             case _:
-                self._transport.perform(effect)
+                self.ranks.perform(effect)
 
     def _build(self, deployment: Deployment) -> None:
         settings, share = deployment.settings, self._share
         self._max_steps_in_flight = 2 if deployment.overlap else 1
-        self._runner = runner = Runner(
-            RunnerConfig(
-                spec=deployment.spec,
-                device=deployment.device,
-                dtype=deployment.dtype,
-                max_sequences=settings.max_running_requests,
-                max_step_tokens=deployment.chunk_tokens + settings.max_running_requests,
-                context_length=deployment.spec.context_length,
-                memory_bytes=share.memory_bytes,
-                kv_tokens=share.kv_tokens or settings.kv_tokens,
-                threads=share.threads,
-                decodes=share.role == "decode",
-            )
-        )
-        agent_name = f"{self._id.name}.{self._id.incarnation}"
-        self.weights = NodeWeights(runner.weights, deployment, agent_name, self.post)
-        self._transport = PageTransport(
-            agent_name, memory_of(runner.kv), runner.geometry, self.post, loopback=deployment.loopback
-        )
+        self.ranks = ranks = Ranks(self._id, deployment, share, self._followers, self.post)
         config = NodeConfig(
             id=self._id,
             role=share.role,
-            geometry=runner.geometry,
+            geometry=ranks.geometry,
+            num_lanes=ranks.num_lanes,
             max_sequences=settings.max_running_requests,
             chunk_tokens=deployment.chunk_tokens,
             max_steps_in_flight=self._max_steps_in_flight,
@@ -173,5 +152,5 @@ class Driver:
             interval_chunked_only=settings.interval_chunked_only,
             stall_timeout=settings.node_timeout,
         )
-        self._node = Node(config, self._transport.endpoint, time.monotonic())
+        self._node = Node(config, ranks.endpoint, time.monotonic())
         gc.freeze()  # or each full collection walks all that torch imported, in the middle of a stream

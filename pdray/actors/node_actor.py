@@ -5,35 +5,37 @@ import contextlib
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import ray
+from msgspec.structs import replace
 
+from pdray.actors.follower import Follower
 from pdray.actors.outbox import Outbox
+from pdray.actors.threads import on_new_thread
 from pdray.client.mailer import Mailer
 from pdray.protocol.cluster import NodeId, Orders, Report, Role, Status
 from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.events import Event, Send
 from pdray.protocol.geometry import Device
 from pdray.protocol.requests import AbortMatching, Output, Refused
+from pdray.protocol.shard import Shard
 
 _MAX_SENDERS = 1 << 16
-
-T = TypeVar("T")
 
 
 class NodeActor:
     role: ClassVar[Role]
 
-    def __init__(self, engine: str, name: str) -> None:
+    def __init__(self, engine: str, name: str, shards: Sequence[Shard] = ()) -> None:
+        self._followers = [Follower(shard) for shard in shards[1:]]
         # Whoever looks this actor up imports this module, and only the node itself needs torch.
         from pdray.actors.driver import Driver
 
         self._engine, self._id = engine, NodeId(name, time.time_ns())
         self._host = ray.util.get_node_ip_address()
-        self._driver = Driver(self._id, self._publish)
+        self._driver = Driver(self._id, self._followers, self._publish)
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._deployment: Deployment | None = None
         self._orders, self._term = Orders(), 0
@@ -46,7 +48,9 @@ class NodeActor:
     async def survey(self, device: Device) -> Survey:
         from pdray.actors.survey import survey
 
-        return await _on_new_thread(survey, device)
+        others = [follower.actor.survey.remote(device) for follower in self._followers]
+        own = await on_new_thread(survey, device)
+        return replace(own, followers=tuple(await asyncio.gather(*others)))
 
     async def enlist(self, term: int, deployment: Deployment) -> tuple[Report, Orders]:
         """From now on, the controllers of earlier terms are ignored."""
@@ -73,7 +77,7 @@ class NodeActor:
                     self._changed.clear()
                     await self._changed.wait()
         status, counters = self._driver.inspect()
-        progress = 0.0 if status.state in ("starting", "failed") else self._driver.weights.load_progress
+        progress = 0.0 if status.state in ("starting", "failed") else self._driver.ranks.leader.weights.load_progress
         readings = self._driver.recorder.read(counters)
         return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress, readings)
 
@@ -89,11 +93,11 @@ class NodeActor:
             self._driver.post(message)
 
     async def run_weights_task(self, incarnation: int, task: str, *arguments: Any) -> Any:
-        """Runs a method of `NodeWeights`."""
+        """Runs a method of `RankWeights`."""
         if incarnation != self._id.incarnation:
             raise RuntimeError("the node has restarted")
         async with self._weights_lock:
-            return await _on_new_thread(getattr(self._driver.weights, task), *arguments)
+            return await self._driver.ranks.run_weights_task(task, *arguments)
 
     def _publish(self, mail: list[Output | Refused | Send]) -> None:
         assert self._event_loop is not None
@@ -131,12 +135,3 @@ class DecodeActor(NodeActor):
         """None means that this node holds nothing of the client's: it restarted, or the lease ran out."""
         outbox = self._outboxes.get(client)
         return await outbox.poll(cursor) if outbox else None
-
-
-async def _on_new_thread(function: Callable[..., T], *arguments: Any) -> T:
-    # A thread that has used torch keeps an OpenMP team, which slows the loop's team for as long as it lives.
-    executor = ThreadPoolExecutor(1)
-    try:
-        return await asyncio.get_running_loop().run_in_executor(executor, function, *arguments)
-    finally:
-        executor.shutdown(wait=False)

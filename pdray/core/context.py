@@ -13,8 +13,9 @@ from pdray.protocol.geometry import PoolGeometry
 class NodeConfig:
     id: NodeId
     role: Role
-    geometry: PoolGeometry
-    max_sequences: int
+    geometry: PoolGeometry  # of each lane
+    max_sequences: int  # in each lane
+    num_lanes: int = 1
     chunk_tokens: int
     max_steps_in_flight: int
     handoff: HandoffPolicy = field(default_factory=HandoffPolicy)

@@ -5,8 +5,9 @@ import math
 from pdray.core.context import Context
 from pdray.core.generation import Generation, Stage
 from pdray.core.handoff_receiver import HandoffReceiver
+from pdray.core.lane import Progress
 from pdray.core.line import Line
-from pdray.core.scheduler import Progress, Scheduler
+from pdray.core.scheduler import Scheduler
 from pdray.policies.backpressure import queue_share
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.events import Event, Fenced
@@ -22,8 +23,8 @@ class DecodeRole:
 
     def __init__(self, context: Context, scheduler: Scheduler[Generation]) -> None:
         self.num_preemptions = self.num_failed_handoffs = self.num_refusals = 0
-        self._context, self._scheduler, self._cache = context, scheduler, scheduler.cache
-        self._receiver = HandoffReceiver[Generation](context, self._cache.pool)
+        self._context, self._scheduler = context, scheduler
+        self._receiver = HandoffReceiver[Generation](context, [lane.cache.pool for lane in scheduler.lanes])
         self._live: dict[RequestKey, Generation] = {}
         self._lines: dict[Stage, Line[Generation]] = {
             stage: Line() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
@@ -96,7 +97,7 @@ class DecodeRole:
     def advance_queues(self) -> None:
         for stage in (Stage.PREALLOC, Stage.WAITING):
             line = self._lines[stage]
-            line.wake(self._cache.is_claimed)
+            line.wake(self._scheduler.is_claimed)
             while (generation := line.head) and self._place(generation):
                 pass
             # Short prompts may pass one that lacks only a credit, but not one that lacks pages.
@@ -116,7 +117,7 @@ class DecodeRole:
         excess = sum(map(len, lines)) - (sharing if self._context.orders.gate == "open" else 0) - limit
         for generation in reversed(newcomers):
             # One that did start may have taken a slot that was counted as a sibling's.
-            overfull = self.load > limit + self._context.config.max_sequences
+            overfull = self.load > limit + self._scheduler.num_slots
             if overfull or (excess > 0 and generation.stage in _QUEUED):
                 excess -= 1
                 self._end(generation, None)
@@ -124,7 +125,11 @@ class DecodeRole:
                 self._emit(generation)
 
     def on_progress(self, progress: Progress[Generation]) -> None:
-        generation, _, version, sampled, score = progress
+        generation, num_written, version, restored, sampled, score, routes = progress
+        if restored:
+            generation.count_cached(num_written)
+            if self._is_remote(generation, num_written):
+                self._move(generation, Stage.WAITING)  # it keeps its place, and finds those pages cached
         if sampled is None:
             return
         token, logprob = sampled
@@ -136,6 +141,7 @@ class DecodeRole:
         self._context.journal.sample(generation, self._context.now)
         generation.unsent_logprobs.append(logprob)
         generation.unsent_scores += [score] if score else []
+        generation.unsent_routes += [routes] if routes else []
         generation.unsent_version = version
         if token in generation.request.sampling.stop_token_ids:
             self._end(generation, FinishReason("stop", matched=token))
@@ -194,16 +200,16 @@ class DecodeRole:
 
     def _place(self, generation: Generation) -> bool:
         """Moves the head of a line on, unless it lacks room or a credit."""
-        match = self._cache.look_up(generation)
+        context = self._context
+        if generation.stage is Stage.PREALLOC and context.members("prefill") and not self._receiver.nodes_with_credit():
+            return False
+        if (place := self._scheduler.find_place(generation)) is None:
+            return False
+        _, match, has_room = place
         if match.wait_for:
             self._lines[generation.stage].park(generation, match.wait_for)
             return True
-        remote = self._context.config.handoff.is_remote(
-            tokens_missing=generation.num_reusable - match.num_tokens,
-            failed_attempts=generation.failed_handoffs,
-            num_prefill_nodes=len(self._context.members("prefill")),
-        )
-        has_room = self._scheduler.has_room(generation, match)
+        remote = not match.num_on_host and self._is_remote(generation, match.num_tokens)
         has_turn = generation.stage is Stage.PREALLOC or not self._lines[Stage.PREALLOC].head
         if remote and not (has_room and has_turn and self._receiver.nodes_with_credit()):
             if generation.stage is Stage.PREALLOC or not has_room:
@@ -212,18 +218,26 @@ class DecodeRole:
             return True
         if not has_room:
             return False
-        self._scheduler.admit(generation, match)
+        self._scheduler.admit(generation, place)
         self._context.journal.admit(generation, self._context.now)
         generation.count_cached(match.num_tokens)
         self._move(generation, Stage.TRANSFER if remote else Stage.RUNNING)
         return True
+
+    def _is_remote(self, generation: Generation, num_cached: int) -> bool:
+        return self._context.config.handoff.is_remote(
+            tokens_missing=generation.num_reusable - num_cached,
+            failed_attempts=generation.failed_handoffs,
+            num_prefill_nodes=len(self._context.members("prefill")),
+        )
 
     def _settle(self, message: Settled) -> None:
         generation = self._receiver.settle(message)
         if generation and message.done:
             generation.count_cached(max(generation.num_computed, message.num_cached_tokens))
             generation.scores = list(message.scores)
-            self._move(generation, Stage.RUNNING if self._cache.receive(generation, message.spans) else Stage.WAITING)
+            fits = self._scheduler.lanes[generation.lane].cache.receive(generation, message.spans)
+            self._move(generation, Stage.RUNNING if fits else Stage.WAITING)
         elif generation and self._context.orders.gate in ("retract", "abort"):
             self._retract(generation)
         elif generation:
@@ -274,4 +288,5 @@ class DecodeRole:
             self._emit(generation)
 
     def _emit(self, generation: Generation, finish: FinishReason | None = None) -> None:
-        self._context.effects.append(generation.take_output(self._cache.version, finish))
+        version = self._scheduler.lanes[generation.lane].cache.version
+        self._context.effects.append(generation.take_output(version, finish))

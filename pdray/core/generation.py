@@ -24,6 +24,7 @@ class Generation(Sequence):
     stage: Stage = Stage.HELD
     unsent_logprobs: list[float] = field(default_factory=list)  # of the last tokens
     unsent_scores: list[TokenScore] = field(default_factory=list)
+    unsent_routes: list[bytes] = field(default_factory=list)
     unsent_version: Version = field(default_factory=Version)
     num_cached_tokens: int = 0
     num_retractions: int = 0
@@ -41,6 +42,7 @@ class Generation(Sequence):
         """What has not been sent yet. It names one version and one KV, so take it before either changes."""
         logprobs, self.unsent_logprobs = self.unsent_logprobs, []
         output_scores, self.unsent_scores = self.unsent_scores, []
+        routes, self.unsent_routes = b"".join(self.unsent_routes), []
         prompt_scores = None
         if logprobs and self.scoring:
             prompt_scores, self.scores, self.scoring = self.scores, [], None
@@ -58,4 +60,5 @@ class Generation(Sequence):
             num_cached_tokens=self.num_cached_tokens,
             num_retractions=self.num_retractions,
             finish=finish,
+            routes=routes,
         )

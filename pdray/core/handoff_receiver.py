@@ -17,6 +17,7 @@ from pdray.protocol.handoff import Attempt, Cancel, Job, Settled
 @dataclass
 class _Transfer(Generic[S]):
     sequence: S | None  # None once it has been given up: the pages are then in quarantine
+    lane: int
     pages: list[int]
     direct: bool  # the writer may copy without the network
     generation: int  # of the endpoint that the writer was given
@@ -30,9 +31,9 @@ class HandoffReceiver(Generic[S]):
     the writer settles; the writer is dead; or the writer needs the network and this node has closed its agent.
     """
 
-    def __init__(self, context: Context, pool: PagePool) -> None:
+    def __init__(self, context: Context, pools: list[PagePool]) -> None:
         self.bytes_received = self.num_quarantined_pages = 0
-        self._context, self._pool, self._policy = context, pool, context.config.handoff
+        self._context, self._pools, self._policy = context, pools, context.config.handoff
         self._router = PrefixRouter(affinity=4)
         self._transfers: dict[Attempt, _Transfer[S]] = {}  # oldest first
         self._attempt_of: dict[S, Attempt] = {}
@@ -60,14 +61,16 @@ class HandoffReceiver(Generic[S]):
         attempt = Attempt(context.config.id, writer, self._num_attempts)
         pages = sequence.pages[sequence.num_computed // PAGE_TOKENS : pages_for(sequence.num_reusable)]
         direct = members[writer].endpoint.can_copy_directly(context.endpoint)
-        self._pool.retain(pages)
-        self._transfers[attempt] = _Transfer(sequence, pages, direct, context.endpoint.generation)
+        self._pools[sequence.lane].retain(pages)
+        self._transfers[attempt] = _Transfer(sequence, sequence.lane, pages, direct, context.endpoint.generation)
         self._attempt_of[sequence] = attempt
         self._num_attempts += 1
         self._num_open[writer] += 1
         self._heard_at.setdefault(writer, context.unpaused_time)
         oldest, tokens = next(iter(self._transfers)).number, sequence.tokens[: sequence.num_reusable]
-        job = Job(attempt, oldest, tokens, sequence.cache_salt, pages, context.endpoint, sequence.scoring)
+        job = Job(
+            attempt, oldest, tokens, sequence.cache_salt, pages, context.endpoint, sequence.scoring, sequence.lane
+        )
         context.effects.append(Send(writer, job))
 
     def give_up(self, sequence: S) -> None:
@@ -124,7 +127,7 @@ class HandoffReceiver(Generic[S]):
 
     def _close(self, attempt: Attempt) -> S | None:
         transfer = self._transfers.pop(attempt)
-        self._pool.release(transfer.pages)
+        self._pools[transfer.lane].release(transfer.pages)
         self._num_open[attempt.prefill] -= 1
         if not self._num_open[attempt.prefill]:
             del self._num_open[attempt.prefill], self._heard_at[attempt.prefill]

@@ -23,9 +23,9 @@ class _Link:
 class HandoffSender:
     """Keeps a link to each decode node, and holds source pages for as long as a write reads them."""
 
-    def __init__(self, context: Context, pool: PagePool) -> None:
+    def __init__(self, context: Context, pools: list[PagePool]) -> None:
         self.bytes_sent = 0
-        self._context, self._pool = context, pool
+        self._context, self._pools = context, pools
         self._links: dict[str, _Link] = {}
         self._generations: dict[NodeId, int] = {}  # of each member's agent, since every turn asks for every link
 
@@ -62,7 +62,7 @@ class HandoffSender:
         if not link.writes:
             link.moved_at = self._context.now
         link.writes.append(write)
-        self._pool.retain(write.source)
+        self._pools[write.source_lane].retain(write.source)
         self._context.effects.append(write)
 
     def on_orders(self) -> None:
@@ -81,7 +81,7 @@ class HandoffSender:
         link.writes.remove(event.write)
         link.moved_at, link.stalled = self._context.now, False
         link.broken |= not event.ok
-        self._pool.release(event.write.source)
+        self._pools[event.write.source_lane].release(event.write.source)
         if event.ok:
             self.bytes_sent += len(event.write.source) * self._context.config.geometry.page_bytes
 
@@ -100,7 +100,7 @@ class HandoffSender:
                 failing.add(agent)
             if link.broken and (not link.writes or self._is_shut_out(link)):
                 for write in self._links.pop(agent).writes:
-                    self._pool.release(write.source)
+                    self._pools[write.source_lane].release(write.source)
                 context.effects.append(Disconnect(agent))
         return failing
 

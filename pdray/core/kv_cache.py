@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
+from pdray.core.host_tier import HostTier
 from pdray.core.page_pool import PagePool
 from pdray.core.sequence import Sequence
 from pdray.policies.admission import Admission
@@ -13,6 +14,8 @@ from pdray.protocol.requests import Span, Version, extend_spans
 class Match(NamedTuple):
     pages: list[int]
     wait_for: bytes | None  # a page that another sequence is about to make
+    num_on_host: int  # of the pages that follow
+    num_coming: int  # of those, from the host tier or from another sequence
 
     @property
     def num_tokens(self) -> int:
@@ -22,16 +25,23 @@ class Match(NamedTuple):
 class KVCache:
     """A sequence claims the pages that it will make, so others with its prefix wait and it is made once."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, num_host_pages: int = 0) -> None:
         self.pool = PagePool(num_pages)
+        self.host = HostTier(num_host_pages, self.pool)
         self.version = Version()
         self._claims: dict[bytes, Sequence] = {}
+        self._tails: dict[bytes, Sequence] = {}
 
     def set_version(self, version: Version) -> None:
         if version.epoch != self.version.epoch:
-            self.pool.clear_index()
+            self.flush()
             self._claims.clear()
         self.version = version
+
+    def flush(self) -> None:
+        self.pool.clear_index()
+        self.host.clear()
+        self._tails.clear()
 
     def is_claimed(self, page_hash: bytes) -> bool:
         return page_hash in self._claims
@@ -42,7 +52,8 @@ class KVCache:
         pages = self.pool.match(hashes)
         coming = list(takewhile(self.is_claimed, hashes[len(pages) :]))
         waits = Admission.waits_for_prefix(pages_coming=len(coming), pages_missing=len(hashes) - len(pages))
-        return Match(pages, coming[-1] if waits else None)
+        num_on_host = len(self.host.pool.match(hashes[len(pages) :]))
+        return Match(pages, coming[-1] if waits else None, num_on_host, max(num_on_host, len(coming)))
 
     def pages_needed(self, sequence: Sequence, match: Match) -> int:
         return pages_for(len(sequence.tokens)) - len(match.pages) + self.pool.count_unreferenced(match.pages)
@@ -51,10 +62,31 @@ class KVCache:
         """Gives the sequence pages for all of its tokens, so a prompt never stalls half computed."""
         self.pool.retain(match.pages)
         sequence.pages = match.pages + self.pool.allocate(pages_for(len(sequence.tokens)) - len(match.pages))
+        sequence.restoring = "wanted" if match.num_on_host else None
         sequence.num_indexed, sequence.num_computed = len(match.pages), match.num_tokens
         sequence.spans = [Span(self.version, match.num_tokens)] if match.pages else []
         for page_hash in sequence.page_hashes(len(match.pages), sequence.num_reusable // PAGE_TOKENS):
             self._claims.setdefault(page_hash, sequence)
+        if sequence.num_reusable % PAGE_TOKENS and sequence.request and not sequence.scoring:
+            sequence.tail = sequence.tail_hash()
+            self._tails.setdefault(sequence.tail, sequence)
+
+    def maker_of_tail(self, sequence: Sequence) -> Sequence | None:
+        """A sibling that has or will have the one partly filled page that the sequence lacks."""
+        source, end = self._tails.get(sequence.tail or b"", sequence), sequence.num_reusable
+        if source is sequence or sequence.num_computed != end - end % PAGE_TOKENS:
+            return None
+        return source if self._is_current(source) and self._is_current(sequence) else None
+
+    def fork(self, source: Sequence, sequence: Sequence) -> tuple[int, int] | None:
+        """That page and where to copy it, once it is made. The caller holds both until the copy has ended."""
+        if source.num_computed < (end := sequence.num_reusable):
+            return None
+        pages = source.pages[end // PAGE_TOKENS], sequence.pages[end // PAGE_TOKENS]
+        self.pool.retain(pages)
+        sequence.num_computed = end
+        extend_spans(sequence.spans, self.version, end)
+        return pages
 
     def receive(self, sequence: Sequence, spans: list[Span]) -> bool:
         """Takes in the KV that a prefill node wrote, unless it was made on another prefix than this node's.
@@ -75,20 +107,25 @@ class KVCache:
         end = num_written // PAGE_TOKENS
         if end == sequence.num_indexed:
             return
-        epochs = {sequence.epoch, *(span.version.epoch for span in sequence.spans)}
-        for page_hash, page in zip(
-            self._drop_claims(sequence, end), sequence.pages[sequence.num_indexed : end], strict=True
-        ):
-            if epochs == {self.version.epoch}:
+        hashes = self._drop_claims(sequence, end)
+        if self._is_current(sequence):
+            for page_hash, page in zip(hashes, sequence.pages[sequence.num_indexed : end], strict=True):
                 self.pool.index(page_hash, page)
+            self.host.offer(hashes)
         sequence.num_indexed = end
 
     def detach(self, sequence: Sequence) -> list[int]:
         """Returns the sequence's pages, which the caller releases once nothing can touch them."""
         self._drop_claims(sequence, len(sequence.tokens) // PAGE_TOKENS)
+        if sequence.tail and self._tails.get(sequence.tail) is sequence:
+            del self._tails[sequence.tail]
+        self.host.offer(sequence.page_hashes(0, sequence.num_indexed))
         pages = sequence.pages
         sequence.drop_kv()
         return pages
+
+    def _is_current(self, sequence: Sequence) -> bool:
+        return {sequence.epoch, *(span.version.epoch for span in sequence.spans)} == {self.version.epoch}
 
     def _drop_claims(self, sequence: Sequence, end: int) -> list[bytes]:
         hashes = sequence.page_hashes(sequence.num_indexed, end)

@@ -11,8 +11,7 @@ from pdray.core.scheduler import Scheduler
 from pdray.policies.cadence import PrefillCadence
 from pdray.policies.health import has_runnable_work
 from pdray.protocol.cluster import PAUSE_MODES, Counters, Endpoint, Orders, Status
-from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Note, Staged, WeightsInstalled
-from pdray.protocol.plan import StepResult
+from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Note, Staged, StepEnded, WeightsInstalled
 from pdray.protocol.requests import Version
 
 
@@ -21,12 +20,14 @@ class Node:
 
     def __init__(self, config: NodeConfig, endpoint: Endpoint, now: float) -> None:
         self._context = Context(config, endpoint, now=now)
-        self._cache = KVCache(config.geometry.num_pages)
+        geometry, self._version = config.geometry, Version()
+        self._caches = [KVCache(geometry.num_pages, geometry.num_host_pages) for _ in range(config.num_lanes)]
+        chunked_only = config.interval_chunked_only and config.num_lanes == 1
         self._scheduler = Scheduler[Any](
-            self._cache,
+            self._caches,
             max_sequences=config.max_sequences,
             chunk_tokens=config.chunk_tokens,
-            cadence=PrefillCadence(config.prefill_decode_interval, config.interval_chunked_only),
+            cadence=PrefillCadence(config.prefill_decode_interval, chunked_only),
         )
         self._role = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
         self._has_weights = self._is_member = self._committing = False
@@ -68,7 +69,7 @@ class Node:
             state="joining" if not self._is_member else "draining" if leaving else "serving",
             error="it has work that could run, and does not" if stalled else None,
             serial=context.orders.serial,
-            version=self._cache.version if self._has_weights else None,
+            version=self._version if self._has_weights else None,
             staged_update=self._staged_update,
             endpoint=context.endpoint,
             quiet=quiet,
@@ -81,8 +82,8 @@ class Node:
         role, sends = self._role, self._context.config.role == "prefill"
         return Counters(
             steps=self._scheduler.num_steps,
-            pages_in_use=self._cache.pool.num_in_use,
-            pages_total=self._cache.pool.num_pages,
+            pages_in_use=sum(cache.pool.num_in_use for cache in self._caches),
+            pages_total=sum(cache.pool.num_pages for cache in self._caches),
             kv_bytes_sent=role.kv_bytes if sends else 0,
             kv_bytes_received=0 if sends else role.kv_bytes,
             preemptions=role.num_preemptions,
@@ -92,7 +93,10 @@ class Node:
             queues=role.queues,
             oldest_since=self._context.journal.oldest_since,
             cadence_holds=self._scheduler.num_cadence_holds,
-            pages_cached=self._cache.pool.num_cached,
+            pages_cached=sum(cache.pool.num_cached for cache in self._caches),
+            host_pages_cached=sum(cache.host.pool.num_cached for cache in self._caches),
+            host_pages_saved=sum(cache.host.num_saved for cache in self._caches),
+            host_pages_loaded=sum(cache.host.num_loaded for cache in self._caches),
             pages_quarantined=role.num_quarantined_pages,
         )
 
@@ -102,7 +106,7 @@ class Node:
     @property
     def _gate_is_open(self) -> bool:
         orders = self._context.orders
-        return self._is_member and orders.gate not in PAUSE_MODES and self._cache.version == orders.version
+        return self._is_member and orders.gate not in PAUSE_MODES and self._version == orders.version
 
     def _settle(self, events: Iterable[Event]) -> None:
         """Takes in what has happened. This is never gated, or a pause would strand it."""
@@ -121,7 +125,7 @@ class Node:
 
     def _handle(self, event: Event) -> None:
         match event:
-            case StepResult():
+            case StepEnded():
                 for progress in self._scheduler.finish_step(event):
                     self._role.on_progress(progress)
             case Orders():
@@ -144,19 +148,25 @@ class Node:
         self._is_member = any(member.id == context.config.id for member in orders.members)
         self._pause_applied = False
         if orders.num_flushes != previous.num_flushes:
-            self._cache.pool.clear_index()
-        if self._has_weights and orders.version.epoch == self._cache.version.epoch:
-            self._cache.set_version(orders.version)  # at most a new name
+            for cache in self._caches:
+                cache.flush()
+        if self._has_weights and orders.version.epoch == self._version.epoch:
+            self._set_version(orders.version)  # at most a new name
         self._role.on_orders()
 
     def _install(self, version: Version) -> None:
-        self._cache.set_version(version)
+        self._set_version(version)
         self._has_weights = True
         # A join uses the staging buffer too, so whatever was staged is gone either way.
         self._committing, self._staged_update = False, None
 
+    def _set_version(self, version: Version) -> None:
+        self._version = version
+        for cache in self._caches:
+            cache.set_version(version)
+
     def _launch_step(self) -> None:
         if self._scheduler.num_steps_in_flight < self._context.config.max_steps_in_flight and (
-            plan := self._scheduler.plan_step(self._role.preempt)
+            step := self._scheduler.plan_step(self._role.preempt)
         ):
-            self._context.effects.append(plan)
+            self._context.effects.append(step)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from pdray.core.free_runs import FreeRuns
+from pdray.core.free_pages import EXTENT_PAGES, FreePages
 
 
 class PagePool:
@@ -12,8 +12,9 @@ class PagePool:
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
+        self.num_vacated = 0  # times that a page has lost its last reference
         self._references = [0] * num_pages
-        self._free = FreeRuns(num_pages)
+        self._free = FreePages(num_pages)
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -30,15 +31,17 @@ class PagePool:
     def num_in_use(self) -> int:
         return self.num_pages - self.num_available
 
-    def allocate(self, count: int) -> list[int]:
-        while len(self._free) < count:
-            page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
-            self._free.give(page)
-        pages = self._free.take(count)
-        for page in pages:
-            self._references[page] = 1
-        return pages
+    def allocate(self, count: int, after: int | None = None) -> list[int]:
+        """Pages that are adjacent as far as they can be, to each other and to the page `after`."""
+        pages = []
+        for _ in range(count):
+            if after is None or (after := self._free.take_after(after)) is None:
+                while self._should_evict():
+                    self._evict()
+                after = self._free.take()
+            self._references[after] = 1
+            pages.append(after)
+        return sorted(pages)
 
     def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -53,6 +56,7 @@ class PagePool:
             self._references[page] -= 1
             if self._references[page]:
                 continue
+            self.num_vacated += 1
             if page in self._hash_of:
                 self._cached[page] = None
             else:
@@ -76,3 +80,12 @@ class PagePool:
         self._cached.clear()
         self._page_of.clear()
         self._hash_of.clear()
+
+    def _should_evict(self) -> bool:
+        """Gives up to a third of a large cache early, oldest first, for the sake of an empty extent."""
+        return not self._free.has_empty_extent and len(self._free) < max(1, len(self._cached) // 2 - 2 * EXTENT_PAGES)
+
+    def _evict(self) -> None:
+        page, _ = self._cached.popitem(last=False)
+        del self._page_of[self._hash_of.pop(page)]
+        self._free.give(page)

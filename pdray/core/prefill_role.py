@@ -6,8 +6,9 @@ from enum import StrEnum, auto
 
 from pdray.core.context import Context
 from pdray.core.handoff_sender import HandoffSender
+from pdray.core.lane import Progress
 from pdray.core.line import Line
-from pdray.core.scheduler import Progress, Scheduler
+from pdray.core.scheduler import Scheduler
 from pdray.core.sequence import Sequence
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.events import Connected, Event, Send, WriteEnded, WritePages
@@ -53,8 +54,8 @@ class PrefillRole:
     stuck_writers: frozenset[NodeId] = frozenset()
 
     def __init__(self, context: Context, scheduler: Scheduler[Prefill]) -> None:
-        self._context, self._scheduler, self._cache = context, scheduler, scheduler.cache
-        self._sender = HandoffSender(context, self._cache.pool)
+        self._context, self._scheduler = context, scheduler
+        self._sender = HandoffSender(context, [lane.cache.pool for lane in scheduler.lanes])
         self._live: dict[Attempt, Prefill] = {}
         self._bootstrap = Line[Prefill]()
         self._inflight: list[Prefill] = []
@@ -124,6 +125,8 @@ class PrefillRole:
     def on_progress(self, progress: Progress[Prefill]) -> None:
         prefill = progress.sequence
         prefill.num_written = progress.num_written
+        if progress.restored:
+            prefill.num_cached_tokens = progress.num_written
         if prefill.num_written == len(prefill.tokens):
             self._move(prefill, Stage.INFLIGHT)
 
@@ -162,7 +165,7 @@ class PrefillRole:
             self._fail(prefill)
 
     def _is_pending(self, key: bytes | str) -> bool:
-        return self._sender.is_pending(key) if isinstance(key, str) else self._cache.is_claimed(key)
+        return self._sender.is_pending(key) if isinstance(key, str) else self._scheduler.is_claimed(key)
 
     def _place(self, prefill: Prefill) -> bool:
         """Moves the head of the bootstrap queue on, unless it lacks room."""
@@ -171,15 +174,15 @@ class PrefillRole:
         if not self._sender.is_up(endpoint.agent):
             self._bootstrap.park(prefill, endpoint.agent)
             return True
-        match = self._cache.look_up(prefill)
-        if match.wait_for:
-            self._bootstrap.park(prefill, match.wait_for)
+        place = self._scheduler.find_place(prefill)
+        if place and place.match.wait_for:
+            self._bootstrap.park(prefill, place.match.wait_for)
             return True
-        if not self._scheduler.has_room(prefill, match):
+        if not (place and place.has_room):
             return False
-        self._scheduler.admit(prefill, match)
+        self._scheduler.admit(prefill, place)
         self._context.journal.admit(prefill, self._context.now)
-        prefill.num_written = prefill.num_cached_tokens = match.num_tokens
+        prefill.num_written = prefill.num_cached_tokens = place.match.num_tokens
         self._move(prefill, Stage.RUNNING if prefill.num_to_compute else Stage.INFLIGHT)
         return True
 
@@ -189,7 +192,8 @@ class PrefillRole:
         end = total if prefill.stage is Stage.INFLIGHT else prefill.num_written // PAGE_TOKENS
         if end > start and self._sender.is_up(job.endpoint.agent):
             destination, prefill.unsent = prefill.unsent[: end - start], prefill.unsent[end - start :]
-            self._sender.write(WritePages(job.attempt, job.endpoint.agent, prefill.pages[start:end], destination))
+            source = prefill.pages[start:end]
+            self._sender.write(WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.lane, job.lane))
 
     def _fail(self, prefill: Prefill) -> None:
         prefill.failed, prefill.unsent = True, []

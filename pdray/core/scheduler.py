@@ -1,180 +1,121 @@
-"""Turns running sequences into steps."""
+"""Gives each sequence a lane, and makes one step of all the lanes' work."""
 
-from bisect import insort
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
 from pdray.core.kv_cache import KVCache, Match
+from pdray.core.lane import Lane, Progress
 from pdray.core.line import S
-from pdray.core.sequence import Sequence, arrival_of
-from pdray.policies.admission import Admission
 from pdray.policies.cadence import PrefillCadence
-from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.plan import PENDING_TOKEN, PageGrant, ScoreRun, SlotSetup, StepPlan, StepResult, TokenScore
-from pdray.protocol.requests import Version, extend_spans
+from pdray.policies.routing import LaneOffer, choose_lane
+from pdray.protocol.events import Step, StepEnded
+from pdray.protocol.geometry import PAGE_TOKENS, pages_for
+
+_CHUNKS_COPIED = 4  # in one step, each way: a copy is many times faster than computing the same pages
 
 
-class Progress(NamedTuple, Generic[S]):
-    """What a finished step did for one sequence."""
+class Place(NamedTuple):
+    """Where a waiting sequence would run."""
 
-    sequence: S
-    num_written: int
-    version: Version
-    sampled: tuple[int, float] | None  # the token, already appended, and its logprob
-    score: TokenScore | None
-
-
-@dataclass
-class _Step(Generic[S]):
-    version: Version
-    rows: dict[S, tuple[int, int | None]] = field(default_factory=dict)  # its end, and its place in the result
-    scored: list[S] = field(default_factory=list)  # one for each of the plan's score runs
-    orphaned_pages: list[int] = field(default_factory=list)  # of sequences that left while this step ran
+    lane: int
+    match: Match
+    has_room: bool
 
 
 class Scheduler(Generic[S]):
-    """Knows no phases: a prompt, a chunk, a decode and a recompute are all tokens that lack KV."""
+    """One scheduler plans for every rank, so they step, hold prefill back and pause together, with no collective."""
 
-    def __init__(self, cache: KVCache, *, max_sequences: int, chunk_tokens: int, cadence: PrefillCadence) -> None:
-        self.cache = cache
-        self.running: list[S] = []  # oldest first
+    def __init__(
+        self, caches: list[KVCache], *, max_sequences: int, chunk_tokens: int, cadence: PrefillCadence
+    ) -> None:
+        self.lanes = [Lane[S](cache, max_sequences) for cache in caches]
         self.num_steps = self.num_cadence_holds = 0
-        self._admission = Admission(max_sequences)
+        self.num_slots = max_sequences * len(caches)
         self._chunk_tokens, self._cadence = chunk_tokens, cadence
-        self._free_slots = list(reversed(range(max_sequences)))
-        self._steps: deque[_Step[S]] = deque()
+        self._num_released = 0
+
+    @property
+    def running(self) -> list[S]:
+        return [sequence for lane in self.lanes for sequence in lane.running]
 
     @property
     def num_steps_in_flight(self) -> int:
-        return len(self._steps)
+        return self.lanes[0].num_steps_in_flight
 
     @property
     def num_free_slots(self) -> int:
-        return len(self._free_slots)
+        return self.num_slots - sum(lane.num_admitted for lane in self.lanes)
 
-    def has_room(self, sequence: S, match: Match) -> bool:
-        num_admitted = self._admission.max_sequences - len(self._free_slots)
-        return self._admission.has_room(
-            pages_needed=self.cache.pages_needed(sequence, match),
-            pages_available=self.cache.pool.num_available,
-            num_admitted=num_admitted,
-            num_growing=num_admitted if sequence.request else 0,
-        )
+    def is_claimed(self, page_hash: bytes) -> bool:
+        return any(lane.cache.is_claimed(page_hash) for lane in self.lanes)
 
-    def admit(self, sequence: S, match: Match) -> None:
-        sequence.slot = self._free_slots.pop()
-        self.cache.attach(sequence, match)
+    def find_place(self, sequence: S) -> Place | None:
+        """None if it found no room before and none has been made since, which spares a walk of its prefix."""
+        vacancies = self._num_released + sum(lane.cache.pool.num_vacated for lane in self.lanes)
+        if sequence.lacked_room_at == vacancies:
+            return None
+        places, offers = [], []
+        for index, lane in enumerate(self.lanes):
+            match = lane.cache.look_up(sequence)
+            places.append(Place(index, match, lane.has_room(sequence, match)))
+            known = (len(match.pages) + match.num_coming) / max(1, sequence.num_cacheable // PAGE_TOKENS)
+            offers.append(LaneOffer(lane.num_admitted, known, places[-1].has_room))
+        request = sequence.request
+        place = places[choose_lane(offers, decodes=bool(request), hint=request.rank_hint if request else None)]
+        if not (place.has_room or place.match.wait_for):
+            sequence.lacked_room_at = vacancies
+        return place
+
+    def admit(self, sequence: S, place: Place) -> None:
+        sequence.lane = place.lane
+        self.lanes[place.lane].admit(sequence, place.match)
 
     def run(self, sequence: S) -> None:
-        insort(self.running, sequence, key=arrival_of)
+        self.lanes[sequence.lane].run(sequence)
 
     def stop(self, sequence: S) -> None:
-        self.running.remove(sequence)
+        self.lanes[sequence.lane].running.remove(sequence)
 
     def release(self, sequence: S) -> None:
         """Takes back the slot and pages of a sequence that is not running."""
-        if sequence.slot is None:
-            return
-        self._free_slots.append(sequence.slot)
-        pages = self.cache.detach(sequence)
-        steps = [step for step in self._steps if step.rows.pop(sequence, None)]
-        if steps:
-            steps[-1].orphaned_pages += pages
-        else:
-            self.cache.pool.release(pages)
+        if sequence.slot is not None:
+            self.lanes[sequence.lane].release(sequence)
+            self._num_released += 1
 
-    def plan_step(self, preempt: Callable[[S], None]) -> StepPlan | None:
-        """Every decode, then as much of the oldest prompts as fits in one chunk."""
-        if not self._grow(preempt):
+    def plan_step(self, preempt: Callable[[S], None]) -> Step | None:
+        if not all(lane.grow(preempt) for lane in self.lanes):
             return None
-        wanted = {sequence: sequence.num_to_compute for sequence in self.running if _has_pages(sequence)}
-        counts = {sequence: 1 for sequence, count in wanted.items() if count == 1}
-        budget = self._chunk_tokens if self._cadence.allows_prefill(has_decodes=bool(counts)) else 0
-        chunks: dict[S, int] = {}
-        for sequence, count in wanted.items():
-            if count > 1 and budget:
-                chunks[sequence] = min(count, budget)
-                budget -= chunks[sequence]
-        if not (counts := counts | chunks):
+        wanted = [lane.open_step(_CHUNKS_COPIED * pages_for(self._chunk_tokens)) for lane in self.lanes]
+        everywhere = [count for counts in wanted for count in counts.values()]
+        budget = self._chunk_tokens if self._cadence.allows_prefill(has_decodes=1 in everywhere) else 0
+        given = [_fit(counts, budget) for counts in wanted]
+        plans = [lane.fill_step(counts) for lane, counts in zip(self.lanes, given, strict=True)]
+        if not any(plan.slots or plan.forks or plan.saves or plan.loads for plan in plans):
+            for lane in self.lanes:
+                lane.drop_empty_step()
             return None
-        self.num_cadence_holds += not chunks and max(wanted.values()) > 1
-        unfinished = any(count < wanted[sequence] for sequence, count in chunks.items())
-        self._cadence.after_step(prefilled=bool(chunks), prompt_unfinished=unfinished)
 
-        plan, step = StepPlan(), _Step[S](self.cache.version)
-        for sequence in sorted(counts, key=lambda sequence: counts[sequence] > 1):
-            if run := _score_run(sequence, counts[sequence], len(plan.token_ids)):
-                plan.score_runs.append(run)
-                step.scored.append(sequence)
-            samples = _add_row(plan, sequence, counts[sequence])
-            extend_spans(sequence.spans, step.version, sequence.num_computed)
-            step.rows[sequence] = sequence.num_computed, len(plan.sampled_rows) - 1 if samples else None
-        self._steps.append(step)
+        has_prompts = max(everywhere, default=0) > 1
+        prefilled = has_prompts and budget > 0
+        if everywhere:
+            self.num_cadence_holds += has_prompts and not prefilled
+            unfinished = any(count < wanted[s.lane][s] for counts in given for s, count in counts.items())
+            self._cadence.after_step(prefilled=prefilled, prompt_unfinished=unfinished)
+        for plan in plans:
+            plan.most_tokens, plan.any_prefill = max(len(plan.token_ids) for plan in plans), prefilled
         self.num_steps += 1
-        return plan
+        return Step(plans)
 
-    def finish_step(self, result: StepResult) -> Iterator[Progress[S]]:
-        step = self._steps.popleft()
-        self.cache.pool.release(step.orphaned_pages)
-        for sequence, scores in zip(step.scored, result.prompt_scores, strict=True):
-            if sequence in step.rows:
-                sequence.scores += scores
-        for sequence, (num_written, place) in step.rows.items():
-            sampled = score = None
-            if place is not None:
-                sampled = result.token_ids[place], result.logprobs[place]
-                score = result.output_scores.get(place)
-                sequence.tokens.append(sampled[0])
-                sequence.num_pending -= 1
-            self.cache.publish(sequence, num_written)
-            yield Progress(sequence, num_written, step.version, sampled, score)
-
-    def _grow(self, preempt: Callable[[S], None]) -> bool:
-        """Finds a page for each sequence that has filled its last. The newest give way to the oldest."""
-        pool = self.cache.pool
-        for sequence in [s for s in self.running if not _has_pages(s) and s.num_to_compute]:
-            while sequence.slot is not None and not pool.num_available and self.running[-1] is not sequence:
-                if self._steps:
-                    return False  # a victim's pages are not free until its steps end
-                preempt(self.running[-1])
-            if sequence.slot is not None and pool.num_available:
-                sequence.pages += pool.allocate(1)
-        return True
+    def finish_step(self, ended: StepEnded) -> Iterator[Progress[S]]:
+        for lane, result in zip(self.lanes, ended.results, strict=True):
+            yield from lane.finish_step(result)
 
 
-def _has_pages(sequence: Sequence) -> bool:
-    return sequence.num_known <= len(sequence.pages) * PAGE_TOKENS
-
-
-def _score_run(sequence: Sequence, count: int, offset: int) -> ScoreRun | None:
-    """The part of the prompt's scoring that falls in the sequence's next row, which starts at `offset`."""
-    if (scoring := sequence.scoring) is None:
-        return None
-    start = sequence.num_computed - scoring.offset
-    targets = scoring.targets[max(0, start) : max(0, start + count)]
-    return ScoreRun(offset + max(0, -start), targets, scoring.ranking) if targets else None
-
-
-def _add_row(plan: StepPlan, sequence: Sequence, count: int) -> bool:
-    """Returns whether the row samples."""
-    slot, start, request = sequence.slot, sequence.num_computed, sequence.request
-    assert slot is not None
-    if sequence.num_granted < len(sequence.pages):
-        plan.grants.append(PageGrant(slot, sequence.num_granted, sequence.pages[sequence.num_granted :]))
-        sequence.num_granted = len(sequence.pages)
-    plan.slots.append(slot)
-    plan.starts.append(start)
-    plan.counts.append(count)
-    plan.token_ids += sequence.tokens[start : start + count] or [PENDING_TOKEN]
-    sequence.num_computed += count
-    if request is None or sequence.num_computed < sequence.num_known:
-        return False
-    if not sequence.has_sampler:
-        history = list(sequence.tokens) if request.sampling.has_penalties else []
-        plan.setups.append(SlotSetup(slot, request.sampling, request.sample_index, len(request.prompt), history))
-        sequence.has_sampler = True
-    plan.sampled_rows.append(len(plan.slots) - 1)
-    sequence.num_pending += 1
-    return True
+def _fit(wanted: dict[S, int], budget: int) -> dict[S, int]:
+    """Every decode, then as much of the oldest prompts as fits in the budget."""
+    counts = {sequence: 1 for sequence, count in wanted.items() if count == 1}
+    for sequence, count in wanted.items():
+        if count > 1 and budget:
+            counts[sequence] = min(count, budget)
+            budget -= counts[sequence]
+    return counts

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Literal
 
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import ScoreRun, TokenScore
@@ -19,6 +20,8 @@ class Sequence:
     request: Request | None = None  # None if nothing is to be sampled
     scoring: ScoreRun | None = None  # None once the scores have been sent
 
+    lacked_room_at: int = -1  # the scheduler's count of vacancies when it last found no room
+    lane: int = 0
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
@@ -28,6 +31,8 @@ class Sequence:
     num_granted: int = 0  # pages that the runner knows of
     num_indexed: int = 0
     has_sampler: bool = False
+    restoring: Literal["wanted", "under way"] | None = None  # pages from the host tier
+    tail: bytes | None = None  # names the partly filled page at the end of the tokens that it was admitted with
 
     epoch: int = -1  # of the weights when it last looked in the prefix cache
     _hashes: list[bytes] = field(default_factory=list)
@@ -63,7 +68,15 @@ class Sequence:
             self._hashes.append(sha256(self._hashes[-1] + tokens.tobytes()).digest())
         return self._hashes[start + 1 : end + 1]
 
+    def tail_hash(self) -> bytes:
+        """Like a page's hash, for the reusable tokens that fill no page."""
+        num_pages = self.num_reusable // PAGE_TOKENS
+        self.page_hashes(0, num_pages)
+        tokens = array("I", self.tokens[num_pages * PAGE_TOKENS : self.num_reusable])
+        return sha256(self._hashes[num_pages] + tokens.tobytes()).digest()
+
     def drop_kv(self) -> None:
+        self.restoring = self.tail = None
         self.slot, self.pages, self.scores, self.has_sampler = None, [], [], False
         self.num_computed = self.num_pending = self.num_granted = self.num_indexed = 0
 

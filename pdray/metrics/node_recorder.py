@@ -18,11 +18,12 @@ from pdray.protocol.events import (
     Mishap,
     Note,
     Send,
+    Step,
+    StepEnded,
     WriteEnded,
     WritePages,
 )
 from pdray.protocol.handoff import Stalled
-from pdray.protocol.plan import StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +56,12 @@ class NodeRecorder:
 
     def on_effect(self, effect: Effect) -> None:
         match effect:
-            case StepPlan(counts=counts):
-                self._steps.start("" if not counts else "prefill" if counts[-1] > 1 else "decode")
+            case Step(plans):
+                counts = [count for plan in plans for count in plan.counts]
+                self._steps.start("" if not counts else "prefill" if plans[0].any_prefill else "decode")
                 if counts:  # or it only copies pages
                     self._observe(catalogue.BATCH_SEQUENCES, len(counts))
-                    self._observe(catalogue.BATCH_TOKENS, len(effect.token_ids))
+                    self._observe(catalogue.BATCH_TOKENS, sum(counts))
             case Connect(endpoint):
                 self._links[endpoint.agent] = _Stopwatch()
             case WritePages(agent=agent):
@@ -71,7 +73,7 @@ class NodeRecorder:
 
     def on_event(self, event: Event) -> None:
         match event:
-            case StepResult():
+            case StepEnded():
                 seconds, kind = self._steps.stop()
                 if kind:
                     self._observe(catalogue.STEP_TIME, seconds, kind)

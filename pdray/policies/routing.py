@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pdray.protocol.cluster import NodeId
 
@@ -29,6 +30,24 @@ class PrefixRouter:
         while len(self._sent_to) > self.max_blocks:
             self._sent_to.popitem(last=False)
         return chosen
+
+
+class LaneOffer(NamedTuple):
+    """What one data-parallel rank offers a sequence."""
+
+    load: int
+    known: float  # the share of the sequence's full pages that the rank has, or is about to have
+    has_room: bool
+
+
+def choose_lane(offers: Sequence[LaneOffer], *, decodes: bool, hint: int | None = None) -> int:
+    """Weighs load against a known prefix as the routers do. A prefill is far more load than a decode."""
+    affinity, hinted = 16 if decodes else 2, None if hint is None else hint % len(offers)
+
+    def cost(lane: int) -> tuple[bool, bool, float]:
+        return not offers[lane].has_room, lane != hinted, offers[lane].load - affinity * offers[lane].known
+
+    return min(range(len(offers)), key=cost)
 
 
 def _block_hashes(token_ids: Sequence[int]) -> list[int]:

@@ -8,6 +8,12 @@ from pdray.protocol.plan import StepPlan, StepResult
 from pdray.protocol.requests import ClientMessage, Output, Refused, Version
 
 
+class Step(Struct, frozen=True):
+    """One plan for each lane: one in all, or under data-parallel attention one for each rank."""
+
+    plans: list[StepPlan]
+
+
 class Connect(Struct, frozen=True):
     endpoint: Endpoint
 
@@ -23,6 +29,8 @@ class WritePages(Struct, frozen=True):
     agent: str
     source: list[int]
     destination: list[int]
+    source_lane: int = 0
+    destination_lane: int = 0
 
 
 class Fence(Struct, frozen=True):
@@ -38,7 +46,11 @@ class CommitWeights(Struct, frozen=True):
     version: Version
 
 
-Effect = StepPlan | Output | Refused | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
+Effect = Step | Output | Refused | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
+
+
+class StepEnded(Struct, frozen=True):
+    results: list[StepResult]
 
 
 class Connected(Struct, frozen=True):
@@ -65,7 +77,7 @@ class WeightsInstalled(Struct, frozen=True):
     version: Version
 
 
-Event = ClientMessage | PeerMessage | Orders | StepResult | Connected | WriteEnded | Fenced | Staged | WeightsInstalled
+Event = ClientMessage | PeerMessage | Orders | StepEnded | Connected | WriteEnded | Fenced | Staged | WeightsInstalled
 
 
 class Waits(Struct, frozen=True):

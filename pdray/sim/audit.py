@@ -1,9 +1,8 @@
 """The promises that can be checked at one node, after each turn of its loop."""
 
 from pdray.protocol.cluster import PAUSE_MODES, Counters, Orders, Status
-from pdray.protocol.events import CommitWeights, Effect, Event, Send, WritePages
+from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step, WritePages
 from pdray.protocol.handoff import Job
-from pdray.protocol.plan import StepPlan
 from pdray.protocol.requests import Output, Refused, RequestKey, Submit
 from pdray.sim.world import World
 
@@ -34,7 +33,7 @@ class Audit:
         closed, self._gate_was_closed = self._gate_was_closed, []
         for effect in effects:
             match effect:
-                case StepPlan():
+                case Step():
                     assert not closed[-1], "a step was launched behind the pause gate"
                 case WritePages() | Send(message=Job()):
                     assert not closed[0], f"a handoff advanced behind the pause gate: {effect}"
@@ -53,7 +52,8 @@ class Audit:
         if "waiting" in queues:
             # Those that were moved here cannot be refused, and the last batch is judged in the next turn.
             excused = len(self._moved) + self._num_late_submits
-            assert counters.load - excused <= setup.max_queued_requests + setup.max_sequences, f"overfull: {counters}"
+            slots = setup.max_sequences * setup.num_lanes
+            assert counters.load - excused <= setup.max_queued_requests + slots, f"overfull: {counters}"
 
     def _on_reply(self, reply: Output | Refused) -> None:
         assert reply.key not in self._ended, f"something followed a request's end: {reply}"

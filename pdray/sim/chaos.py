@@ -30,6 +30,8 @@ def random_setup(random: Random) -> Setup:
         decode=random.choice([1, 2, 2]),
         transport=random.choice(["direct", "tcp", "mixed"]),
         num_pages=random.choice([4, 8, 12, 32]),
+        num_host_pages=random.choice([0, 0, 3, 64]),
+        num_lanes=random.choice([1, 1, 2, 3]),
         max_sequences=random.choice([1, 3, 8]),
         chunk_tokens=random.choice([7, 16, 40, 128]),
         steps_in_flight=random.choice([1, 2]),
@@ -127,8 +129,9 @@ class Chaos:
         max_new_tokens = min(random.choice([0, 1, 3, 8, 18, 36]), capacity - len(prompt))
         salt, stream, waits = random.choice(["", "", "", "salt"]), random.random() < 0.5, random.random() < 0.5
         timeout = random.choice([None] * 8 + [0.1, 2.0])
+        routes_from, hint = random.choice([None, 0, len(prompt) - 1]), random.choice([None, None, 5])
         samples = [
-            Request(prompt, sampling, max_new_tokens, index, rid, salt, stream, waits, timeout)
+            Request(prompt, sampling, max_new_tokens, index, rid, salt, stream, waits, timeout, None, routes_from, hint)
             for index in range(random.choice([1, 1, 1, 2, 4]))
         ]
         random.choice([self._cluster.client, self._other_client]).submit(samples)

@@ -87,4 +87,4 @@ class Control:
         self._world.history.confirmed_epoch = coordinator.orders.version.epoch
         members = [member.id for member in coordinator.orders.members]
         for node in self._actors.nodes.values():
-            assert node.id not in members or node.runner.weights == weights, f"{node.id} serves other weights"
+            assert node.id not in members or node.weights == weights, f"{node.id} serves other weights"

@@ -192,7 +192,7 @@ class ControllerProcess(Process):
         try:
             if source:
                 yield from self.on_nodes([node], lambda joiner: joiner.stage(None))
-                yield from self.on_nodes([source], lambda holder: weights.append(holder.runner.weights))
+                yield from self.on_nodes([source], lambda holder: weights.append(holder.weights))
             yield from self.on_nodes([node], lambda joiner: joiner.install(weights[-1], version))
         except WeightUpdateError as error:
             if (seat := self.coordinator.membership.seats.get(node.name)) and seat.id == node:

@@ -91,7 +91,7 @@ class Fabric:
 
 
 def _land(link: Link, write: WritePages, num_pages: int) -> None:
-    source, target = link.writer.runner, link.target.runner
+    source, target = link.writer.runners[write.source_lane], link.target.runners[write.destination_lane]
     for read, written in zip(write.source[:num_pages], write.destination, strict=False):
         assert target.lent_to.get(written) == write.attempt, f"{write.attempt} wrote into page {written}, since reused"
         target.pages[written] = list(source.pages[read])
@@ -105,13 +105,13 @@ class Transport:
         fabric: Fabric,
         node: NodeId,
         process: Process,
-        runner: Runner,
+        runners: list[Runner],
         post: Callable[[Event], None],
         *,
         machine: str,
         tcp_only: bool,
     ) -> None:
-        self.node, self.process, self.runner = node, process, runner
+        self.node, self.process, self.runners = node, process, runners
         self._fabric, self._post, self._machine, self._tcp_only = fabric, post, machine, tcp_only
         self._links: dict[str, Link] = {}
         self.endpoint = self._open(generation=0)

@@ -18,6 +18,11 @@ def next_cell(before: Sequence[Cell], token: int, weights: int) -> Cell:
     return hash((before[-1] if before else BLANK, token)), weights
 
 
+def routes(cells: Sequence[Cell]) -> bytes:
+    """Stands for the experts that these positions chose."""
+    return bytes(hash(cell) % 251 for cell in cells)
+
+
 def sample(context: Sequence[Cell], weights: int, seed: int, sample_index: int) -> tuple[int, float]:
     """A token and its logprob, which has so many bits that it is never right by chance."""
     noise = hash((weights, seed, sample_index, *context)) >> 8

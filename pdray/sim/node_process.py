@@ -7,9 +7,9 @@ from functools import partial
 from pdray.core.node import Node
 from pdray.protocol.cluster import Counters, NodeId, Orders, Report, Role, Status
 from pdray.protocol.errors import WeightUpdateError
-from pdray.protocol.events import CommitWeights, Effect, Event, Send, Staged, WeightsInstalled
+from pdray.protocol.events import CommitWeights, Effect, Event, Send, Staged, Step, StepEnded, WeightsInstalled
 from pdray.protocol.handoff import Job
-from pdray.protocol.plan import StepPlan, StepResult
+from pdray.protocol.plan import StepPlan
 from pdray.protocol.requests import Output, Refused, Version
 from pdray.sim.audit import Audit
 from pdray.sim.clock import Process, Script
@@ -26,8 +26,9 @@ class NodeProcess(Process):
         super().__init__(world.clock, name)
         self.id, self.role = NodeId(name, next(world.numbers)), role
         self.status, self.counters, self.orders = Status(), Counters(), Orders()
-        self.runner = Runner(world.setup.num_pages)
-        self.plans: list[StepPlan] = []  # every step that it has launched
+        self.runners = [Runner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_lanes)]
+        self.weights: int | None = None  # None until they have been loaded, and while they are being replaced
+        self.steps: list[Step] = []  # all that it has launched
         self.steps_in_flight = 0
         self.is_suspect = False  # a fault has touched it, so it may be evicted
         self._world, self._audit = world, Audit(world)
@@ -35,14 +36,14 @@ class NodeProcess(Process):
             world.fabric,
             self.id,
             self,
-            self.runner,
+            self.runners,
             self.post,
             machine=world.random.choice("ab") if world.setup.transport == "mixed" else "a",
             tcp_only=world.setup.transport == "tcp",
         )
         self._node: Node | None = None
         self._inbox: list[Event] = []
-        self._results: deque[StepResult] = deque()
+        self._results: deque[StepEnded] = deque()
         self._staged: int | None = None
         self._term = 0
         self._send_report: Callable[[Report], None] = lambda report: None
@@ -51,6 +52,10 @@ class NodeProcess(Process):
         self._collecting = False
         world.nodes[self.id] = self, self.post
         self.spawn(self._keep_time())
+
+    @property
+    def plans(self) -> list[StepPlan]:
+        return [plan for step in self.steps for plan in step.plans]
 
     def stop(self) -> None:
         self.is_suspect = True
@@ -88,7 +93,7 @@ class NodeProcess(Process):
         self.post(Staged(str(weights)))
 
     def install(self, weights: int | None, version: Version) -> None:
-        self.runner.weights, self._staged = weights, None
+        self.weights, self._staged = weights, None
         self.post(WeightsInstalled(version))
 
     def _keep_time(self) -> Script:
@@ -118,12 +123,12 @@ class NodeProcess(Process):
         self._node.take_notes()
         self._audit.on_effects(effects, self.steps_in_flight)
         previous, self.status, self.counters = self.status, self._node.status(), self._node.counters()
-        self._audit.on_snapshot(self.status, self.counters, self.steps_in_flight)
+        launched = any(isinstance(effect, Step) for effect in effects)
+        self._audit.on_snapshot(self.status, self.counters, self.steps_in_flight + launched)
         if self.status != previous:
             self._send_report(self.report())
         self._perform(effects)
 
-        launched = any(isinstance(effect, StepPlan) for effect in effects)
         if self.steps_in_flight == self._world.setup.steps_in_flight or (self.steps_in_flight and not launched):
             self._collect()
         elif effects or events or self._inbox:
@@ -136,17 +141,17 @@ class NodeProcess(Process):
         replies: defaultdict[str, list[Output | Refused]] = defaultdict(list)
         for effect in effects:
             match effect:
-                case StepPlan():
+                case Step():
                     self._launch(effect)
                 case Output() | Refused():
                     replies[effect.key.client].append(effect)
                 case Send(to, message):
                     if isinstance(message, Job):
-                        self.runner.lent_to |= dict.fromkeys(message.pages, message.attempt)
+                        self.runners[message.lane].lent_to |= dict.fromkeys(message.pages, message.attempt)
                     peer, post = world.nodes[to]
                     world.network.send(self, peer, partial(post, message))
                 case CommitWeights(version):
-                    self.runner.weights = None
+                    self.weights = None
                     self.after(world.setup.step_seconds, partial(self.install, self._staged, version))
                 case _:
                     self._transport.perform(effect)
@@ -154,19 +159,21 @@ class NodeProcess(Process):
             client, receive = world.clients[name]
             world.network.send_in_order(self, client, partial(receive, batch))
 
-    def _launch(self, plan: StepPlan) -> None:
+    def _launch(self, step: Step) -> None:
         world, version = self._world, self.status.version
-        assert version is not None and self.runner.weights == world.history.weights[version.epoch], "wrong weights"
+        assert version is not None and self.weights == world.history.weights[version.epoch], "wrong weights"
         assert version.epoch >= world.history.confirmed_epoch, "a step ran on weights that had been replaced"
-        self.plans.append(plan)
+        self.steps.append(step)
         self.steps_in_flight += 1
         seconds = world.setup.step_seconds * world.random.uniform(0.5, 1.5)
         self._device_free_at = max(self._device_free_at, world.clock.now) + seconds
         # A step touches its pages at the last moment, which is the worst for any that were freed too soon.
-        world.clock.schedule(self._device_free_at, self, partial(self._run_step, plan))
+        world.clock.schedule(self._device_free_at, self, partial(self._run_step, step))
 
-    def _run_step(self, plan: StepPlan) -> None:
-        self._results.append(self.runner.run(plan))
+    def _run_step(self, step: Step) -> None:
+        assert self.weights is not None, "a step ran on partial weights"
+        results = [runner.run(plan, self.weights) for runner, plan in zip(self.runners, step.plans, strict=True)]
+        self._results.append(StepEnded(results))
         if self._collecting:
             self._collect()
 

@@ -45,10 +45,13 @@ class Oracle:
         if self._run != (output.key, output.num_retractions):
             self._run = output.key, output.num_retractions
             self._kv = next((kv for kv in self._recomputations(output) if self._sample(kv, weights) == pairs[0]), [])
+        first = 0 if len(self._tokens) == len(self._request.prompt) else len(self._kv)
         for token, logprob in pairs:
             assert self._sample(self._kv, weights) == (token, logprob), f"token {len(self._tokens)} is wrong: {output}"
             self._kv.append(model.next_cell(self._kv, self._tokens[-1], weights))
             self._tokens.append(token)
+        start = self._request.routes_from
+        assert output.routes == (b"" if start is None else model.routes(self._kv[max(first, start) :])), "wrong routes"
 
     def _sample(self, kv: list[model.Cell], weights: int) -> tuple[int, float]:
         context = [*kv, model.next_cell(kv, self._tokens[-1], weights)]

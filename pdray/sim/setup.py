@@ -18,6 +18,8 @@ class Setup:
     decode: int = 1
     transport: Literal["direct", "tcp", "mixed"] = "direct"  # mixed spreads the nodes over two machines
     num_pages: int = 32
+    num_host_pages: int = 0
+    num_lanes: int = 1
     max_sequences: int = 8
     chunk_tokens: int = 32
     steps_in_flight: int = 1
@@ -34,7 +36,10 @@ class Setup:
         return NodeConfig(
             id=node,
             role=role,
-            geometry=PoolGeometry(self.num_pages, page_bytes=1, num_scratch_pages=0),
+            geometry=PoolGeometry(
+                self.num_pages, page_bytes=1, num_scratch_pages=0, num_host_pages=self.num_host_pages
+            ),
+            num_lanes=self.num_lanes,
             max_sequences=self.max_sequences,
             chunk_tokens=self.chunk_tokens,
             max_steps_in_flight=self.steps_in_flight,

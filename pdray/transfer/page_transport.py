@@ -1,16 +1,19 @@
-"""Carries out a node's transfer effects, and reports how each one ends."""
+"""Carries out one rank's part of a node's transfer effects."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from msgspec.structs import replace
 
 from pdray.protocol.cluster import Endpoint
-from pdray.protocol.events import Connect, Connected, Disconnect, Event, Fence, Fenced, WriteEnded, WritePages
+from pdray.protocol.events import Connect, Disconnect, WritePages
 from pdray.protocol.geometry import PoolGeometry
-from pdray.transfer.addressing import Memory, one_block, page_blocks
+from pdray.protocol.shard import Shard
+from pdray.transfer.addressing import Memory, one_block
 from pdray.transfer.agent import Agent, TransferError
+from pdray.transfer.resharding import HeadMap, head_map
 
 logger = logging.getLogger(__name__)
 
@@ -20,84 +23,90 @@ SLOW_GPU_LINK = 5e9  # bytes a second; UCX's silent fallbacks reach about a tent
 class _Link:
     """Each has its own thread, as a copy on one host blocks, and a stalled peer must hold up no other."""
 
-    def __init__(self, peer: Endpoint) -> None:
-        self.peer = peer
+    def __init__(self, peer: Endpoint, targets: list[tuple[Endpoint, HeadMap]]) -> None:
+        self.peer, self.targets = peer, targets
         self.closed = threading.Event()
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=f"link-{peer.agent}")
 
 
 class PageTransport:
+    """The futures say whether this rank's part went well."""
+
     def __init__(
-        self,
-        name: str,
-        pool: Memory,
-        geometry: PoolGeometry,
-        post: Callable[[Event], None],
-        *,
-        loopback: bool,
+        self, name: str, pool: Memory, geometry: PoolGeometry, shard: Shard, num_kv_heads: int, *, loopback: bool
     ) -> None:
-        self._name, self._pool, self._geometry, self._post = name, pool, geometry, post
-        self._loopback = loopback
+        self._name, self._pool, self._geometry = name, pool, geometry
+        self._shard, self._num_kv_heads, self._loopback = shard, num_kv_heads, loopback
         self._links: dict[str, _Link] = {}
         self._agent, self.endpoint = self._open(generation=0)
 
-    def perform(self, effect: Connect | Disconnect | WritePages | Fence) -> None:
-        match effect:
-            case Connect(peer):
-                link = self._links[peer.agent] = _Link(peer)
-                link.thread.submit(self._connect, link)
-            case WritePages(agent=agent):
-                self._links[agent].thread.submit(self._write, self._links[agent], effect)
-            case Disconnect(agent):
-                link = self._links.pop(agent)
-                link.closed.set()
-                # Waited for, so that a new link to the same agent is not undone by this one's end.
-                link.thread.shutdown(cancel_futures=True)
-                self._agent.disconnect(link.peer)
-            case Fence():
-                self._agent.close()
-                self._agent, self.endpoint = self._open(self.endpoint.generation + 1)
-                self._post(Fenced(self.endpoint))
+    def connect(self, effect: Connect) -> Future[bool]:
+        peer = effect.endpoint
+        maps = [(rank, head_map(self._shard, rank.shard, self._num_kv_heads)) for rank in peer.ranks]
+        link = self._links[peer.agent] = _Link(peer, [(rank, heads) for rank, heads in maps if heads])
+        return link.thread.submit(self._connect, link)
+
+    def write(self, effect: WritePages) -> Future[bool]:
+        link = self._links[effect.agent]
+        return link.thread.submit(self._write, link, effect)
+
+    def disconnect(self, effect: Disconnect) -> None:
+        link = self._links.pop(effect.agent)
+        link.closed.set()
+        link.thread.shutdown()  # waited for, so that a new link to the same agent is not undone by this one's end
+        for rank, _ in link.targets:
+            self._agent.disconnect(rank)
+
+    def fence(self) -> Endpoint:
+        self._agent.close()
+        self._agent, self.endpoint = self._open(self.endpoint.generation + 1)
+        return self.endpoint
 
     def _open(self, generation: int) -> tuple[Agent, Endpoint]:
         agent = Agent(f"{self._name}.{generation}", loopback=self._loopback)
         scratch_bytes = self._geometry.num_scratch_pages * self._geometry.page_bytes
-        return agent, agent.expose(self._pool, generation=generation, scratch_bytes=scratch_bytes)
+        endpoint = agent.expose(self._pool, generation=generation, scratch_bytes=scratch_bytes)
+        return agent, replace(endpoint, shard=self._shard)
 
-    def _connect(self, link: _Link) -> None:
+    def _connect(self, link: _Link) -> bool:
         try:
-            self._agent.connect(link.peer)
-            # The first write also pays for setting up the connection, which a request should not.
-            rate = max(self._test_write(link) for _ in range(3))
+            for rank, _ in link.targets:
+                self._agent.connect(rank)
+                # The first write also pays for setting up the connection, which a request should not.
+                rate = max(self._test_write(link, rank) for _ in range(3))
+                if warning := slow_link_warning(self.endpoint, rank, rate):
+                    logger.warning(warning)
         except TransferError as error:
-            self._report(link, Connected(link.peer.agent, ok=False), error)
-            return
-        if warning := slow_link_warning(self.endpoint, link.peer, rate):
-            logger.warning(warning)
-        self._report(link, Connected(link.peer.agent, ok=True))
+            return self._failed(link, error)
+        return True
 
-    def _test_write(self, link: _Link) -> float:
-        num_bytes = min(self.endpoint.scratch_bytes, link.peer.scratch_bytes)
-        block = one_block(self.endpoint.scratch_offset, link.peer.scratch_offset, num_bytes)
+    def _test_write(self, link: _Link, rank: Endpoint) -> float:
+        num_bytes = min(self.endpoint.scratch_bytes, rank.scratch_bytes)
+        block = one_block(self.endpoint.scratch_offset, rank.scratch_offset, num_bytes)
         began = time.perf_counter()
-        self._agent.write(self._pool, link.peer, block, link.closed.is_set)
+        self._agent.write(self._pool, rank, block, link.closed.is_set)
         return num_bytes / (time.perf_counter() - began)
 
-    def _write(self, link: _Link, write: WritePages) -> None:
-        blocks = page_blocks(write.source, write.destination, self._geometry.page_bytes)
-        try:
-            self._agent.write(self._pool, link.peer, blocks, link.closed.is_set)
-        except TransferError as error:
-            self._report(link, WriteEnded(write, ok=False), error)
-        else:
-            self._report(link, WriteEnded(write, ok=True))
-
-    def _report(self, link: _Link, event: Event, error: TransferError | None = None) -> None:
+    def _write(self, link: _Link, write: WritePages) -> bool:
         if link.closed.is_set():
-            return
-        if error:
+            return False
+        try:
+            for rank, heads in link.targets:
+                if _holds(self._shard, write.source_lane) and _holds(rank.shard, write.destination_lane):
+                    blocks = heads.blocks(write.source, write.destination, self._geometry.page_bytes)
+                    self._agent.write(self._pool, rank, blocks, link.closed.is_set)
+        except TransferError as error:
+            return self._failed(link, error)
+        return True
+
+    def _failed(self, link: _Link, error: TransferError) -> bool:
+        if not link.closed.is_set():
             logger.warning("the link from %s to %s failed: %s", self.endpoint.agent, link.peer.agent, error)
-        self._post(event)
+        return False
+
+
+def _holds(shard: Shard, lane: int) -> bool:
+    return shard.rank == lane or not shard.data_parallel
 
 
 def slow_link_warning(source: Endpoint, peer: Endpoint, bytes_per_second: float) -> str | None:

@@ -91,7 +91,7 @@ def test_a_write_that_lands_late_reaches_no_other_request(engine, checkpoints, t
     def plant(actor):
         import time
 
-        agent = actor._driver._transport._agent
+        agent = actor._driver.ranks.leader.transport._agent
         write = agent.write
 
         def late(source, peer, blocks, give_up):

@@ -175,7 +175,7 @@ def test_a_trainer_lost_midway_changes_nothing(engine, checkpoints, number):
     command = [sys.executable, "-c", TRAINER, engine.name, file, str(int(number))]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as trainer:
         try:
-            wait_until(lambda: inside(engine, "decode-0", lambda actor: actor._driver.weights._writer))
+            wait_until(lambda: inside(engine, "decode-0", lambda actor: actor._driver.ranks.leader.weights._writer))
             assert_serves(engine, checkpoints[0], "start")
             engine.stage_weights(checkpoints[2].tensors())
         finally:
@@ -187,7 +187,7 @@ def test_a_trainer_lost_midway_changes_nothing(engine, checkpoints, number):
 
 def test_storage_never_moves(engine, checkpoints):
     def addresses(actor):
-        tensors = actor._driver._runner.weights.tensors.values()
+        tensors = actor._driver.ranks.leader.runner.weights.tensors.values()
         return [torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr() for tensor in tensors]
 
     before = inside(engine, "decode-0", addresses)
@@ -258,12 +258,12 @@ def test_a_new_controller_finishes_a_commit_that_it_finds(engine, checkpoints):
     controller = inside(engine, "controller", lambda _: os.getpid())
 
     def plant(actor):
-        weights = actor._driver.weights
+        weights = actor._driver.ranks.leader.weights
 
-        def commit(version):
+        def commit():
             del weights.commit
             os.kill(controller, signal.SIGKILL)
-            weights.commit(version)
+            weights.commit()
 
         weights.commit = commit
 

@@ -5,7 +5,7 @@ import math
 from pdray.core.node import Node
 from pdray.core.scheduler import Scheduler
 from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders
-from pdray.protocol.events import Staged, WeightsInstalled
+from pdray.protocol.events import Staged, StepEnded, WeightsInstalled
 from pdray.protocol.plan import Sampling, StepResult
 from pdray.protocol.requests import Output, Request, RequestKey, Submit, Version
 from pdray.sim.setup import Setup
@@ -40,7 +40,8 @@ def test_runnable_work_that_does_not_move_is_ill_health(monkeypatch):
 def test_logits_that_are_not_finite_end_only_their_own_request():
     node = serving_node()
     turn(node, submit(1), submit(2))
-    outputs = [effect for effect in turn(node, StepResult([3, 4], [math.nan, -1.0])) if isinstance(effect, Output)]
+    effects = turn(node, StepEnded([StepResult([3, 4], [math.nan, -1.0])]))
+    outputs = [effect for effect in effects if isinstance(effect, Output)]
     assert [(output.token_ids, output.finish.type) for output in outputs] == [([], "abort"), ([4], "length")]
 
 

@@ -64,3 +64,23 @@ def test_eviction_shortens_a_prefix_from_its_end():
     pool.release(pages)
     pool.allocate(1)
     assert pool.match(names) == pages[:2]
+
+
+def test_prompts_still_get_long_runs_when_every_page_has_been_reused_many_times():
+    random, pool, names = Random(0), PagePool(4096), (str(number).encode() for number in count())
+    live, prompts = [], []
+    for _ in range(1500):
+        while len(live) < 24:
+            prompts.append(pool.allocate(random.randint(16, 128)))
+            live.append(list(prompts[-1]))
+        for pages in list(live):
+            pages += pool.allocate(1, after=pages[-1])
+            if random.random() < 0.04:
+                live.remove(pages)
+                for page in pages[:-1]:
+                    pool.index(next(names), page)
+                pool.release(pages)
+
+    num_runs = sum(page + 1 not in pages for pages in prompts[-100:] for page in pages)
+    assert sum(map(len, prompts[-100:])) / num_runs > 10
+    assert pool.num_cached >= 2 / 3 * pool.num_available

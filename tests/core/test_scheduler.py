@@ -6,6 +6,7 @@ from pdray.core.kv_cache import KVCache
 from pdray.core.scheduler import Scheduler
 from pdray.core.sequence import Sequence
 from pdray.policies.cadence import PrefillCadence
+from pdray.protocol.events import StepEnded
 from pdray.protocol.plan import PENDING_TOKEN, Sampling, StepResult
 from pdray.protocol.requests import Request
 
@@ -13,25 +14,25 @@ CHUNK = 32
 
 
 def make_scheduler(interval=0, chunked_only=False):
-    return Scheduler(KVCache(32), max_sequences=4, chunk_tokens=CHUNK, cadence=PrefillCadence(interval, chunked_only))
+    return Scheduler([KVCache(32)], max_sequences=4, chunk_tokens=CHUNK, cadence=PrefillCadence(interval, chunked_only))
 
 
 def start(scheduler, prompt_tokens):
     arrival = len(scheduler.running)
     request = Request([arrival] * prompt_tokens, Sampling(), max_new_tokens=99)
     sequence = Sequence(arrival=arrival, tokens=list(request.prompt), cache_salt="", request=request)
-    scheduler.admit(sequence, scheduler.cache.look_up(sequence))
+    scheduler.admit(sequence, scheduler.find_place(sequence))
     scheduler.run(sequence)
     return sequence
 
 
 def plan(scheduler):
-    return scheduler.plan_step(preempt=pytest.fail)
+    return scheduler.plan_step(preempt=pytest.fail).plans[0]
 
 
 def finish(scheduler, step):
     count = len(step.sampled_rows)
-    return list(scheduler.finish_step(StepResult([7] * count, [0.0] * count)))
+    return list(scheduler.finish_step(StepEnded([StepResult([7] * count, [0.0] * count)])))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,6 @@ def test_pages_of_a_sequence_that_leaves_stay_held_until_its_steps_end():
     scheduler.stop(sequence)
     scheduler.release(sequence)
     for step in steps:
-        assert scheduler.cache.pool.num_in_use == 1
+        assert scheduler.lanes[0].cache.pool.num_in_use == 1
         assert finish(scheduler, step) == []
-    assert scheduler.cache.pool.num_in_use == 0
+    assert scheduler.lanes[0].cache.pool.num_in_use == 0

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from pdray.actors.node_weights import NodeWeights
+from pdray.actors.rank_weights import RankWeights
 from pdray.client.weight_sender import WeightSender
 from pdray.model.description import describe
 from pdray.model.sizing import size_pool
@@ -51,7 +51,7 @@ class Ranks:
 
     def __init__(self, weights):
         self.weights = weights
-        self.each = [NodeWeights(own, deployment(own.layout.spec), "node", lambda event: None) for own in weights]
+        self.each = [RankWeights(own, deployment(own.layout.spec), "node") for own in weights]
 
     @classmethod
     def load(cls, folder, num_ranks=1, data_parallel=False):
@@ -105,7 +105,7 @@ def test_trainer_updates_nodes_of_different_shardings_at_once(folders):
     ranks = [Ranks([runner.weights for runner in node.runners]) for node in nodes]
     assert ranks[0].weights[0].layout.missing(send(mixed_names(folders[1]), *ranks)) == []
     for each in ranks:
-        each.call("commit", None)
+        each.call("commit")
     prompts = random_prompts(3, 20)
     assert_matches_transformers(nodes[0].generate(prompts) + nodes[1].generate(prompts, []), folders[1])
 
@@ -115,7 +115,7 @@ def test_donor_fills_a_joiner_of_another_sharding(folders, giver, taker):
     donor, joiner = Ranks.load(folders[1], *giver), Ranks.load(folders[0], *taker)
     assert joiner.checksum() != donor.checksum()
     donor.call("send_to", joiner.endpoint())
-    joiner.call("install_from_peer", None)
+    joiner.call("install_from_peer")
     assert joiner.checksum() == donor.checksum()
     for copied, loaded in zip(joiner.weights, Ranks.load(folders[1], *taker).weights, strict=True):
         assert all(torch.equal(a, b) for (_, a), (_, b) in zip(copied.export(), loaded.export(), strict=True))
@@ -135,7 +135,7 @@ def test_every_rank_reads_all_names_from_a_checkpoint_that_mixes_them(folders, t
     node = Ranks.load(folders[0], *TP2)
     for names in node.call("read_checkpoint", str(tmp_path)):
         assert set(names) == set(load_file(folders[1] / "model.safetensors"))
-    node.call("commit", None)
+    node.call("commit")
     assert node.checksum() == Ranks.load(folders[1]).checksum()
 
 
@@ -143,7 +143,7 @@ def test_partial_update_changes_one_expert(folders):
     node, expected, values = Ranks.load(folders[0], *DP2), Ranks.load(folders[0]), torch.randn(48, 64)
     expected.weights[0].tensors[FUSED][7, 48:] = values
     send({ONE_EXPERT: values}, node)
-    node.call("commit", None)
+    node.call("commit")
     assert node.checksum() == expected.checksum()
 
 

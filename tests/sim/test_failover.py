@@ -87,7 +87,7 @@ def test_new_controller_finishes_a_commit_that_one_node_has_heard_of(seed):
     cluster.run_until(lambda: any(node.orders.version.epoch for node in nodes))
     cluster.kill_controller()
     cluster.check_ending()
-    assert [(node.alive, node.runner.weights) for node in nodes] == [(True, 1)] * 3
+    assert [(node.alive, node.weights) for node in nodes] == [(True, 1)] * 3
     assert all(stream.succeeded for stream in streams)
 
 

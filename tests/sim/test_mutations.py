@@ -79,6 +79,6 @@ def test_one_wrong_cell_of_kv_is_caught():
     cluster = Cluster(Setup())
     stream = submit(cluster, 1)
     cluster.run_until(lambda: stream.tokens)
-    cluster.nodes["d0"].runner.pages[0][3] = (0, 0)
+    cluster.nodes["d0"].runners[0].pages[0][3] = (0, 0)
     with pytest.raises(AssertionError, match="is wrong"):
         finish_exactly(cluster, stream)

@@ -96,7 +96,7 @@ def test_replacement_joins_while_a_trainer_keeps_the_controller_busy():
 def test_joiner_that_has_the_weights_outlives_their_source():
     cluster = updated_cluster()
     cluster.kill("d0")
-    cluster.run_until(lambda: cluster.nodes["d0"].alive and cluster.nodes["d0"].runner.weights)
+    cluster.run_until(lambda: cluster.nodes["d0"].alive and cluster.nodes["d0"].weights)
     cluster.controller.coordinator.membership.seats["p0"].gone = True  # this news overtakes the joiner's report
     cluster.kill("p0")
     cluster.controller.coordinator.advance(0)

@@ -1,4 +1,4 @@
-import queue
+import itertools
 import time
 import uuid
 
@@ -6,11 +6,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from pdray.protocol.events import Connect, Connected, Disconnect, Fence, WriteEnded, WritePages
+from pdray.protocol.events import Connect, Disconnect, WritePages
 from pdray.protocol.geometry import PoolGeometry
+from pdray.protocol.shard import Shard
 from pdray.transfer.addressing import memory_of, page_blocks
 from pdray.transfer.agent import is_tcp_only
 from pdray.transfer.page_transport import PageTransport, slow_link_warning
+from pdray.transfer.resharding import head_map
 
 GEOMETRY = PoolGeometry(num_pages=8, page_bytes=4096, num_scratch_pages=1)
 
@@ -18,12 +20,13 @@ GEOMETRY = PoolGeometry(num_pages=8, page_bytes=4096, num_scratch_pages=1)
 class Side:
     def __init__(self):
         self.pool = torch.rand(GEOMETRY.total_pages, GEOMETRY.page_bytes // 4)
-        self.events = queue.SimpleQueue()
-        self.transport = PageTransport(uuid.uuid4().hex, memory_of(self.pool), GEOMETRY, self.events.put, loopback=True)
+        self.transport = PageTransport(uuid.uuid4().hex, memory_of(self.pool), GEOMETRY, Shard(), 1, loopback=True)
 
-    def perform(self, effect):
-        self.transport.perform(effect)
-        return self.events.get(timeout=30)
+    def connect(self, peer):
+        return self.transport.connect(Connect(peer)).result(timeout=30)
+
+    def write(self, write):
+        return self.transport.write(write).result(timeout=30)
 
 
 @pytest.fixture(params=["all", "tcp"])
@@ -31,28 +34,28 @@ def linked(request, monkeypatch):
     monkeypatch.setenv("UCX_TLS", request.param)
     writer, reader = Side(), Side()
     peer = reader.transport.endpoint
-    assert writer.perform(Connect(peer)) == Connected(peer.agent, ok=True)
+    assert writer.connect(peer)
     yield writer, reader, peer
-    writer.transport.perform(Disconnect(peer.agent))
+    writer.transport.disconnect(Disconnect(peer.agent))
 
 
 def test_pages_land_where_they_are_sent_and_nowhere_else(linked):
     writer, reader, peer = linked
     expected, write = reader.pool.clone(), WritePages(None, peer.agent, [0, 1, 5], [6, 7, 2])
     expected[write.destination] = writer.pool[write.source]
-    assert writer.perform(write) == WriteEnded(write, ok=True)
+    assert writer.write(write)
     assert torch.equal(reader.pool, expected)
 
 
 @pytest.mark.parametrize("linked", ["tcp"], indirect=True)
 def test_a_fence_shuts_out_a_writer_on_the_network(linked):
     writer, reader, peer = linked
-    successor, before = reader.perform(Fence()).endpoint, reader.pool.clone()
-    assert not writer.perform(WritePages(None, peer.agent, [0], [0])).ok
+    successor, before = reader.transport.fence(), reader.pool.clone()
+    assert not writer.write(WritePages(None, peer.agent, [0], [0]))
     assert torch.equal(reader.pool, before)
-    assert writer.perform(Connect(successor)).ok
-    assert writer.perform(WritePages(None, successor.agent, [0], [0])).ok
-    writer.transport.perform(Disconnect(successor.agent))
+    assert writer.connect(successor)
+    assert writer.write(WritePages(None, successor.agent, [0], [0]))
+    writer.transport.disconnect(Disconnect(successor.agent))
 
 
 def test_idle_agents_do_not_spin(linked):
@@ -70,6 +73,22 @@ def test_only_a_slow_gpu_link_is_warned_of():
 
 def test_pages_that_are_adjacent_on_both_sides_become_one_copy():
     assert page_blocks([3, 4, 5, 6, 2], [0, 1, 2, 7, 8], 10).tolist() == [[30, 0, 30], [60, 70, 10], [20, 80, 10]]
+
+
+@pytest.mark.parametrize("num_heads", [1, 2, 8])
+@pytest.mark.parametrize(("writers", "readers"), list(itertools.product([1, 2, 4, 8], repeat=2)))
+def test_each_rank_gets_each_of_its_heads_exactly_once(num_heads, writers, readers):
+    for reader in (Shard(rank, readers) for rank in range(readers)):
+        wanted = reader.kv_heads(num_heads)
+        pool = [[] for _ in range(3 * len(wanted))]  # a byte for each head of three pages
+        for writer in (Shard(rank, writers) for rank in range(writers)):
+            held = writer.kv_heads(num_heads)
+            source = [(page, head) for page in range(3) for head in held]
+            heads = head_map(writer, reader, num_heads)
+            for read, written, length in heads.blocks([1, 2], [2, 0], len(held)).tolist() if heads else ():
+                for byte in range(length):
+                    pool[written + byte].append(source[read + byte])
+        assert pool == [[(page, head)] if page else [] for page in (2, None, 1) for head in wanted]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -14,37 +13,33 @@ from pdray.model.weights import Weights
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import WeightUpdateError
-from pdray.protocol.events import Event, Staged, WeightsInstalled
-from pdray.protocol.requests import Version
 from pdray.protocol.updates import Writer
 from pdray.transfer.addressing import memory_of
 from pdray.transfer.agent import Agent, this_machine
 from pdray.transfer.tensor_writer import TensorWriter
 
 
-class NodeWeights:
+class RankWeights:
     """`commit` runs on the loop's thread. The other methods are slow, and run one at a time beside it."""
 
-    def __init__(self, weights: Weights, deployment: Deployment, name: str, post: Callable[[Event], None]) -> None:
+    def __init__(self, weights: Weights, deployment: Deployment, name: str) -> None:
         self.load_progress = 0.0
-        self._weights, self._deployment, self._name, self._post = weights, deployment, name, post
+        self._weights, self._deployment, self._name = weights, deployment, name
         self._staging: Staging | None = None  # kept between updates: its room is set aside anyway
         self._exposed: tuple[Agent, Endpoint] | None = None
         self._update_id: str | None = None  # whose tensors the buffer holds
         self._writer: Writer | None = None
         self._quarantine: list[tuple[psutil.Process, Staging]] = []
 
-    def load_checkpoint(self, version: Version) -> None:
+    def load_checkpoint(self) -> None:
         folder = Path(self._deployment.checkpoint)
         if not folder.is_dir():  # this is not the host that launched the engine
             folder = find_checkpoint(self._deployment.settings.model)
         self._weights.load(folder, lambda fraction: setattr(self, "load_progress", fraction))
-        self._post(WeightsInstalled(version))
 
     def discard(self, next_update: str | None = None) -> None:
         """Forgets what has been staged. A buffer that a lost writer may still reach is never used again."""
         self._update_id = next_update
-        self._post(Staged(None))
         writer, self._writer = self._writer, None
         if self._staging and writer:
             self._shut_out(writer, self._staging)
@@ -78,13 +73,11 @@ class NodeWeights:
     def seal(self, update_id: str) -> None:
         if update_id != self._update_id:
             raise WeightUpdateError("a node was given other weights while it staged these; send them again")
-        self._post(Staged(update_id))
 
-    def commit(self, version: Version) -> None:
+    def commit(self) -> None:
         staging = self._buffer()
         self._weights.commit(staging)
         staging.names.clear()
-        self._post(WeightsInstalled(version))
 
     def send_to(self, endpoint: Endpoint) -> None:
         """Writes what this rank is the first to hold, so a node's ranks together send everything once."""
@@ -96,9 +89,9 @@ class NodeWeights:
         )
         TensorWriter(layout.spec, self._deployment.dtype, loopback=self._deployment.loopback).write(patches, [endpoint])
 
-    def install_from_peer(self, version: Version) -> None:
+    def install_from_peer(self) -> None:
         self.accept(list(self._weights.layout.shapes))
-        self.commit(version)
+        self.commit()
 
     def checksum(self) -> str:
         """The node's checksum is the sum of its ranks', modulo 2**64."""

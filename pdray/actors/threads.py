@@ -1,0 +1,30 @@
+"""The threads on which actors do their work."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pdray.protocol.errors import PdrayError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+async def on_new_thread(function: Callable[..., T], *arguments: Any) -> T:
+    # A thread that has used torch keeps an OpenMP team, which slows the loop's team for as long as it lives.
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, function, *arguments)
+    finally:
+        executor.shutdown(wait=False)
+
+
+def describe_failure(error: Exception) -> str:
+    """Why a loop has ended, for the controller. An error that we did not foresee is also logged."""
+    if isinstance(error, PdrayError):
+        return str(error)
+    logger.error("the loop failed", exc_info=error)
+    return f"{type(error).__name__}: {error}"

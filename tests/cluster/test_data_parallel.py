@@ -1,0 +1,55 @@
+"""Nodes whose ranks each have their own requests, over real gloo and UCX."""
+
+import numpy as np
+import pytest
+
+from tests.engines import fresh_prompt, params
+from tests.faults import inside
+from tests.ranks import assert_exact_through_updates, assert_outlives_a_rank, faults, launch_family
+from tests.soak import soak
+
+CADENCE = {"prefill_decode_interval": 3, "interval_chunked_only": True}
+
+
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.long)])
+def served(request, shared_ray, tmp_path_factory):
+    settings = {"dp_attention": request.param, "overlap": True, "node_timeout": 2 * request.param, **CADENCE}
+    with launch_family(tmp_path_factory.mktemp("dp"), "qwen3_moe", **settings) as launched:
+        yield launched
+
+
+def test_results_match_transformers_under_uneven_load(served):
+    assert_exact_through_updates(*served)
+
+
+def test_ranks_with_different_work_keep_the_fixed_cadence(served):
+    def record(actor):
+        ranks, actor.steps = actor._driver.ranks, []
+        launch = ranks.launch
+        ranks.launch = lambda step, threads: actor.steps.append(step) or launch(step, threads)
+
+    engine, _ = served
+    inside(engine, "decode-0", record)
+    stream = engine.stream(fresh_prompt(4), params(600), routed_dp_rank=0)
+    next(stream)
+    engine.generate([fresh_prompt(16) for _ in range(18)], params(1), routed_dp_rank=1)
+    stream.close()
+
+    steps = inside(engine, "decode-0", lambda actor: vars(actor._driver.ranks).pop("launch") and actor.steps)
+    steps = [step for step in steps if step.plans[0].counts == [1]]
+    prefills = [index for index, step in enumerate(steps) if max(step.plans[1].counts, default=0) > 1]
+    assert len(prefills) > 4 and min(np.diff(prefills)) == 4
+
+
+def test_a_small_soak_in_place(served):
+    engine, checkpoints = served
+    engine.update_weights(checkpoints[0].tensors(), "default")
+    counts = soak(engine, checkpoints, 10, conversations=12, modes=["in_place"])
+    assert counts["samples that spanned versions"] > 0
+    assert counts["tokens checked"] > 0.5 * counts["tokens"] > 0
+
+
+@faults(("SIGSTOP", "commit"))
+def test_losing_a_rank_loses_no_request(served, fault, moment):
+    engine, checkpoints = served
+    assert_outlives_a_rank(engine, checkpoints[1], "decode-0", fault, moment)

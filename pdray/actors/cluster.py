@@ -10,6 +10,7 @@ from typing import Any, get_args
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from pdray.actors.bookkeeper import Bookkeeper
 from pdray.client.directory import actor_names, find_actor, load, store
 from pdray.core.coordinator import Coordinator, Join, Kill, Operation
 from pdray.protocol.cluster import NodeId, Orders, Report, Role
@@ -20,6 +21,7 @@ from pdray.protocol.updates import Writer
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
+_BUSY_HEARTBEAT_SECONDS = 0.4  # so that gauges show within a second that a load has gone
 _RETRY_SECONDS = 0.25
 
 
@@ -32,6 +34,7 @@ class Cluster:
         if stored := load(deployment.name, "orders", Orders):  # every node may have died with the last controller
             self.coordinator.recall(CONTROLLER, stored)
         self.reports: dict[str, Report] = {}
+        self.bookkeeper = Bookkeeper(deployment, self.coordinator)
         self._deployment = deployment
         self._actors: dict[str, Any] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
@@ -40,6 +43,7 @@ class Cluster:
         self._advanced = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self.spawn(self._keep_time())
+        self.spawn(self.bookkeeper.run())
         self._follow_seats()
 
     async def run(self, operation: Operation) -> None:
@@ -116,16 +120,21 @@ class Cluster:
                     self._on_report(report)
                     if coordinator.recovered and report.status.serial < coordinator.orders.serial:
                         actor.obey.remote(coordinator.orders)
-                    wait = HEARTBEAT_SECONDS if coordinator.orders.launched else _RETRY_SECONDS
-                    report = await actor.report.remote(report.status, wait)
+                    report = await actor.report.remote(report.status, self._heartbeat(report))
             except RayError:
                 coordinator.membership.seats[name].gone = True
                 self._advance()
                 await asyncio.sleep(_RETRY_SECONDS)
 
+    def _heartbeat(self, last: Report) -> float:
+        if not self.coordinator.orders.launched:
+            return _RETRY_SECONDS
+        return _BUSY_HEARTBEAT_SECONDS if last.counters.load or last.counters.pages_in_use else HEARTBEAT_SECONDS
+
     def _on_report(self, report: Report) -> None:
         self.reports[report.id.name] = report
         self.coordinator.membership.on_report(report)
+        self.bookkeeper.on_report(report)
         self._advance()
 
     def _advance(self) -> None:
@@ -133,11 +142,12 @@ class Cluster:
         elapsed, self._advanced_at = now - self._advanced_at, now
         effects = coordinator.advance(elapsed)
         self._follow_seats()
+        self.bookkeeper.on_advance()
         for effect in effects:
             match effect:
                 case Kill(node) if node.name in self._actors:
                     reason = coordinator.problem(coordinator.membership.seats[node.name]) or "evicted"
-                    logger.warning("replacing %s: %s", node.name, reason)
+                    logger.warning("node=%s: replacing it: %s", node.name, reason)
                     ray.kill(self._actors[node.name], no_restart=False)
                 case Join():
                     self.spawn(self._join(effect))

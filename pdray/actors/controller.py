@@ -11,7 +11,7 @@ from pdray.actors.cluster import HEARTBEAT_SECONDS, Cluster
 from pdray.actors.groups import Groups
 from pdray.actors.updates import Updates
 from pdray.core.coordinator import DRAIN_TIMEOUT
-from pdray.protocol.cluster import PAUSE_MODES, Counters, PauseMode, Report, Role, Share, View
+from pdray.protocol.cluster import PAUSE_MODES, Counters, PauseMode, Readings, Report, Role, Share, View
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
@@ -88,6 +88,13 @@ class ControllerActor:
             if (report := self._cluster.reports.get(name))
             and not (seat.gone or coordinator.orders.is_evicted(report.id))
         ]
+
+    async def record(self, client: str, number: int, readings: Readings, wait: bool) -> None:
+        """Takes a client's counts. With `wait`, it returns once the next controller would have them too."""
+        bookkeeper = self._cluster.bookkeeper
+        bookkeeper.ledger.on_batch(client, number, readings)
+        if wait:
+            await bookkeeper.until_stored()
 
     async def pause(self, mode: PauseMode, drain_timeout: float) -> None:
         await self._cluster.run(self._cluster.coordinator.pause(mode, drain_timeout))

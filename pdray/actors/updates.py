@@ -11,6 +11,8 @@ from typing import Any
 
 from pdray.actors.cluster import Cluster
 from pdray.client.directory import load, store
+from pdray.core.coordinator import Operation
+from pdray.metrics.catalogue import UPDATE_TIME, UPDATES
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
@@ -35,6 +37,8 @@ class _Update:
     whole: bool = False  # one call stages and commits it, so it is no business of a continue
     lapsed: bool = False  # its writer was lost
     announced: bool = False  # only an explicit end or a continue commits it
+    began_at: float = field(default_factory=time.monotonic)
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
 
 
 class Updates:
@@ -42,6 +46,7 @@ class Updates:
 
     def __init__(self, cluster: Cluster, deployment: Deployment) -> None:
         self._cluster, self._engine, self._layout = cluster, deployment.name, WeightLayout(deployment.spec)
+        self._tally = cluster.bookkeeper.ledger.tally
         self._open: _Update | None = None
         if lost := load(self._engine, "open_update", str):  # with the last controller, and a continue must say so
             self._open = _Update("", [], lost, lapsed=True)
@@ -181,6 +186,7 @@ class Updates:
         self._require_whole_sequence(bucket, update)
         if update is None:
             update = _Update(bucket.owner, await self._targets(), whole=bucket.commit is not None)
+            self._count_discard()
             self._set_open(update)
             await self._on_nodes(update, "discard", update.id)
         update.weight_version = bucket.weight_version or update.weight_version
@@ -212,6 +218,7 @@ class Updates:
 
     async def _add(self, update: _Update, bucket: Bucket, names: set[str]) -> None:
         update.names |= names
+        update.seconds["stage"] = time.monotonic() - update.began_at
         if bucket.commit:
             await self._commit(update, bucket.commit)
         elif update.announced:
@@ -231,17 +238,42 @@ class Updates:
             listed = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")
             raise WeightUpdateError(f"the update was discarded, as it lacks {len(missing)} tensors: {listed}")
         update.nodes = [node for node in update.nodes if not coordinator.orders.is_evicted(node)]
+        began_at = time.monotonic()
         await self._on_nodes(update, "seal", update.id)
+        update.seconds["check"] = time.monotonic() - began_at
         name = update.weight_version if commit.weight_version is None else commit.weight_version
+        operation = coordinator.commit(update.id, name, commit.mode, commit.keep_pause)
+        self._cluster.spawn(self._record_commit(update, operation, time.monotonic()))
         try:
-            await self._cluster.run(coordinator.commit(update.id, name, commit.mode, commit.keep_pause))
+            await self._cluster.run(operation)
         finally:
             if coordinator.orders.update_id == update.id:  # past the commit point, nothing is discarded
                 self._set_open(None)
                 self._committed.append(update.id)
                 self._broadcast_failed = False
 
+    async def _record_commit(self, update: _Update, operation: Operation, began_at: float) -> None:
+        coordinator, committed = self._cluster.coordinator, False
+        ends = {
+            "pause": lambda: operation.done or coordinator.orders.update_id == update.id,
+            "commit": lambda: operation.done or coordinator.orders.gate == "open",
+            "resume": lambda: operation.done,
+        }
+        for phase, has_ended in ends.items():
+            await self._cluster.until(has_ended)
+            committed |= coordinator.orders.update_id == update.id
+            update.seconds[phase], began_at = (now := time.monotonic()) - began_at, now
+        if committed:
+            self._tally.add(UPDATES, label="committed")
+            for phase, seconds in update.seconds.items():
+                self._tally.observe(UPDATE_TIME, seconds, label=phase)
+
+    def _count_discard(self) -> None:
+        if self._open and not self._open.lapsed:
+            self._tally.add(UPDATES, label="discarded")
+
     async def _discard(self) -> None:
+        self._count_discard()
         if update := self._open:
             self._set_open(None)
             self._broadcast_failed |= update.owner == BROADCAST_OWNER

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from pdray.client.arguments import broadcast_for, commit_for, folder_path, group_for, node_counts, pause_mode
 from pdray.client.control import Control
 from pdray.client.directory import load
+from pdray.client.exporter import Exporter
 from pdray.client.prompts import Options, Params, PromptReader, Prompts
 from pdray.client.reading import collect, collect_async, pieces, pieces_async
 from pdray.client.sample import Sample
@@ -90,6 +91,14 @@ class Engine:
             "weight_version": view.version.name,
             "nodes": nodes,
         }
+
+    def metrics(self) -> str:
+        """The whole cluster's metrics, as `/metrics` gives them. It waits for no node, nor for the controller."""
+        return Exporter(self.name).text()
+
+    def serve_metrics(self, port: int, host: str = "127.0.0.1") -> str:
+        """Serves `metrics` from this process until this handle closes, and returns the URL. Port 0 picks one."""
+        return self._owned.enter_context(Exporter(self.name).serving(host, port))
 
     def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
         """Returns when added nodes serve, and those that go have finished their work. None keeps a count."""

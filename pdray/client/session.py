@@ -1,6 +1,7 @@
 """Runs a client's state machine against real nodes, on a thread of its own."""
 
 import asyncio
+import atexit
 import contextlib
 import threading
 import time
@@ -14,13 +15,17 @@ from ray.exceptions import ActorDiedError, RayError
 from pdray.client.call import READ_TIMEOUT, Call
 from pdray.client.control import Control
 from pdray.client.mailer import Mailer, with_retries
+from pdray.client.reporter import Reporter
 from pdray.client.sample import Sample
 from pdray.core.dispatcher import Dispatcher
+from pdray.metrics.catalogue import Metric
+from pdray.metrics.request_recorder import RequestRecorder
 from pdray.protocol.cluster import NodeId, View
-from pdray.protocol.errors import EngineUnavailableError
+from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.protocol.results import Result
 
 _FLUSH_PATIENCE = 1.0
+_EXIT_PATIENCE = 3.0
 _TICK_SECONDS = 0.1
 
 
@@ -32,6 +37,8 @@ class Session:
         self.view: View = control.call("view")
         self._control = control
         self._dispatcher = Dispatcher[Sample](self.id, time.monotonic())
+        self._reporter = Reporter(control, self.id)
+        self._recorder = RequestRecorder[Sample](self._reporter.tally)
         self._call_of: dict[Sample, Call] = {}
         self._tick_due = False
         self._links: dict[NodeId, tuple[Mailer, asyncio.Task[None]]] = {}
@@ -41,6 +48,7 @@ class Session:
         self._main = self._loop.create_task(self._follow_controller())
         self._thread = threading.Thread(target=self._run, name="pdray-client", daemon=True)
         self._thread.start()
+        atexit.register(self._end_at_exit)
 
     @contextlib.contextmanager
     def running(self, call: Call) -> Iterator[Call]:
@@ -56,6 +64,9 @@ class Session:
     def abort(self, rid: str | None) -> None:
         self._soon(self._dispatcher.abort_matching, rid)
         self.flush()
+
+    def count(self, metric: Metric, label: str) -> None:
+        self._soon(lambda: self._reporter.tally.add(metric, label=label))
 
     def flush(self) -> None:
         """Waits until the nodes have what was submitted before, so that a pause cannot overtake it."""
@@ -80,6 +91,11 @@ class Session:
         with contextlib.suppress(RuntimeError):  # it has ended already
             self._loop.call_soon_threadsafe(self._main.cancel)
 
+    def _end_at_exit(self) -> None:
+        """Lets the last counts of a program that never closes its handle reach the controller."""
+        self.abandon()
+        self._thread.join(_EXIT_PATIENCE)
+
     def _soon(self, action: Callable[..., object], *arguments: Any) -> bool:
         def act() -> None:
             action(*arguments)
@@ -99,6 +115,8 @@ class Session:
                     self._closed = True
                 runner.run(asyncio.sleep(0))  # whatever was asked for before the door shut
                 self._fail_all()
+                runner.run(self._reporter.finish(_FLUSH_PATIENCE))
+                atexit.unregister(self._end_at_exit)
 
     async def _follow_controller(self) -> None:
         while True:
@@ -131,13 +149,14 @@ class Session:
         self._call_of |= dict.fromkeys(call.samples, call)
         self._dispatcher.submit([(sample, sample.request) for sample in call.samples], time.monotonic())
 
-    def _cancel(self, samples: list[Sample]) -> None:
+    def _cancel(self, samples: list[Sample], outcome: str = "cancelled") -> None:
         for sample in samples:
-            self._call_of.pop(sample, None)
+            if self._call_of.pop(sample, None):
+                self._recorder.on_end(sample, sample.request.rid, outcome)
             self._dispatcher.cancel(sample)
 
     def _fail(self, call: Call, error: Exception) -> None:
-        self._cancel(call.samples)
+        self._cancel(call.samples, "refused" if isinstance(error, QueueFullError) else "error")
         call.deliver(error)
 
     def _fail_all(self) -> None:
@@ -159,8 +178,9 @@ class Session:
                 self._fail(call, output)
                 continue
             pieces[call].append(piece := sample.piece_for(output))
+            self._recorder.on_piece(sample, piece)
             if piece.finish_reason:
-                self._cancel([sample])  # its node does not know of a stop string
+                self._cancel([sample], piece.finish_reason.type)  # its node does not know of a stop string
             elif call.is_neglected:
                 self._dispatcher.abort(sample, f"its reader took nothing for {READ_TIMEOUT:g} s")
         for call, delivery in pieces.items():
@@ -169,8 +189,11 @@ class Session:
     def _pump(self) -> None:
         """Carries out the dispatcher's effects."""
         dispatcher = self._dispatcher
+        for sample, node, previous, was_lost in _drain(dispatcher.moves):
+            self._recorder.on_move(sample, sample.request.rid, node, previous, was_lost=was_lost)
         while dispatcher.outputs:
             self._deliver()
+        self._reporter.send_soon()
         if dispatcher.needs_frequent_ticks and not self._tick_due:
             self._tick_due = True
             self._loop.call_later(_TICK_SECONDS, self._tick)

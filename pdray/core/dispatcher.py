@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from pdray.policies.backpressure import Window
 from pdray.policies.routing import PrefixRouter
@@ -27,6 +27,15 @@ PLACEMENT_TIMEOUT = 120.0
 T = TypeVar("T")
 
 
+class Move(NamedTuple, Generic[T]):
+    """A request has been sent to a node. If it was on one before, that one refused it or was lost."""
+
+    owner: T
+    to: NodeId
+    previous: NodeId | None
+    was_lost: bool
+
+
 @dataclass(eq=False)
 class _Ticket(Generic[T]):
     owner: T
@@ -35,6 +44,8 @@ class _Ticket(Generic[T]):
     delivered: list[int] = field(default_factory=list)
     placement: tuple[NodeId, RequestKey] | None = None
     refused_by: set[NodeId] = field(default_factory=set)
+    last_node: NodeId | None = None
+    was_lost: bool = False  # with its last node
     num_nodes_lost: int = 0
     abort_message: str | None = None
 
@@ -52,6 +63,7 @@ class Dispatcher(Generic[T]):
     def __init__(self, client: str, now: float) -> None:
         self.mail: list[tuple[NodeId, ClientMessage]] = []
         self.outputs: list[tuple[T, Output | PdrayError]] = []
+        self.moves: list[Move[T]] = []
         self._client = client
         self._view = View()
         self._router = PrefixRouter(affinity=16)
@@ -168,6 +180,7 @@ class Dispatcher(Generic[T]):
         for ticket in [ticket for ticket in self._placed.values() if ticket.placement and ticket.placement[0] == node]:
             self._unplace(ticket)
             ticket.num_nodes_lost += 1
+            ticket.was_lost = True
             ticket.refused_by.clear()
             if ticket.abort_message:
                 self._end_here(ticket, ticket.abort_message)
@@ -208,6 +221,8 @@ class Dispatcher(Generic[T]):
         ticket.placement, self._placed[key] = (node, key), ticket
         self._nodes[node].own_load += 1
         self.mail.append((node, Submit(key, ticket.request, tuple(ticket.delivered), ticket.num_nodes_lost > 0)))
+        self.moves.append(Move(ticket.owner, node, ticket.last_node, ticket.was_lost))
+        ticket.last_node, ticket.was_lost = node, False
         return prompt, node
 
     def _end_here(self, ticket: _Ticket[T], message: str) -> None:

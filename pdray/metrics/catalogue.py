@@ -9,7 +9,7 @@ from pdray.protocol.cluster import PAUSE_MODES, Role
 Kind = Literal["counter", "gauge", "histogram"]
 
 NO_NODE = "none"
-"""The `node` of a request that ended before any node had it."""
+"""The `node` of a request that ended before any node had it, or whose node has been removed and forgotten."""
 
 QUEUES: Mapping[Role, tuple[str, ...]] = {
     "decode": ("held", "waiting", "prealloc", "transfer", "running", "quarantine"),
@@ -73,8 +73,9 @@ VERSIONS = _add(
     _DECODE,
     (1.0, 2.0, 3.0, 4.0, 8.0, 16.0),
 )
-RETRIES = _add("retries_total", "counter", "Samples kept for another try after this node refused them.", _DECODE)
-FAILOVERS = _add("failovers_total", "counter", "Samples kept for another node after this one was lost.", _DECODE)
+RETRIES = _add("retries_total", "counter", "Samples sent again after this node refused them.", _DECODE)
+FAILOVERS = _add("failovers_total", "counter", "Samples sent on after this node was lost with them.", _DECODE)
+COUNTED_BY_CLIENTS = frozenset(METRICS)
 
 # Nodes measure these.
 QUEUEING = _add(

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
-from pdray.server import control_routes, generate_route, health_routes, info_routes, openai_routes
+from pdray.server import control_routes, generate_route, health_routes, info_routes, metrics_route, openai_routes
 from pdray.server.access import Keys
 from pdray.server.http import error_body, reply
 
@@ -17,7 +17,7 @@ def make_app(keys: Keys) -> FastAPI:
     app = FastAPI(title="pdray", version=version("pdray"), redoc_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
     app.state.engine = None
     app.include_router(health_routes.router)
-    for routes in generate_route, openai_routes, info_routes:
+    for routes in generate_route, openai_routes, info_routes, metrics_route:
         app.include_router(routes.router, dependencies=[Depends(keys.guard_generation)])
     app.include_router(control_routes.router, dependencies=[Depends(keys.guard_control)])
     return app

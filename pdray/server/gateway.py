@@ -6,9 +6,11 @@ import socket
 import threading
 import time
 
+import ray
 import uvicorn
 
 from pdray.client.engine import Engine
+from pdray.metrics.catalogue import RESTARTS
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
 from pdray.server.access import Keys
 from pdray.server.app import make_app
@@ -22,6 +24,7 @@ class GatewayActor:
     def __init__(self, engine: str, host: str, port: int, keys: Keys) -> None:
         self._app = make_app(keys)
         self._attached = threading.Event()
+        self._is_successor = ray.get_runtime_context().was_current_actor_reconstructed
         self._error: LaunchError | None = None
         try:
             listener = _listen(host, port)
@@ -57,6 +60,8 @@ class GatewayActor:
                 self._app.state.engine = Engine(engine)
                 gc.freeze()
                 self._attached.set()
+        if self._is_successor:
+            self._app.state.engine._session.count(RESTARTS, "gateway")
 
 
 def free_port(host: str, port: int) -> int:

@@ -1,0 +1,48 @@
+"""Carries a client's counts to the controller."""
+
+import asyncio
+import contextlib
+
+import ray
+from ray.exceptions import RayError
+
+from pdray.client.control import Control
+from pdray.client.mailer import with_retries
+from pdray.metrics.tally import Tally
+from pdray.protocol.cluster import Readings
+
+_GATHER_SECONDS = 0.5
+
+
+class Reporter:
+    """One batch is on its way at a time, and is kept until it is safe. Meanwhile the next adds up in `tally`."""
+
+    def __init__(self, control: Control, client: str) -> None:
+        self.tally = Tally()
+        self._actor, self._client = control.actor, client
+        self._unconfirmed: Readings = {}
+        self._number = 0
+        self._task: asyncio.Task[None] | None = None
+
+    def send_soon(self) -> None:
+        if self.tally.readings and (self._task is None or self._task.done()):
+            self._task = asyncio.create_task(self._send())
+
+    async def finish(self, patience: float) -> None:
+        if self._task:
+            self._task.cancel()
+        with contextlib.suppress(RayError, TimeoutError):
+            async with asyncio.timeout(patience):
+                for number, batch in enumerate((self._unconfirmed, self.tally.readings), start=self._number):
+                    if batch and ray.is_initialized():  # otherwise Ray would start a cluster of its own accord
+                        await self._actor.record.remote(self._client, number, batch, False)
+
+    async def _send(self) -> None:
+        while self.tally.readings:
+            await asyncio.sleep(_GATHER_SECONDS)
+            if not ray.is_initialized():
+                return
+            self._number += 1
+            self._unconfirmed, self.tally.readings = self.tally.readings, {}
+            await with_retries(self._actor.record.remote, self._client, self._number, self._unconfirmed, True)
+            self._unconfirmed = {}

@@ -144,6 +144,7 @@ class Driver:
             max_steps_in_flight=self._max_steps_in_flight,
             handoff=HandoffPolicy(
                 min_tokens=settings.min_handoff_tokens,
+                max_local_tokens=deployment.chunk_tokens,
                 credits=settings.handoff_credits,
                 write_timeout=settings.node_timeout + 2,  # a silent peer is evicted first
             ),

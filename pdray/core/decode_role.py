@@ -3,6 +3,7 @@
 import math
 
 from pdray.core.context import Context
+from pdray.core.generated_pages import GeneratedPages
 from pdray.core.generation import Generation, Stage
 from pdray.core.handoff_receiver import HandoffReceiver
 from pdray.core.lane import Progress
@@ -25,6 +26,8 @@ class DecodeRole:
         self.num_preemptions = self.num_failed_handoffs = self.num_refusals = 0
         self._context, self._scheduler = context, scheduler
         self._receiver = HandoffReceiver[Generation](context, [lane.cache.pool for lane in scheduler.lanes])
+        geometry = context.config.geometry
+        self._generated = GeneratedPages(len(scheduler.lanes) * (geometry.num_pages + geometry.num_host_pages))
         self._live: dict[RequestKey, Generation] = {}
         self._lines: dict[Stage, Line[Generation]] = {
             stage: Line() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
@@ -227,6 +230,7 @@ class DecodeRole:
     def _is_remote(self, generation: Generation, num_cached: int) -> bool:
         return self._context.config.handoff.is_remote(
             tokens_missing=generation.num_reusable - num_cached,
+            tokens_only_here=self._generated.count_tokens(generation, num_cached),
             failed_attempts=generation.failed_handoffs,
             num_prefill_nodes=len(self._context.members("prefill")),
         )
@@ -259,6 +263,7 @@ class DecodeRole:
 
     def _end(self, generation: Generation, finish: FinishReason | None) -> None:
         if finish:
+            self._generated.add_output_of(generation)
             self._emit(generation, finish)
         else:
             self.num_refusals += 1
@@ -277,6 +282,7 @@ class DecodeRole:
             self._receiver.give_up(generation)
             self._scheduler.release(generation)
         if stage is Stage.TRANSFER:
+            self._generated.forget_prefix_of(generation)
             self._receiver.request(generation)
         if stage is Stage.RUNNING:
             self._scheduler.run(generation)

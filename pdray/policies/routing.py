@@ -24,12 +24,19 @@ class PrefixRouter:
         blocks = _block_hashes(token_ids)
         known = {self._sent_to.get(block): (depth + 1) / len(blocks) for depth, block in enumerate(blocks)}
         chosen = min(loads, key=lambda node: loads[node] - self.affinity * known.get(node, 0))
+        self._remember(blocks, chosen)
+        return chosen
+
+    def learn(self, token_ids: Sequence[int], node: NodeId) -> None:
+        """The node has come to hold these tokens by generating them."""
+        self._remember(_block_hashes(token_ids), node)
+
+    def _remember(self, blocks: list[int], node: NodeId) -> None:
         for block in blocks:
-            self._sent_to[block] = chosen
+            self._sent_to[block] = node
             self._sent_to.move_to_end(block)
         while len(self._sent_to) > self.max_blocks:
             self._sent_to.popitem(last=False)
-        return chosen
 
 
 class LaneOffer(NamedTuple):

@@ -25,7 +25,12 @@ PATHS = {
     "direct": {"transport": "direct"},
     "tcp": {"transport": "tcp", "overlap": True},
 }
-CASES = [(model, path, "cpu") for model in (*FAMILIES, SMOL) for path in PATHS]
+IN_CI = [("llama", "tcp"), ("qwen2", "local"), ("qwen3", "direct"), (SMOL, "tcp")]  # each model and each path
+CASES = [
+    pytest.param((model, path, "cpu"), marks=() if (model, path) in IN_CI else pytest.mark.long)
+    for model in (*FAMILIES, SMOL)
+    for path in PATHS
+]
 CASES += [pytest.param((model, path, "cuda"), marks=pytest.mark.gpu) for model in FAMILIES for path in PATHS]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdray.policies.routing import PrefixRouter
+from pdray.policies.routing import LaneOffer, PrefixRouter, choose_lane
 from pdray.protocol.cluster import NodeId
 
 A, B = NodeId("a", 0), NodeId("b", 0)
@@ -31,3 +31,18 @@ def test_router_forgets_the_oldest_prompts():
     router.choose(PROMPT, {A: 0, B: 1})
     router.choose([0] * 128, {A: 0, B: 1})
     assert router.choose(PROMPT, {A: 1, B: 0}) == B
+
+
+@pytest.mark.parametrize(
+    ("offers", "hint", "lane"),
+    [
+        ([(3, 0, True), (1, 0, True)], None, 1),
+        ([(9, 1, True), (1, 0, True)], None, 0),
+        ([(18, 1, True), (1, 0, True)], None, 1),
+        ([(9, 0, True), (1, 1, True)], 4, 0),
+        ([(0, 1, False), (9, 0, True)], 0, 1),
+    ],
+    ids=["load", "prefix", "too much load", "hint", "room"],
+)
+def test_a_rank_is_chosen_by_room_then_hint_then_load_and_prefix(offers, hint, lane):
+    assert choose_lane([LaneOffer(*offer) for offer in offers], decodes=True, hint=hint) == lane

@@ -56,10 +56,10 @@ def _compared(small: Figures, large: Figures, arithmetic_ratio: float, more_kv_m
 
 
 def requests() -> Figures:
-    """500 and 5,000 requests of 80 tokens in one call. Either fills the pool, so no more KV is needed."""
+    """256 and 2,560 requests of 80 tokens in one call. The warm-up fills the pool, so no more KV is needed."""
     with _engine(kv_tokens=32768) as engine:
-        engine.generate(prompts(500, 80), sampled(16))
-        return _compared(_cost(engine, 500, 80), _cost(engine, 5000, 80), 10, 0)
+        engine.generate(prompts(512, 80), sampled(16))
+        return _compared(_cost(engine, 256, 80), _cost(engine, 2560, 80), 10, 0)
 
 
 def context() -> Figures:

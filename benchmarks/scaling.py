@@ -12,7 +12,7 @@ import pdray
 from benchmarks.measuring import Figures, at_most, main, median_after_warm_up, prompts, sampled, seconds
 from pdray.core.node import Node
 from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders
-from pdray.protocol.events import Event, WeightsInstalled
+from pdray.protocol.events import Event, Step, StepEnded, WeightsInstalled
 from pdray.protocol.geometry import pages_for
 from pdray.protocol.plan import Sampling, StepPlan, StepResult
 from pdray.protocol.requests import Request, RequestKey, Submit, Version
@@ -94,8 +94,8 @@ def _turn_microseconds(length: int, num_waiting: int, num_running: int = 16, num
         return taken
 
     def step() -> StepPlan:
-        (plan,) = [effect for effect in node.turn(take_events, 0.0) if isinstance(effect, StepPlan)]
-        events.append(StepResult([7] * len(plan.sampled_rows), [-1.0] * len(plan.sampled_rows)))
+        (plan,) = [effect.plans[0] for effect in node.turn(take_events, 0.0) if isinstance(effect, Step)]
+        events.append(StepEnded([StepResult([7] * len(plan.sampled_rows), [-1.0] * len(plan.sampled_rows))]))
         return plan
 
     def processor_seconds() -> float:

@@ -47,6 +47,6 @@ def launch(
     The settings are those of `pdray serve`, except that HTTP is served only if a `port` is given.
     """
     checked = _settings.make_settings({"model": model, **settings}, config)
-    from pdray.launcher import start  # brings in torch and transformers, which `connect` does not need
+    from pdray.launcher.starting import start  # brings in torch and transformers, which `connect` does not need
 
     return start(checked)

@@ -2,19 +2,20 @@
 
 import argparse
 import json
+import queue
+import shlex
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.metadata import version
 
-import ray
 from msgspec.structs import fields, replace
 
+from pdray.bench import command as bench
 from pdray.client.connect import connect
-from pdray.client.directory import find_actor
 from pdray.client.status_table import render
-from pdray.protocol.deployment import GATEWAY
+from pdray.client.stop import finish_requests, stop
+from pdray.launcher.detached import start_detached
 from pdray.protocol.errors import PdrayError, SettingsError, unknown_name
 from pdray.protocol.settings import Settings, describe_setting, is_switch, make_settings
 
@@ -25,7 +26,7 @@ _FLAGS = {f"--{field.name.replace('_', '-')}": field for field in fields(Setting
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed = parse(arguments)
-        return _serve(settings_of(parsed)) if parsed.command == "serve" else _status(parsed)
+        return {"serve": _serve, "status": _status, "stop": _stop, "bench": bench.run}[parsed.command](parsed)
     except PdrayError as error:
         print(f"pdray: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
@@ -41,6 +42,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
     serve.add_argument("model", nargs="?", metavar="MODEL", help=describe_setting("model"))
     serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings, which flags override")
+    serve.add_argument("--detach", action="store_true", help="return once it serves, and leave it on the cluster")
     for flag, field in _FLAGS.items():
         text = describe_setting(field.name) + ("" if field.default is None else f" (default: {field.default})")
         if is_switch(field.name):
@@ -49,13 +51,18 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             serve.add_argument(flag, metavar="VALUE", help=text)
 
     status = commands.add_parser("status", help="show a running engine's nodes, queues and health")
-    status.add_argument("--name", help="which engine, if there are several")
-    status.add_argument("--address", help="its Ray cluster, unless it started its own")
+    stopping = commands.add_parser("stop", help="end an engine, and leave the rest of its Ray cluster running")
+    for command in status, stopping:
+        command.add_argument("--name", help="which engine, if there are several")
+        command.add_argument("--address", help="its Ray cluster, unless it started its own")
     status.add_argument("--json", action="store_true", help="print JSON, not a table")
+    stopping.add_argument("--now", action="store_true", help="do not wait for requests to finish")
+
+    bench.add_arguments(commands.add_parser("bench", help="measure a server over HTTP", allow_abbrev=False))
 
     parsed, extra = parser.parse_known_args(arguments)
     if extra:
-        known = [*_FLAGS, "--config"] if parsed.command == "serve" else ["--name", "--address", "--json"]
+        known = commands.choices[parsed.command]._option_string_actions
         raise SettingsError(unknown_name("flag", extra[0].partition("=")[0], known))
     return parsed
 
@@ -65,17 +72,28 @@ def settings_of(parsed: argparse.Namespace) -> Settings:
     return replace(settings, port=DEFAULT_PORT) if settings.port is None else settings
 
 
-def _serve(settings: Settings) -> int:
+def _serve(parsed: argparse.Namespace) -> int:
+    settings = settings_of(parsed)
     print(f"Starting {settings.model!r}: {settings.prefill} prefill, {settings.decode} decode", file=sys.stderr)
-    from pdray.launcher import start  # slow to import, and --help does not need it
+    if parsed.detach:
+        name, url = start_detached(settings)
+        ending = shlex.join(["pdray", "stop", "--address", str(settings.address), "--name", name])
+        print(f"Serving at {url} as {name}; `{ending}` stops it")
+        return 0
+    from pdray.launcher.starting import start  # slow to import, and --help does not need it
 
-    with start(settings) as engine:
-        terminated = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    events: queue.SimpleQueue[str] = queue.SimpleQueue()
+    with start(settings, on_end=lambda: events.put("stopped")) as engine:
+        signal.signal(signal.SIGTERM, lambda *_: events.put("terminated"))
         print(f"Serving at {engine.url} as {engine.name}; Ctrl-C stops it", flush=True)
-        terminated.wait()
-        print("Draining", file=sys.stderr)
-        ray.get(find_actor(engine.name, GATEWAY).drain.remote())
+        if events.get() == "terminated":
+            print("Draining", file=sys.stderr)
+            finish_requests(engine.name)
+    return 0
+
+
+def _stop(parsed: argparse.Namespace) -> int:
+    print(f"Stopped {stop(parsed.name, parsed.address, drain=not parsed.now)}")
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import ray
 from msgspec.structs import replace
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
+from pdray.actors.environment import runtime_env
 from pdray.actors.node_actor import DecodeActor, PrefillActor
 from pdray.actors.placement import Placement
 from pdray.client.control import Control
@@ -24,14 +24,13 @@ from pdray.protocol.settings import Settings
 
 _START_TIMEOUT = 180.0
 _CONTROLLER_TIMEOUT = 30.0
-_INHERITED = ("UCX_", "HF_HUB_")
 
 
 class Supervisor:
     def __init__(self, engine: str, settings: Settings) -> None:
         self._engine, self._settings = engine, settings
         self._actors: dict[str, Any] = {}
-        self._environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+        self._runtime_env = runtime_env()
         # A name is never used twice, as the cluster remembers which have gone.
         self._numbers = {"prefill": itertools.count(), "decode": itertools.count()}
         self._surveys: dict[str, Survey] = {}
@@ -48,7 +47,7 @@ class Supervisor:
             "num_cpus": 0,  # so that the program's own Ray tasks still run
             "max_restarts": -1,
             "max_concurrency": 100_000,  # every client keeps a poll open
-            "runtime_env": {"env_vars": self._environment},
+            "runtime_env": self._runtime_env,
             "enable_task_events": False,
         }
         remote_class: Any = ray.remote(actor_class)
@@ -76,6 +75,11 @@ class Supervisor:
     def watch(self, control: Control) -> None:
         self._thread = threading.Thread(target=self._serve, args=(control,), name="pdray-supervisor", daemon=True)
         self._thread.start()
+
+    def wait(self) -> None:
+        """Returns when this is closed, or the controller has been killed for good."""
+        assert self._thread is not None
+        self._thread.join()
 
     def close(self) -> None:
         self._closed.set()

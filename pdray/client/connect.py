@@ -1,13 +1,15 @@
 """Reaches an engine that another process launched."""
 
 import contextlib
+from collections.abc import Collection, Iterator
 
 import ray
 
 from pdray.client import local_engines
-from pdray.client.directory import engine_names
+from pdray.client.directory import actor_names
 from pdray.client.engine import Engine
 from pdray.client.ray_cluster import ray_cluster
+from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, unknown_name
 
 
@@ -16,16 +18,22 @@ def connect(name: str | None = None, *, address: str | None = None) -> Engine:
 
     `name` is needed only if there are several engines. Closing the handle leaves the engine running.
     """
+    with contextlib.ExitStack() as stack:
+        engine = Engine(stack.enter_context(located(name, address)))
+        engine._owned.push(stack.pop_all())
+        return engine
+
+
+@contextlib.contextmanager
+def located(name: str | None, address: str | None, parts: Collection[str] = (CONTROLLER,)) -> Iterator[str]:
+    """Joins the cluster of an engine that has one of these parts, and yields the engine's name."""
     is_private = address is None and not ray.is_initialized()
     if is_private:
         addresses = local_engines.addresses()
         name = _choose(name, sorted(addresses))
         address = addresses[name]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(ray_cluster(address, is_private=is_private))
-        engine = Engine(_choose(name, engine_names()))
-        engine._owned.push(stack.pop_all())
-        return engine
+    with ray_cluster(address, is_private=is_private):
+        yield _choose(name, sorted({engine for engine, part in actor_names() if part in parts}))
 
 
 def _choose(name: str | None, names: list[str]) -> str:

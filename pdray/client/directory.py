@@ -1,13 +1,14 @@
 """Finds an engine's parts in the Ray cluster."""
 
+import secrets
 from typing import Any, TypeVar
 
 import msgspec
 import ray
 from ray.experimental import internal_kv
 
-from pdray.protocol.deployment import CONTROLLER, NAMESPACE, actor_name
-from pdray.protocol.errors import EngineUnavailableError, quote
+from pdray.protocol.deployment import NAMESPACE, actor_name
+from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
 
 T = TypeVar("T")
 
@@ -26,8 +27,17 @@ def actor_names() -> list[tuple[str, str]]:
     return sorted((engine, part) for engine, _, part in names)
 
 
-def engine_names() -> list[str]:
-    return [engine for engine, part in actor_names() if part == CONTROLLER]
+def parts_of(engine: str) -> list[str]:
+    return [part for name, part in actor_names() if name == engine]
+
+
+def new_name() -> str:
+    return f"pdray-{secrets.token_hex(3)}"
+
+
+def require_unused(engine: str, besides: str | None = None) -> None:
+    if set(parts_of(engine)) - {besides}:
+        raise LaunchError(f"an engine named {engine!r} is already running; choose another name")
 
 
 def store(engine: str, key: str, value: object) -> None:

@@ -10,6 +10,7 @@ from pdray.protocol.settings import Settings
 NAMESPACE = "pdray"
 CONTROLLER = "controller"
 GATEWAY = "gateway"
+LAUNCHER = "launcher"  # only a detached engine has this actor
 
 
 def actor_name(engine: str, part: str) -> str:

@@ -12,6 +12,7 @@ import pytest
 import ray
 
 import pdray
+from pdray.cli import main
 from tests.engines import assert_sound, fresh_prompt, in_background, launch, wait_until
 from tests.http import get, post
 from tests.serving import PDRAY, assert_all_end, serving
@@ -96,7 +97,15 @@ def test_a_client_is_told_when_its_engine_stops_and_leaves_that_cluster(checkpoi
     with serving(checkpoints[0].folder, "--prefill", "0", "--name", name) as server:
         client = subprocess.Popen([sys.executable, "-c", CLIENT, name], stdout=subprocess.PIPE, text=True)
         wait_until(lambda: get(server, "/nodes").json()[0]["load"])
+        assert subprocess.check_output([*PDRAY, "stop", "--name", name, "--now"], text=True) == f"Stopped {name}\n"
+        assert server.process.wait(60) == 0
+    assert_all_end(server.family)
     assert (client.communicate(timeout=120)[0], client.returncode) == ("told False\n", 0)
+
+
+def test_detaching_needs_a_cluster_to_stay_on(capsys):
+    assert main(["serve", "org/model", "--detach"]) == 2
+    assert "--detach needs --address" in capsys.readouterr().err
 
 
 def test_a_taken_port_is_one_line_on_the_terminal(checkpoints):
@@ -115,6 +124,7 @@ def test_a_launch_that_fails_says_why_and_leaves_no_actor(shared_ray, checkpoint
     truncated = shutil.copytree(checkpoints[0].folder, tmp_path / "truncated")
     os.truncate(truncated / "model.safetensors", 10_000)
     cases = [
+        (checkpoints[0], {"tp": 3}, "tp cannot be 3"),
         (tmp_path / "absent", {}, "absent.* is not a folder"),
         (truncated, {"prefill": 0}, "decode-0 could not start: cannot read .*model.safetensors"),
         (checkpoints[0], {"prefill": 0, "kv_tokens": 10**12}, "kv_tokens"),

@@ -3,14 +3,16 @@
 import atexit
 import contextlib
 import logging
-import secrets
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import ray
 from msgspec.structs import replace
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tqdm import tqdm
 
 from pdray.actors.controller import ControllerActor
+from pdray.actors.environment import on_this_host
 from pdray.actors.supervisor import Supervisor, started
 from pdray.client import directory, local_engines
 from pdray.client.control import Control
@@ -19,9 +21,9 @@ from pdray.client.ray_cluster import ray_cluster
 from pdray.model.description import describe
 from pdray.policies.shares import default_dtype
 from pdray.protocol.cluster import Role
-from pdray.protocol.deployment import CONTROLLER, GATEWAY, Deployment
-from pdray.protocol.errors import LaunchError
+from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER, Deployment
 from pdray.protocol.geometry import Device
+from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
 from pdray.server.access import Keys
 from pdray.server.gateway import GatewayActor, free_port, url_of
@@ -29,7 +31,19 @@ from pdray.server.gateway import GatewayActor, free_port, url_of
 logger = logging.getLogger(__name__)
 
 
-def start(settings: Settings) -> Engine:
+class _Parts(contextlib.ExitStack):
+    """What an engine holds in its cluster. A thread that closes this second waits for the first to finish."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+
+    def __exit__(self, *details: Any) -> bool | None:
+        with self._lock:
+            return super().__exit__(*details)
+
+
+def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> Engine:
     """The launching process owns every actor, so none outlives it, however it ends."""
     port = None if settings.port is None else free_port(settings.host, settings.port)
     keys = Keys(settings.api_key, settings.admin_key)
@@ -39,20 +53,21 @@ def start(settings: Settings) -> Engine:
     if settings.dp_attention > 1 and settings.interval_chunked_only:
         logger.warning("interval_chunked_only has no effect: with dp_attention, the cadence is always the fixed one")
     model = describe(settings.model)
-    name = settings.name or f"pdray-{secrets.token_hex(3)}"
+    require_fit(model.spec, settings)
+    name = settings.name or directory.new_name()
 
     with contextlib.ExitStack() as stack:
         loopback = stack.enter_context(ray_cluster(settings.address))
-        if name in directory.engine_names():
-            raise LaunchError(f"an engine named {name!r} is already running; choose another name")
+        directory.require_unused(name, besides=LAUNCHER)
+        parts = stack.enter_context(_Parts())
         if loopback:
-            stack.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
+            parts.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
         directory.clear(name)  # a launcher of this name may have been killed
-        stack.callback(directory.clear, name)
+        parts.callback(directory.clear, name)
         if model.tokenizer:  # so that clients need neither the model's folder nor transformers
             directory.store(name, "tokenizer", model.tokenizer)
-        supervisor = stack.enter_context(contextlib.closing(Supervisor(name, settings)))
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings)))
+        here = on_this_host()
         if port is not None:
             gateway = supervisor.create(
                 GatewayActor, GATEWAY, name, settings.host, port, keys, scheduling_strategy=here, max_concurrency=1
@@ -83,10 +98,18 @@ def start(settings: Settings) -> Engine:
         supervisor.watch(Control(name))
 
         engine = Engine(name)
+        threading.Thread(target=_await_end, args=(supervisor, parts, on_end), name="pdray-end", daemon=True).start()
         engine._owned.push(stack.pop_all())
         atexit.register(engine.close)
         engine._owned.callback(atexit.unregister, engine.close)
         return engine
+
+
+def _await_end(supervisor: Supervisor, parts: _Parts, on_end: Callable[[], object]) -> None:
+    """After `pdray stop`, the hardware and the name are given up at once, though this process may go on."""
+    supervisor.wait()
+    parts.close()
+    on_end()
 
 
 def _device(settings: Settings) -> Device:

@@ -1,0 +1,56 @@
+"""Launches an engine from an actor, so that it outlives the command that asked for it."""
+
+import os
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError, RayTaskError
+
+from pdray.actors.environment import inherited_variables, on_this_host
+from pdray.client import directory
+from pdray.client.ray_cluster import ray_cluster
+from pdray.protocol.deployment import LAUNCHER, NAMESPACE, actor_name
+from pdray.protocol.errors import LaunchError, PdrayError, SettingsError
+from pdray.protocol.settings import Settings
+
+
+class LauncherActor:
+    def start(self, settings: Settings, folder: str) -> str | None:
+        from pdray.launcher.starting import start  # slow to import, and only this process needs it
+
+        os.chdir(folder)  # the model may be a relative path
+        self._engine = start(settings)
+        return self._engine.url
+
+
+def start_detached(settings: Settings) -> tuple[str, str | None]:
+    """Returns the engine's name and URL once every node serves."""
+    if settings.address is None:
+        raise SettingsError("--detach needs --address, as a private Ray cluster ends with the command that starts it")
+    name = settings.name or directory.new_name()
+    with ray_cluster(settings.address):
+        directory.require_unused(name)
+        actor_class: Any = ray.remote(LauncherActor)
+        launcher = actor_class.options(
+            name=actor_name(name, LAUNCHER),
+            namespace=NAMESPACE,
+            lifetime="detached",
+            num_cpus=0,
+            scheduling_strategy=on_this_host(),
+            runtime_env={"env_vars": inherited_variables()},
+        ).remote()
+        try:
+            return name, _result(launcher.start.remote(replace(settings, name=name), os.getcwd()))
+        except BaseException:
+            ray.kill(launcher)
+            raise
+
+
+def _result(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except RayError as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, PdrayError):
+            raise error.cause from None
+        raise LaunchError(f"the launch failed: {error}") from None

@@ -1,0 +1,172 @@
+"""Follows docs/deploy.md on three hosts, which these tests share. The last one stops the engine."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from pdray.protocol.settings import Demand
+from tests.deploy import on_head
+from tests.deploy.hosts import ADDRESSES, documented, three_hosts
+from tests.engines import assert_matches, in_background, wait_until
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+
+ENGINE = "rollouts"
+NODE_TIMEOUT = 8
+SETTINGS = f"""
+device: cpu
+dtype: float32
+kv_tokens: 4096
+node_timeout: {NODE_TIMEOUT}
+prefill_labels: pool=prefill
+decode_labels: pool=decode
+"""
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, checkpoints):
+    with three_hosts(tmp_path_factory.mktemp("hosts")) as (head, *workers):
+        head.run(documented("On the head"))
+        for joining in [in_background(worker.run, documented("On each other host")) for worker in workers]:
+            joining.result()
+        (head.home / "pdray.yaml").write_text(f"model: {checkpoints[0].folder}{SETTINGS}")
+        assert re.search(rf"Serving at http://{ADDRESSES['head']}:30000 .*\n.*healthy", head.run(documented("Launch")))
+        head.call(on_head.join)
+        yield head, *workers
+
+
+@pytest.fixture
+def head(hosts):
+    return hosts[0]
+
+
+def kv_received(head):
+    return head.call(on_head.serving_nodes, ENGINE)["decode-0"]["kv_bytes_received"]
+
+
+def wait_for_handoffs(head):
+    before = kv_received(head)
+    wait_until(lambda: kv_received(head) > before)
+
+
+def assert_exact(served, checkpoint):
+    assert served
+    for prompt, result in served:
+        assert len(result.token_ids) == 8
+        assert_matches(checkpoint.oracle, prompt, result)
+
+
+def test_kv_crosses_between_the_hosts_that_the_labels_name(hosts, checkpoints):
+    head, prefill, decode = hosts
+    nodes = head.call(on_head.serving_nodes, ENGINE)
+    assert [nodes[f"{role}-0"]["host"] for role in ("prefill", "decode")] == [ADDRESSES["prefill"], ADDRESSES["decode"]]
+
+    assert_exact(head.call(on_head.generate, ENGINE), checkpoints[0])
+
+    sockets = decode.run(f"ss --tcp --info dst {ADDRESSES['prefill']}")
+    assert sum(map(int, re.findall(r"bytes_received:(\d+)", sockets))) >= kv_received(head) > 100_000
+    for host in prefill, decode:
+        assert "172.17.0.1" not in host.run("ss --tcp --listening --numeric")
+
+
+def test_no_request_is_lost_when_the_prefill_host_is_cut_off_and_comes_back(head, checkpoints):
+    head.call(on_head.begin_load, ENGINE)
+    wait_for_handoffs(head)
+
+    head.run("ip link set dev prefill down")
+    try:
+        wait_until(lambda: any("prefill-0" in problem for problem in head.call(on_head.problems, ENGINE)))
+        steps = head.call(on_head.serving_nodes, ENGINE)["decode-0"]["steps"]
+        wait_until(lambda: head.call(on_head.serving_nodes, ENGINE)["decode-0"]["steps"] > steps + 8)
+    finally:
+        head.run("ip link set dev prefill up")
+
+    wait_until(lambda: not head.call(on_head.problems, ENGINE))
+    wait_for_handoffs(head)
+    assert_exact(head.call(on_head.end_load), checkpoints[0])
+    wait_until(lambda: not any(node["pages_in_use"] for node in head.call(on_head.serving_nodes, ENGINE).values()))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("cut", "restore"),
+    [
+        ("ip link set dev decode down", "ip link set dev decode up"),
+        tuple(f"for host in prefill decode; do bridge link set dev $host isolated {to}; done" for to in ("on", "off")),
+    ],
+    ids=["decode-host", "between-the-nodes"],
+)
+def test_no_request_is_lost_when_another_link_is_cut(head, checkpoints, cut, restore):
+    head.call(on_head.begin_load, ENGINE)
+    wait_for_handoffs(head)
+
+    head.run(cut)
+    time.sleep(NODE_TIMEOUT + 6)
+    head.run(restore)
+
+    wait_until(lambda: not head.call(on_head.problems, ENGINE))
+    wait_for_handoffs(head)
+    assert_exact(head.call(on_head.end_load), checkpoints[0])
+    wait_until(lambda: not any(node["pages_in_use"] for node in head.call(on_head.serving_nodes, ENGINE).values()))
+
+
+@pytest.mark.long
+def test_a_detached_engine_can_be_scaled(head):
+    head.call(on_head.scale, ENGINE, 2)
+    assert head.call(on_head.serving_nodes, ENGINE)["prefill-1"]["host"] == ADDRESSES["prefill"]
+    head.call(on_head.scale, ENGINE, 1)
+    assert head.call(on_head.holders) == ([ENGINE], 2)
+
+
+def test_two_engines_never_get_the_same_gpu(head):
+    first = dict.fromkeys("abc", Demand(labels=(("pool", "decode"),))), 2
+    second = {"wide": Demand(2, resources=(("prefill_slot", 1),)), "d": Demand(), "e": Demand()}, None
+
+    given = head.call(on_head.gpus_given, first, second)
+
+    assert given["a"] == given["c"]
+    assert len({gpu for gpus in given.values() for gpu in gpus}) == 6
+    assert {host for node in "abc" for host, _ in given[node]} == {ADDRESSES["decode"]}
+    assert [host for host, _ in given["wide"]] == [ADDRESSES["prefill"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("demand", "message"),
+    [
+        (Demand(labels=(("pool", "decod"),)), "labelled pool=decod; the hosts have pool=decode, pool=prefill"),
+        (Demand(4, (("pool", "decode"),)), f"with GPU=4 free; the closest, {ADDRESSES['decode']}, has GPU=3"),
+    ],
+)
+def test_a_placement_that_cannot_be_met_says_what_is_missing(head, demand, message):
+    assert message in head.call(on_head.refusal, demand)
+
+
+def test_a_placement_waits_while_the_autoscaler_brings_a_host(head):
+    waited, (message,) = head.call(on_head.wait_for_autoscaler)
+    assert waited
+    assert re.fullmatch("waiting for Ray's autoscaler, .* with GPU=3 free.*", message)
+
+
+def test_a_name_that_is_taken_is_refused(head):
+    assert f"an engine named '{ENGINE}' is already running" in head.run(documented("Launch"), status=1)
+
+
+def test_stop_ends_one_engine_and_leaves_the_other(hosts, checkpoints):
+    head, _, decode = hosts
+    address, other = f"{ADDRESSES['head']}:6379", f"{ENGINE}-2"
+    flags = ["--config", head.home / "pdray.yaml", "--prefill", "0", "--address", address, "--name", other]
+    serve = decode.start("pdray", "serve", *flags, stdout=subprocess.PIPE)
+    assert serve.stdout.readline().startswith(b"Serving")
+    assert f"pass one of these names: {ENGINE}, {other}" in head.run(f"pdray stop --address {address}", status=1)
+
+    head.run(documented("Stop"))
+
+    wait_until(lambda: head.call(on_head.holders) == ([other], 1), timeout=5)
+    assert_exact(head.call(on_head.generate, other), checkpoints[0])
+    head.run(f"pdray stop --address {address} --now")
+    assert serve.wait(30) == 0
+    assert head.call(on_head.holders) == ([], 0)

@@ -13,6 +13,7 @@ import ray
 
 import pdray
 from pdray.cli import main
+from pdray.client import local_engines
 from tests.engines import assert_sound, fresh_prompt, in_background, launch, wait_until
 from tests.http import get, post
 from tests.serving import PDRAY, assert_all_end, serving
@@ -101,6 +102,20 @@ def test_a_client_is_told_when_its_engine_stops_and_leaves_that_cluster(checkpoi
         assert server.process.wait(60) == 0
     assert_all_end(server.family)
     assert (client.communicate(timeout=120)[0], client.returncode) == ("told False\n", 0)
+
+
+@pytest.mark.long
+def test_stop_frees_the_name_and_hardware_of_an_engine_whose_program_goes_on(shared_ray, checkpoints):
+    name, before = uuid.uuid4().hex, reserved()
+    with launch(checkpoints[0], prefill=0, name=name) as stopped:
+        subprocess.run([*PDRAY, "stop", "--name", name], check=True)
+        assert reserved() == before
+        with pytest.raises(pdray.EngineUnavailableError):
+            stopped.generate([5])
+        with launch(checkpoints[0], prefill=0, name=name) as successor:
+            stopped.close()
+            assert name in local_engines.addresses()
+            assert_sound(successor, checkpoints[0])
 
 
 def test_detaching_needs_a_cluster_to_stay_on(capsys):

@@ -49,22 +49,28 @@ struct Panels {
 };
 
 template <long PAIRING, long PANELS> __attribute__((noinline)) void multiply_tiles(Matrix m, Panels in, Panels out) {
+    const long run = PAIRING == 1 ? 16 : m.steps;  // one long sum would lose precision that float32 results show
     for (long first = 0; first < m.rows; first += TILE_ROWS) {
-        Floats sums[PANELS][TILE_ROWS] = {};
         const Word* column = m.data + first * m.row_stride;
         const Word* ahead = column + 2 * TILE_ROWS * m.row_stride;
-        for (long step = 0; step < m.steps; step++, column += m.step_stride) {
-            prefetch(ahead + step * TILE_ROWS);
-            Floats x[PANELS];
-            UNROLLED for (long p = 0; p < PANELS; p++) x[p] = in[p][step];
-            UNROLLED for (long r = 0; r < TILE_ROWS; r++) {
-                Floats operand = Floats(Words{} + uint32_t(column[r * m.row_stride]));
-                UNROLLED for (long p = 0; p < PANELS; p++)
-                    sums[p][r] = multiply_add<PAIRING>(sums[p][r], x[p], operand);
+        for (long start = 0; start < m.steps; start += run) {
+            Floats sums[PANELS][TILE_ROWS] = {};
+            for (long step = start; step < min(start + run, m.steps); step++, column += m.step_stride) {
+                if constexpr (PAIRING == 2) prefetch(ahead + step * TILE_ROWS);
+                Floats x[PANELS];
+                UNROLLED for (long p = 0; p < PANELS; p++) x[p] = in[p][step];
+                UNROLLED for (long r = 0; r < TILE_ROWS; r++) {
+                    Floats operand = Floats(Words{} + uint32_t(column[r * m.row_stride]));
+                    UNROLLED for (long p = 0; p < PANELS; p++)
+                        sums[p][r] = multiply_add<PAIRING>(sums[p][r], x[p], operand);
+                }
             }
+            if (PAIRING == 1 && start)
+                UNROLLED for (long p = 0; p < PANELS; p++)
+                    UNROLLED for (long r = 0; r < TILE_ROWS; r++) sums[p][r] += out[p][first + r];
+            UNROLLED for (long p = 0; p < PANELS; p++)
+                UNROLLED for (long r = 0; r < TILE_ROWS; r++) out[p][first + r] = sums[p][r];
         }
-        UNROLLED for (long p = 0; p < PANELS; p++)
-            UNROLLED for (long r = 0; r < TILE_ROWS; r++) out[p][first + r] = sums[p][r];
     }
 }
 

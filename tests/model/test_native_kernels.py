@@ -1,5 +1,6 @@
 """The C++ kernels against their PyTorch twins in float64: as built for this CPU, and for plainer ones."""
 
+import contextlib
 import itertools
 import math
 import platform
@@ -31,14 +32,21 @@ BUILDS = [
 
 @pytest.fixture(scope="module", params=BUILDS)
 def build(request):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
     with pytest.MonkeyPatch.context() as patch:
         if request.param:
             for dtype, table in native_library.load(native_library.build(request.param)).items():
                 patch.setitem(native_library.tables(), dtype, table)
         yield
-    torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -147,10 +155,13 @@ def assert_attention_is_exact(dtype, heads, kv_heads, head_dim, rows):
         own, seen = queries[tokens].double().transpose(0, 1), context <= batch.positions[tokens, None]
         exact.append(F.scaled_dot_product_attention(own, keys, values, seen, enable_gqa=True).transpose(0, 1))
     cache.pool.masked_fill_(unused[:, None, None, None, :, None], math.nan)
-    assert_as_exact(NATIVE.plan_attention(batch, cache)(queries, 1), twin, torch.cat(exact))
+    with two_threads():
+        actual = NATIVE.plan_attention(batch, cache)(queries, 1)
+    assert_as_exact(actual, twin, torch.cat(exact))
 
 
-SHAPES = [(9, 3, 64), (4, 1, 128), (6, 2, 22), (2, 2, 80), (20, 1, 8)]
+SHAPES = [(3, 1, 64), (6, 2, 22), (20, 1, 8)]
+SHAPES += [pytest.param(shape, marks=pytest.mark.long) for shape in [(9, 3, 64), (4, 1, 128), (2, 2, 80)]]
 GROUPS = [
     (1200, 1),
     *[(1200 + row, 1, 0, 70) for row in range(11)],
@@ -201,9 +212,13 @@ def test_a_query_that_overflows_spoils_no_other_in_its_group(dtype):
 @pytest.mark.parametrize("tokens", [0, 1, 5, 9, 16, 35, 48, 400])
 @pytest.mark.parametrize(("features", "size"), [(192, 576), (501, 120), (3, 6), (40, 33), (32, 5000)])
 def test_product_is_the_exact_one_rounded(tokens, features, size):
+    if not native_library.tables()[torch.bfloat16].linear:
+        pytest.skip("torch multiplies on this CPU")
     torch.manual_seed(0)
     inputs, bias = randn(torch.bfloat16, tokens, size + 1)[:, 1:], randn(torch.bfloat16, features)
     weight = randn(torch.bfloat16, 3, features, size)[1]
     for extra in None, bias:
         exact = F.linear(inputs.double(), weight.double(), None if extra is None else extra.double())
-        torch.testing.assert_close(linear(inputs, weight, extra).double(), exact, rtol=2**-8, atol=1e-3)
+        with two_threads():
+            actual = linear(inputs, weight, extra)
+        torch.testing.assert_close(actual.double(), exact, rtol=2**-8, atol=1e-3)

@@ -53,7 +53,7 @@ def build_step(dtype, heads, kv_heads, head_dim, rows, first_page=0):
     for own, row in zip(pages, rows, strict=True):
         if len(own) > len(row.shared):
             cache.pool[own[-1], :, :, :, (row.start + row.count - 1) % 16 + 1 :] = math.nan
-    return Batch.from_table(torch.from_numpy(table).to(DEVICE), np.array(counts)), cache, pages
+    return Batch.from_table(torch.from_numpy(table).to(DEVICE), np.array(counts), np.array(starts)), cache, pages
 
 
 def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=0):
@@ -65,12 +65,14 @@ def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=
         scores = torch.einsum("qhd,hkd->hqk", query, keys) / math.sqrt(head_dim)
         future = torch.ones_like(scores[0], dtype=torch.bool).triu(row.start + 1)
         expected.append(torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(2), values))
-    attention = TritonAttention(batch, cache, np.array([row.start for row in rows]))
-    assert_close(attention(queries, LAYER), torch.cat(expected).to(queries.dtype), dtype)
+    assert_close(TritonAttention(batch, cache)(queries, LAYER), torch.cat(expected).to(queries.dtype), dtype)
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 1, 128), (6, 2, 20), (1, 1, 64), (20, 1, 8)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [(4, 1, 128), (6, 2, 20), *(pytest.param(*shape, marks=SLOW_IF_INTERPRETED) for shape in [(1, 1, 64), (20, 1, 8)])],
+)
 def test_mixed_batch(dtype, heads, kv_heads, head_dim):
     assert_attention_matches(dtype, heads, kv_heads, head_dim, [Row(130), Row(0, 70), Row(127, 45), Row(64, 2)])
 

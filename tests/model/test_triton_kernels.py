@@ -55,7 +55,7 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
     assert_close((queries, pool), (expected, expected_pool), dtype)
 
 
-@pytest.mark.parametrize("family", [pytest.param("llama", marks=SLOW_IF_INTERPRETED), "qwen3"])
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("llama", marks=SLOW_IF_INTERPRETED)])
 def test_whole_gpu_path_matches_transformers(tmp_path, family, monkeypatch):
     monkeypatch.setattr("pdray.model.kernels.triton_decode._BUSY_PROGRAMS", 4)
     folder = save_random_model(tmp_path, family, num_key_value_heads=1)

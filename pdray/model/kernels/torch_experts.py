@@ -16,10 +16,10 @@ def run_experts(
     `down` is [expert, hidden, inner]; both begin at `first_expert`. Any other id, such as -1, adds nothing.
     """
     ids, choices = (expert_ids.flatten() - first_expert).sort(stable=True)
-    experts, counts = ids.unique_consecutive(return_counts=True)
+    experts, counts = torch.unique_consecutive(ids, return_counts=True)
     shares = weights.flatten().float()
     total = torch.zeros_like(hidden, dtype=torch.float32)
-    for expert, own in zip(experts.tolist(), choices.split(counts.tolist()), strict=True):
+    for expert, own in zip(experts.tolist(), torch.split(choices, counts.tolist()), strict=True):
         if 0 <= expert < len(gate_up):
             tokens = own // expert_ids.shape[1]
             outputs = linear(silu_mul(linear(hidden[tokens], gate_up[expert])), down[expert])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pdray.model.batch import Batch, Integers
+from pdray.model.batch import Batch
 from pdray.model.kernels.triton_decode import DecodeAttention
 from pdray.model.kernels.triton_prefill import PrefillAttention
 from pdray.model.kernels.triton_softmax import PagedContexts
@@ -17,15 +17,14 @@ class TritonAttention:
     For rows of one token, the launches depend only on how many there are, which lets a CUDA graph hold them.
     """
 
-    def __init__(self, batch: Batch, cache: KVCache, starts: Integers | None = None) -> None:
-        """`starts` are the rows' first positions, on the host. They show which rows open a prompt."""
+    def __init__(self, batch: Batch, cache: KVCache) -> None:
         self._layers = cache.layers
         contexts, decodes = PagedContexts(batch, cache), int((batch.counts == 1).sum())
         self._parts: list[DecodeAttention | PrefillAttention] = []
         if decodes:
             self._parts.append(DecodeAttention(batch, cache, contexts, decodes))
         if decodes < len(batch.counts):
-            self._parts.append(PrefillAttention(batch, cache, contexts, starts))
+            self._parts.append(PrefillAttention(batch, cache, contexts))
 
     def __call__(self, queries: Tensor, layer: int) -> Tensor:
         outputs = torch.empty_like(queries)

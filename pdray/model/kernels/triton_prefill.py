@@ -26,35 +26,35 @@ class PrefillAttention:
     An opening sees only itself, so it is the square causal case, which is the one that cuDNN takes.
     """
 
-    def __init__(self, batch: Batch, cache: KVCache, contexts: PagedContexts, starts: Integers | None) -> None:
+    def __init__(self, batch: Batch, cache: KVCache, contexts: PagedContexts) -> None:
         self._contexts = contexts
         counts, ends = batch.counts, batch.counts.cumsum()
         lengths = np.zeros_like(counts)
-        if starts is not None and cache.pool.itemsize == 2:  # neither cuDNN nor flash attention takes float32
-            lengths = np.where((starts == 0) & (counts >= _MIN_OPENING), counts - counts % _OPENING_STEP, 0)
+        if batch.starts is not None and cache.pool.itemsize == 2:  # neither cuDNN nor flash attention takes float32
+            lengths = np.where((batch.starts == 0) & (counts >= _MIN_OPENING), counts - counts % _OPENING_STEP, 0)
         self._openings = [
             (slice(first, first + length), cache.page_table[batch.slots[first : first + 1], : length // PAGE_TOKENS][0])
             for first, length in zip((ends - counts).tolist(), lengths.tolist(), strict=True)
             if length
         ]
         tiles = _tiles((ends - counts + lengths)[counts > 1], ends[counts > 1], contexts.most_rows // contexts.group)
-        self._tiles = upload(tiles, cache.pool.device) if len(tiles) else None
+        self._tiles = upload(tiles, cache.pool.device)
 
     def __call__(self, queries: Tensor, layer_kv: Tensor, outputs: Tensor) -> None:
         for tokens, pages in self._openings:
             outputs[tokens] = _attend_opening(queries[tokens], layer_kv, pages)
-        if self._tiles is not None:
-            contexts = self._contexts
-            _attend_prefill[(len(self._tiles) * contexts.kv_heads,)](
-                queries,
-                layer_kv,
-                outputs,
-                self._tiles,
-                *contexts.arguments,
-                **contexts.sizes,
-                BLOCK_ROWS=contexts.most_rows,
-                num_warps=8 if contexts.most_rows >= 128 else 4,
-            )
+        # With no tile this runs nothing but still compiles, which a warm-up that is all opening relies on.
+        contexts = self._contexts
+        _attend_prefill[(len(self._tiles) * contexts.kv_heads,)](
+            queries,
+            layer_kv,
+            outputs,
+            self._tiles,
+            *contexts.arguments,
+            **contexts.sizes,
+            BLOCK_ROWS=contexts.most_rows,
+            num_warps=8 if contexts.most_rows >= 128 else 4,
+        )
 
 
 def _tiles(firsts: Integers, ends: Integers, tile_tokens: int) -> Integers:
@@ -64,7 +64,7 @@ def _tiles(firsts: Integers, ends: Integers, tile_tokens: int) -> Integers:
         for begin, end in zip(firsts.tolist(), ends.tolist(), strict=True)
         for first in range(begin, end, tile_tokens)
     ]
-    return np.array(tiles[::-1])
+    return np.array(tiles[::-1], np.int64)
 
 
 def _attend_opening(queries: Tensor, layer_kv: Tensor, pages: Tensor) -> Tensor:

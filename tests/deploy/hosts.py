@@ -76,6 +76,12 @@ class Host:
         assert code == status, printed
         return printed
 
+    def kill_programs(self):
+        """Ends the daemons that scripts left on this host."""
+        for process in psutil.Process(self.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
     def call(self, function, *arguments):
         """Returns `function(*arguments)`, from a Python on this host that lives as long as the host."""
         if self._python is None:

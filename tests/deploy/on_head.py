@@ -44,6 +44,12 @@ def scale(name, prefill):
     engine(name).scale(prefill=prefill)
 
 
+def update_weights(name, path):
+    from safetensors.torch import load_file  # torch is slow to import, and only this needs it
+
+    engine(name).update_weights(load_file(path))
+
+
 def generate(name):
     prompts = [[random.randrange(3, 512) for _ in range(150)] for _ in range(3)]
     results = engine(name).generate(prompts, {"max_new_tokens": 8, "ignore_eos": True})

@@ -53,6 +53,14 @@ def wait_for_handoffs(head):
     wait_until(lambda: kv_received(head) > before)
 
 
+def wait_for_recovery(head):
+    def is_whole():
+        return len(head.call(on_head.serving_nodes, ENGINE)) == 2 and not head.call(on_head.problems, ENGINE)
+
+    wait_until(is_whole, timeout=180)
+    wait_for_handoffs(head)
+
+
 def assert_exact(served, checkpoint):
     assert served
     for prompt, result in served:
@@ -85,8 +93,7 @@ def test_no_request_is_lost_when_the_prefill_host_is_cut_off_and_comes_back(head
     finally:
         head.run("ip link set dev prefill up")
 
-    wait_until(lambda: not head.call(on_head.problems, ENGINE))
-    wait_for_handoffs(head)
+    wait_for_recovery(head)
     assert_exact(head.call(on_head.end_load), checkpoints[0])
     wait_until(lambda: not any(node["pages_in_use"] for node in head.call(on_head.serving_nodes, ENGINE).values()))
 
@@ -108,10 +115,24 @@ def test_no_request_is_lost_when_another_link_is_cut(head, checkpoints, cut, res
     time.sleep(NODE_TIMEOUT + 6)
     head.run(restore)
 
-    wait_until(lambda: not head.call(on_head.problems, ENGINE))
-    wait_for_handoffs(head)
+    wait_for_recovery(head)
     assert_exact(head.call(on_head.end_load), checkpoints[0])
     wait_until(lambda: not any(node["pages_in_use"] for node in head.call(on_head.serving_nodes, ENGINE).values()))
+
+
+@pytest.mark.long
+def test_a_node_whose_host_is_lost_comes_back_on_a_new_one_with_the_latest_weights(hosts, checkpoints):
+    head, prefill, _ = hosts
+    head.call(on_head.update_weights, ENGINE, checkpoints[1].folder / "model.safetensors")
+    head.call(on_head.begin_load, ENGINE)
+    wait_for_handoffs(head)
+
+    prefill.kill_programs()
+    wait_until(lambda: head.call(on_head.problems, ENGINE))
+    prefill.run(documented("On each other host"))
+
+    wait_for_recovery(head)
+    assert_exact(head.call(on_head.end_load), checkpoints[1])
 
 
 @pytest.mark.long

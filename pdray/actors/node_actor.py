@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pdray.actors.follower import Follower
 from pdray.actors.outbox import Outbox
-from pdray.actors.threads import on_new_thread
+from pdray.actors.threads import on_new_thread, tune_for_torch
 from pdray.client.mailer import Mailer
 from pdray.protocol.cluster import NodeId, Orders, Report, Role, Status
 from pdray.protocol.deployment import Deployment, Survey
@@ -30,6 +30,7 @@ class NodeActor:
 
     def __init__(self, engine: str, name: str, shards: Sequence[Shard] = ()) -> None:
         self._followers = [Follower(shard) for shard in shards[1:]]
+        tune_for_torch()
         # Whoever looks this actor up imports this module, and only the node itself needs torch.
         from pdray.actors.driver import Driver
 

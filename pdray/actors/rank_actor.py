@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection, Listener
 from typing import Any, NamedTuple
 
-from pdray.actors.threads import describe_failure, on_new_thread
+from pdray.actors.threads import describe_failure, on_new_thread, tune_for_torch
 from pdray.protocol.cluster import NodeId, Share
 from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.geometry import Device
@@ -41,6 +41,7 @@ class RankActor:
     """Ray starts it and brings it weight tasks. Steps and transfers come over the socket, in the loop's order."""
 
     def __init__(self) -> None:
+        tune_for_torch()
         from pdray.actors.rank import Rank  # imports torch, which whoever looks this actor up does not need
 
         self._rank_class = Rank

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,6 +12,12 @@ from pdray.protocol.errors import PdrayError
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+def tune_for_torch() -> None:
+    """Takes effect only before torch is imported."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # idle threads spin for under 1 ms, not 8, before they sleep
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # attention reads all over the pool, and misses the TLB
 
 
 async def on_new_thread(function: Callable[..., T], *arguments: Any) -> T:

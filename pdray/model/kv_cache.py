@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -58,9 +60,9 @@ class KVCache:
             self.page_table[slots, columns] = pages
 
     def fork(self, copies: Sequence[tuple[int, int]]) -> None:
-        if copies:
-            sources, destinations = upload(np.array(copies), self.pool.device).unbind(1)
-            self.pool.index_copy_(0, destinations, self.pool.index_select(0, sources))
+        for source, pairs in groupby(sorted(copies), key=itemgetter(0)):
+            destinations = upload(np.array([destination for _, destination in pairs]), self.pool.device)
+            self.pool[destinations] = self.pool[source].clone()
 
     def store_routes(self, pages: Tensor, offsets: Tensor, expert_ids: Tensor) -> None:
         """`expert_ids` is [token, expert layer, choice]."""

@@ -23,11 +23,12 @@ def limit_kernel_caches() -> None:
 def can_pack(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return False
-    if _native_product(dtype):
+    # The packed product adds up each row in one chain, whose rounding shows in float32 logprobs.
+    if dtype == torch.float32 or _native_product(dtype):
         return False
     if dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
 def pack(weight: Tensor) -> Tensor:

@@ -2,10 +2,12 @@
 
 import math
 
+import torch
 from msgspec.structs import replace
 
 from pdray.model.config import RunnerConfig
 from pdray.model.kv_cache import page_shape
+from pdray.model.linear import can_pack
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
 from pdray.protocol.weight_layout import WeightLayout
@@ -80,8 +82,6 @@ def _working_bytes(config: RunnerConfig) -> int:
     total = _RUNTIME_BYTES[config.device] + config.max_step_tokens * token_bytes
     if config.decodes:
         total += config.max_sequences * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT[config.device]
-    if config.device == "cpu" and spec.tied_embeddings:
-        total += (
-            spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks
-        )  # the head is a packed copy of the embedding
+    if spec.tied_embeddings and can_pack(getattr(torch, config.dtype), torch.device(config.device)):
+        total += spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks  # the head is a packed copy
     return total

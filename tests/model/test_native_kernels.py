@@ -211,14 +211,15 @@ def test_a_query_that_overflows_spoils_no_other_in_its_group(dtype):
 
 @pytest.mark.parametrize("tokens", [0, 1, 5, 9, 16, 35, 48, 400])
 @pytest.mark.parametrize(("features", "size"), [(192, 576), (501, 120), (3, 6), (40, 33), (32, 5000)])
-def test_product_is_the_exact_one_rounded(tokens, features, size):
-    if not native_library.tables()[torch.bfloat16].linear:
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_product_is_the_exact_one_rounded(tokens, features, size, dtype):
+    if not native_library.tables()[dtype].linear:
         pytest.skip("torch multiplies on this CPU")
     torch.manual_seed(0)
-    inputs, bias = randn(torch.bfloat16, tokens, size + 1)[:, 1:], randn(torch.bfloat16, features)
-    weight = randn(torch.bfloat16, 3, features, size)[1]
+    inputs, bias = randn(dtype, tokens, size + 1)[:, 1:], randn(dtype, features)
+    weight = randn(dtype, 3, features, size)[1]
     for extra in None, bias:
         exact = F.linear(inputs.double(), weight.double(), None if extra is None else extra.double())
         with two_threads():
             actual = linear(inputs, weight, extra)
-        torch.testing.assert_close(actual.double(), exact, rtol=2**-8, atol=1e-3)
+        torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-4)

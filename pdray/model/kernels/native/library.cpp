@@ -4,9 +4,12 @@
 #include "linear.h"
 #include "token_ops.h"
 
-template <class T> constexpr auto linear_if_fastest() -> decltype(&linear) {
+template <class T> constexpr auto linear_if_fastest() -> decltype(&linear<T>) {
 #ifndef __AMX_BF16__  // oneDNN uses those matrix units, which are several times faster
-    if constexpr (PER_WORD<T> == 2) return linear;
+    if constexpr (PER_WORD<T> == 2) return linear<T>;
+#endif
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<T, float>) return linear<T>;
 #endif
     return nullptr;
 }

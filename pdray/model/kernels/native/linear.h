@@ -1,4 +1,4 @@
-// A bfloat16 matrix product that rearranges its inputs, so that the weights can stay as they are.
+// A matrix product that rearranges its inputs, so that the weights can stay as they are.
 #pragma once
 
 #include "products.h"
@@ -7,16 +7,16 @@
 constexpr long PANEL_CACHE_BYTES = 384 << 10;  // inputs that stay in the second-level cache while weights pass
 
 // `inputs` is [token, size] and `weight` is [feature, size]. `bias` may be null.
-inline void linear(const BFloat16* inputs, const BFloat16* weight, const BFloat16* bias, BFloat16* outputs,
-                   long tokens, long features, long size) {
+template <class T>
+void linear(const T* inputs, const T* weight, const T* bias, T* outputs, long tokens, long features, long size) {
     // A panel costs the same however few of its lanes are used, so a few last tokens take dot products instead.
-    long num_panels = size % 2 ? 0 : (tokens + LANES / 2 - 1) / LANES;
-    long stride = ceil_div(size, 2 * LANES) * LANES;
+    long num_panels = size % PER_WORD<T> ? 0 : (tokens + LANES / 2 - 1) / LANES;
+    long words = size / PER_WORD<T>, stride = ceil_div(size, PER_WORD<T> * LANES) * LANES;
     static thread_local Scratch<Floats> scratch;
     Panels panels{scratch.take(num_panels * stride), stride};
     parallel_for(num_panels, 4, [&](long first, long end) {
         for (long p = first; p < end; p++) {
-            const BFloat16* rows[LANES];
+            const T* rows[LANES];
             long count = min(LANES, tokens - p * LANES);
             for (long r = 0; r < count; r++) rows[r] = inputs + (p * LANES + r) * size;
             pack_panel(rows, count, size, panels[p]);
@@ -36,19 +36,19 @@ inline void linear(const BFloat16* inputs, const BFloat16* weight, const BFloat1
                 for (long p = base; p < min(base + cached, num_panels); p += TILE_PANELS) {
                     Floats sums[TILE_PANELS * LANES];
                     long count = min(TILE_PANELS, num_panels - p);
-                    Matrix rows{reinterpret_cast<const Word*>(weight + feature * size), LANES, size / 2, size / 2, 1};
+                    Matrix rows{reinterpret_cast<const Word*>(weight + feature * size), LANES, words, words, 1};
                     long first_token = p * LANES, end_token = min((p + count) * LANES, tokens);
                     for (long token = first_token; token < end_token; token++)
                         prefetch(outputs + token * features + feature);
-                    multiply<BFloat16>(rows, panels.from(p), count, {sums, LANES});
+                    multiply<T>(rows, panels.from(p), count, {sums, LANES});
                     for (long i = 0; i < count; i++) transpose(sums + i * LANES);
                     for (long token = first_token; token < end_token; token++)
                         finish(token, feature, sums[token - first_token]);
                 }
         for (long feature = first; feature < end; feature += LANES) {
-            Rows<BFloat16> rows{weight + feature * size, weight + (feature + LANES) * size, end - feature, size};
+            Rows<T> rows{weight + feature * size, weight + (feature + LANES) * size, end - feature, size};
             for (long token = feature < whole_end ? num_panels * LANES : 0; token < tokens; token += LANES) {
-                const BFloat16* vectors[LANES];
+                const T* vectors[LANES];
                 Floats sums[LANES];
                 long count = min(LANES, tokens - token);
                 for (long i = 0; i < count; i++) vectors[i] = inputs + (token + i) * size;

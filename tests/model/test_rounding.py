@@ -1,4 +1,4 @@
-"""A real model in bfloat16, whose outlier activations magnify careless rounding."""
+"""A real model, whose outlier activations magnify careless rounding."""
 
 from pathlib import Path
 
@@ -8,9 +8,10 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pdray.protocol.plan import Sampling
-from tests.engines import SMOL
+from pdray.protocol.plan import PageGrant, Ranking, Sampling, ScoreRun, StepPlan
+from tests.engines import SMOL, TOLERANCE
 from tests.model.driver import DEVICES, generate, load_runner
+from tests.models import Oracle
 
 QUESTIONS = [
     "Why is the sky blue?",
@@ -18,6 +19,22 @@ QUESTIONS = [
     "A train leaves at 9:40 and covers 210 km at 84 km/h. When does it arrive? Show each step.",
     "Tell a story about a lighthouse keeper who finds a letter in a bottle, and cannot read its language.",
 ]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def test_float32_holds_at_a_position_that_half_becomes_an_attention_sink(folder):
+    """There rounding is magnified a hundredfold, and products that add up a row in one chain are off by 3e-3."""
+    prompt, runner = [447, 451], load_runner(folder)
+    (expected,) = Oracle(folder).logprobs(prompt, [7])
+    for count in 2, 48:  # few tokens and many take different kernels
+        plan = StepPlan(slots=[0], starts=[0], counts=[count], token_ids=prompt * (count // 2))
+        plan.grants, plan.score_runs = [PageGrant(0, 0, [0, 1, 2])], [ScoreRun(1, [7], Ranking())]
+        runner.launch(plan)
+        assert runner.collect().prompt_scores[0][0].logprob == pytest.approx(expected, abs=TOLERANCE)
 
 
 @torch.inference_mode()
@@ -31,8 +48,7 @@ def logprobs_by_transformers(model, outputs) -> np.ndarray:
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_error_is_at_most_one_and_a_half_times_that_of_transformers(device):
-    folder = Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]))
+def test_bfloat16_error_is_at_most_one_and_a_half_times_that_of_transformers(folder, device):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     runner = load_runner(folder, device=device, dtype="bfloat16")

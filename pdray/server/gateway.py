@@ -6,9 +6,9 @@ import socket
 import threading
 import time
 
-import ray
 import uvicorn
 
+from pdray.client.directory import load, store
 from pdray.client.engine import Engine
 from pdray.metrics.catalogue import RESTARTS
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
@@ -24,7 +24,8 @@ class GatewayActor:
     def __init__(self, engine: str, host: str, port: int, keys: Keys) -> None:
         self._app = make_app(keys)
         self._attached = threading.Event()
-        self._is_successor = ray.get_runtime_context().was_current_actor_reconstructed
+        self._is_successor = load(engine, "gateway_started", bool)
+        store(engine, "gateway_started", True)
         self._error: LaunchError | None = None
         try:
             listener = _listen(host, port)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, Qwen3Config, Qw
 
 from benchmarks.gpu_setup import DEVICE, REHEARSAL, scaled
 from pdray.model.config import RunnerConfig
-from pdray.model.description import _read_spec
+from pdray.model.description import read_spec
 from pdray.protocol.geometry import PAGE_TOKENS, pages_for
 
 HEAD_DIM = 128
@@ -93,7 +93,7 @@ def runner_config(shape: Shape, requests: int, context: int) -> RunnerConfig:
     """For benchmarks below the engine, which fill in their own weights and KV."""
     with tempfile.TemporaryDirectory() as folder:
         shape.config().save_pretrained(folder)
-        spec = _read_spec(Path(folder))  # `describe` would ask for weights
+        spec = read_spec(Path(folder))  # `describe` would ask for weights
     return RunnerConfig(
         spec=spec,
         device=DEVICE,

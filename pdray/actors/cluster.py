@@ -66,7 +66,7 @@ class Cluster:
         await asyncio.gather(*map(ask, self._actors))
 
     async def weights_task(self, node: NodeId, task: str, *arguments: object) -> Any:
-        """Runs a method of a node's `NodeWeights`, for as long as that node stays sound."""
+        """Runs a method of a node's `RankWeights`, for as long as that node stays sound."""
         membership = self.coordinator.membership
         if node.name not in self._actors:
             raise WeightUpdateError(f"{node.name} was removed")

@@ -85,7 +85,9 @@ class Driver:
             while True:
                 self._turn()
         except Exception as error:
-            self._snapshot = Snapshot(Status("failed", error=describe_failure(error)), self._snapshot.counters)
+            self._snapshot = Snapshot(
+                Status("failed", error=describe_failure(self._id.name, error)), self._snapshot.counters
+            )
             self._publish([])
             threading.Event().wait()  # its clock must stay readable until the controller ends the process
 

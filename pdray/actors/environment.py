@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pdray.transfer.interfaces import prefer_interface_of
 
-_INHERITED = ("UCX_", "HF_HUB_")
+_INHERITED = ("UCX_", "HF_HUB_", "NCCL_", "GOMP_")
 
 
 def inherited_variables() -> dict[str, str]:

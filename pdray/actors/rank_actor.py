@@ -78,7 +78,7 @@ class RankActor:
             while True:
                 self._serve(self._leader.recv())
         except Exception as error:
-            self._failure = describe_failure(error)
+            self._failure = describe_failure(plan[0].name, error)
             threading.Event().wait()  # the controller ends the whole node
 
     def _serve(self, call: Call) -> None:

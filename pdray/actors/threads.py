@@ -29,9 +29,9 @@ async def on_new_thread(function: Callable[..., T], *arguments: Any) -> T:
         executor.shutdown(wait=False)
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(node: str, error: Exception) -> str:
     """Why a loop has ended, for the controller. An error that we did not foresee is also logged."""
     if isinstance(error, PdrayError):
         return str(error)
-    logger.error("the loop failed", exc_info=error)
+    logger.error("node=%s: its loop failed", node, exc_info=error)
     return f"{type(error).__name__}: {error}"

@@ -119,7 +119,9 @@ class Coordinator:
             return problem
         if seat.status.state == "joining" and self.orders.version.epoch and not self.orders.members:
             return "no node holds the committed weights; send a full update"
-        return None if seat.status.state in ("serving", "draining") else seat.status.state
+        if seat.status.state not in ("serving", "draining"):
+            return seat.status.state
+        return "evicted, and being replaced" if self.orders.is_evicted(seat.id) else None
 
     def _recover(self) -> Steps:
         """Carries on from the latest orders that any node has, finishing a commit that it finds."""

@@ -125,6 +125,8 @@ class Dispatcher(Generic[T]):
                 ticket.delivered += reply.token_ids
                 self.outputs.append((ticket.owner, reply))
                 if reply.finish:
+                    if ticket.placement and len(self._nodes) > 1:  # so that its next turn returns to this KV
+                        self._router.learn(ticket.request.prompt + ticket.delivered, ticket.placement[0])
                     self._forget(ticket)
         self._place()
 

@@ -63,6 +63,8 @@ class Sequence:
 
     def page_hashes(self, start: int, end: int) -> list[bytes]:
         """Each hash covers the weight epoch, the salt and every token up to its page's end."""
+        if start >= end:
+            return []  # it may never have entered an epoch
         for page in range(len(self._hashes) - 1, end):
             tokens = array("I", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
             self._hashes.append(sha256(self._hashes[-1] + tokens.tobytes()).digest())

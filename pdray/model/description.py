@@ -45,7 +45,7 @@ class _GenerationConfig(msgspec.Struct):
 def describe(model: str) -> Description:
     """Describes a folder or a Hub model. One that cannot be served is refused before its weights download."""
     try:
-        spec = _read_spec(find_metadata(model))
+        spec = read_spec(find_metadata(model))
     except LaunchError:
         raise
     except Exception as error:  # transformers has no one type for a bad config
@@ -54,7 +54,7 @@ def describe(model: str) -> Description:
     return Description(folder, spec, _read_tokenizer(folder))
 
 
-def _read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path) -> ModelSpec:
     architecture = _read_architecture(folder)
     config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -14,8 +14,6 @@ from pdray.model.upload import upload
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Records the device work of a function, and returns a function that repeats it."""
 
-_MAX_ROWS = 512  # a larger step lasts long enough to hide its launches
-
 
 class CudaCapture:
     """A `Capture` whose graphs share their working memory, so only one of them may run at a time."""
@@ -38,9 +36,8 @@ class CudaCapture:
 
 
 def graph_sizes(max_rows: int) -> list[int]:
-    largest = min(max_rows, _MAX_ROWS)
-    ladder = [1, 2, 4, *range(8, 128, 8), *range(128, _MAX_ROWS, 16)]
-    return [*(size for size in ladder if size < largest), largest]
+    ladder = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, max_rows, 128)]
+    return [*(size for size in ladder if size < max_rows), max_rows]
 
 
 class DecodeGraphs:

@@ -153,7 +153,8 @@ class Runner:
     def _warm_up(self, config: RunnerConfig) -> None:
         """Compiles kernels before a request has to wait for that. Slot 0 still has only the padding page."""
         chunk = min(config.max_step_tokens, config.context_length) if config.device == "cuda" else 2
-        for count, sampling in (chunk, Sampling(top_p=0.5)), (1, Sampling(temperature=0)):
+        openings = [(count, Sampling()) for count in range(2048, chunk, 1024)]  # cuDNN has a plan for each
+        for count, sampling in *openings, (chunk, Sampling(top_p=0.5)), (1, Sampling(temperature=0)):
             plan = StepPlan(slots=[0], starts=[0], counts=[count], token_ids=[0] * count)
             plan.most_tokens, plan.any_prefill = count, count > 1
             if config.decodes:

@@ -16,7 +16,7 @@ MIB, GIB = 1 << 20, 1 << 30
 
 _SCRATCH_BYTES = {"cpu": MIB, "cuda": 32 * MIB}
 _RUNTIME_BYTES = {"cpu": 256 * MIB, "cuda": 1536 * MIB}  # libraries' workspaces; the CUDA context and graphs
-_SAMPLER_BYTES_PER_LOGIT = {"cpu": 40, "cuda": 64}  # with every table in use and every row sorted
+_SAMPLER_BYTES_PER_LOGIT = {"cpu": 40, "cuda": 64}  # with every table in use, and every row truncated
 _MAX_CPU_POOL_BYTES = 4 * GIB
 _MIN_POOL_TOKENS = 1024
 

@@ -111,7 +111,7 @@ class ClientProcess(Process):
         batches: defaultdict[NodeId, list[ClientMessage]] = defaultdict(list)
         for node, message in dispatcher.mail:
             batches[node].append(message)
-        dispatcher.outputs, dispatcher.mail = [], []
+        dispatcher.outputs, dispatcher.mail, dispatcher.moves = [], [], []
         for node, batch in batches.items():
             for _ in range(network.num_copies()):
                 network.send_in_order(self, self._world.nodes[node][0], partial(self._deliver, node, batch))

@@ -117,3 +117,11 @@ def test_one_corrupt_page_would_be_noticed(served):
         (result,) = engine.generate(prompt, params(3))
 
     assert logprob_error(oracle, prompt, result) > TOLERANCE
+
+
+def test_a_prompt_of_32000_tokens_crosses_a_handoff(shared_ray, tmp_path):
+    model, prompt = save_random_model(tmp_path, max_position_embeddings=32768), fresh_prompt(32000)
+    with launch(model, kv_tokens=32768) as engine:
+        (result,) = engine.generate(prompt, params(3))
+        assert total(engine, "kv_bytes_received") == 32000 * 2 * 2 * 2 * 16 * 4  # layers, K and V, heads, size, bytes
+    assert_matches(Oracle(model), prompt, result)

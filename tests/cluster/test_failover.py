@@ -7,7 +7,6 @@ import httpx
 import pytest
 
 from tests.engines import (
-    TRANSPORTS,
     assert_matches,
     fresh_prompt,
     in_background,
@@ -30,9 +29,15 @@ from tests.faults import (
 
 SETTINGS = {"decode": 2, "kv_tokens": 1024, "node_timeout": 4, "port": 0}
 
-pytestmark = pytest.mark.parametrize(
-    "cluster", [{"transport": name} for name in TRANSPORTS], indirect=True, ids=TRANSPORTS
-)
+
+def _on_transports(marks_of_direct):
+    cases = [pytest.param({"transport": "tcp"}, id="tcp")]
+    cases.append(pytest.param({"transport": "direct"}, id="direct", marks=marks_of_direct))
+    return pytest.mark.parametrize("cluster", cases, indirect=True)
+
+
+on_both = _on_transports(())  # for faults that meet a write, which each transport fences in its own way
+on_tcp_in_ci = _on_transports(pytest.mark.long)
 
 
 def busy_decode_node(engine):
@@ -46,6 +51,7 @@ def tokens_by_sample(pieces):
     return [tokens[index] for index in sorted(tokens)]
 
 
+@on_both
 def test_a_failed_write_is_retried(engine, checkpoints):
     prompt, failures, received = fresh_prompt(100), total(engine, "failed_handoffs"), total(engine, "kv_bytes_received")
     with one_failed_write(engine, "prefill-0"):
@@ -54,6 +60,7 @@ def test_a_failed_write_is_retried(engine, checkpoints):
     assert total(engine, "kv_bytes_received") > received
 
 
+@on_both
 def test_pages_promised_to_a_dead_writer_come_back(engine, checkpoints, tmp_path):
     for _ in range(2):  # together, more than either pool holds
         with held_writes(engine, "prefill-0", tmp_path / "never"):
@@ -72,6 +79,7 @@ def test_pages_promised_to_a_dead_writer_come_back(engine, checkpoints, tmp_path
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
+@on_both
 def test_a_request_outlives_a_node_that_stops_mid_write(engine, checkpoints, tmp_path, role):
     prompt = fresh_prompt(500)
     with held_writes(engine, "prefill-0", tmp_path / "go"):
@@ -85,6 +93,7 @@ def test_a_request_outlives_a_node_that_stops_mid_write(engine, checkpoints, tmp
     wait_for_successor(engine, victim, pid)
 
 
+@on_both
 def test_a_write_that_lands_late_reaches_no_other_request(engine, checkpoints, tmp_path):
     """The write is released only when every timeout has passed and its pages belong to others."""
 
@@ -121,6 +130,7 @@ def test_a_write_that_lands_late_reaches_no_other_request(engine, checkpoints, t
 
 
 @pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL, "wedge"], ids=["term", "kill", "wedge"])
+@on_tcp_in_ci
 def test_streams_go_on_elsewhere_with_no_token_lost_or_repeated(engine, fault):
     prompt, seeded = fresh_prompt(100), params(150, n=3, sampling_seed=1)
     undisturbed = [result.token_ids for result in engine.generate(prompt, seeded)]
@@ -141,9 +151,11 @@ def test_streams_go_on_elsewhere_with_no_token_lost_or_repeated(engine, fault):
     assert node_named(engine, "prefill-0")["pid"] == prefill_pid
 
 
-def test_a_prefill_node_outlasts_ten_restarts_of_its_peers(engine):
+@pytest.mark.parametrize("restarts", [2, pytest.param(10, marks=pytest.mark.long)])
+@on_tcp_in_ci
+def test_a_prefill_node_outlasts_restarts_of_its_peers(engine, restarts):
     prefill_pid = node_named(engine, "prefill-0")["pid"]
-    for _ in range(5):
+    for _ in range(restarts // 2):
         for name, pid in [(name, signal_node(engine, name, signal.SIGKILL)) for name in ("decode-0", "decode-1")]:
             wait_for_successor(engine, name, pid)
         wait_until(lambda: len(engine._session.view.decode_nodes) == 2)
@@ -153,6 +165,7 @@ def test_a_prefill_node_outlasts_ten_restarts_of_its_peers(engine):
     assert node_named(engine, "prefill-0")["pid"] == prefill_pid
 
 
+@on_tcp_in_ci
 def test_a_pause_evicts_a_silent_node_and_returns(engine):
     pid = signal_node(engine, "decode-1", signal.SIGSTOP)
     engine.pause_generation()
@@ -161,6 +174,7 @@ def test_a_pause_evicts_a_silent_node_and_returns(engine):
     wait_for_successor(engine, "decode-1", pid)
 
 
+@on_tcp_in_ci
 def test_a_step_longer_than_the_timeout_is_no_failure(engine, checkpoints):
     pids, prompt = [node["pid"] for node in engine.nodes()], fresh_prompt(100)
     with slow_steps(engine, "prefill-0", 2 * SETTINGS["node_timeout"], busy=True):
@@ -171,6 +185,7 @@ def test_a_step_longer_than_the_timeout_is_no_failure(engine, checkpoints):
     assert [node["pid"] for node in engine.nodes()] == pids
 
 
+@on_tcp_in_ci
 def test_killing_the_controller_interrupts_no_request(engine, checkpoints):
     prompt, pids = fresh_prompt(100), [node["pid"] for node in engine.nodes()]
     with slow_steps(engine, "decode-0", 0.02), slow_steps(engine, "decode-1", 0.02):
@@ -183,6 +198,7 @@ def test_killing_the_controller_interrupts_no_request(engine, checkpoints):
     assert [node["pid"] for node in engine.nodes()] == pids
 
 
+@on_tcp_in_ci
 def test_a_killed_gateway_comes_back_and_its_requests_are_freed(engine):
     body = {"input_ids": fresh_prompt(10), "sampling_params": {"max_new_tokens": 2}}
     engine.pause_generation()

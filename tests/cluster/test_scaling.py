@@ -29,7 +29,7 @@ def test_nodes_come_and_go_under_load(engine, checkpoints):
             other.scale(prefill=1, decode=2)
         assert sorted(names(engine)) == ["decode-0", "decode-1", "prefill-0"]
         wait_until(lambda: all(node["steps"] for node in engine.nodes()))
-        assert total(engine, "kv_bytes_received") > 0
+        wait_until(lambda: total(engine, "kv_bytes_received"))
         kill_actor(engine, "controller")
         wait_until(lambda: len(names(engine)) == 3)
         engine.scale(prefill=0, decode=1)

@@ -28,7 +28,7 @@ def test_prefill_node_captures_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("max_rows", "last"), [(1, [1]), (3, [1, 2, 3]), (256, [224, 240, 256]), (4096, [480, 496, 512])]
+    ("max_rows", "last"), [(1, [1]), (3, [1, 2, 3]), (256, [224, 240, 256]), (4096, [3840, 3968, 4096])]
 )
 def test_graph_sizes_end_at_the_largest_batch(max_rows, last):
     assert graph_sizes(max_rows)[-3:] == last

@@ -232,3 +232,15 @@ def test_pause_does_not_wait_for_the_removal_that_is_queued_behind_it():
     succeed(cluster, cluster.resume())
     finish_exactly(cluster, stream)
     cluster.check_ending()
+
+
+def test_a_request_that_is_aborted_while_held_harms_no_node():
+    cluster = Cluster(Setup())
+    succeed(cluster, cluster.pause("retract"))
+    held = submit(cluster, 0)
+    cluster.run_until(lambda: cluster.nodes["d0"].counters.load)
+    cluster.client.abort(held)
+    cluster.finish(held)
+    assert held.ending.type == "abort"
+    succeed(cluster, cluster.resume())
+    cluster.check_ending()

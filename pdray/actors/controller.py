@@ -164,4 +164,6 @@ class ControllerActor:
             await asyncio.wait_for(self._cluster.until(condition), seconds)
 
     def _pool_sizes(self) -> list[int]:
-        return [pages for report in self._cluster.reports.values() if (pages := report.counters.pages_total)]
+        """In pages. Under data-parallel attention a node has a pool for each rank, and a request lives in one."""
+        totals = (report.counters.pages_total for report in self._cluster.reports.values())
+        return [pages // self._deployment.settings.dp_attention for pages in totals if pages]

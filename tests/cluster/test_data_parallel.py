@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import pdray
 from tests.engines import fresh_prompt, params
 from tests.faults import inside
 from tests.ranks import assert_exact_through_updates, assert_outlives_a_rank, faults, launch_family
@@ -20,6 +21,11 @@ def served(request, shared_ray, tmp_path_factory):
 
 def test_results_match_transformers_under_uneven_load(served):
     assert_exact_through_updates(*served)
+
+
+def test_a_prompt_must_fit_one_ranks_pool(served):
+    with pytest.raises(pdray.InvalidRequestError, match="KV pool holds 640"):
+        served[0].generate(fresh_prompt(700), params(1))
 
 
 def test_ranks_with_different_work_keep_the_fixed_cadence(served):

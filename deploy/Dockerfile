@@ -1,9 +1,9 @@
 # One image for Ray's head and its workers. From the root of a clone: docker build --file deploy/Dockerfile .
 FROM python:3.12-slim-bookworm
 
-# Triton builds its launchers at run time, with a C compiler. UCX reaches RDMA devices through rdma-core.
+# Triton's launchers and the CPU kernels are compiled at run time. UCX reaches RDMA devices through rdma-core.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 \
+    && apt-get install --yes --no-install-recommends g++ gcc libc6-dev ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 
 # PyPI's PyTorch brings its own CUDA libraries, and the host lends the driver. KubeRay's probes need ray[default].

@@ -44,8 +44,8 @@ file_mounts:
 
 setup_commands:
   - cloud-init status --wait || true
-  # Triton builds its launchers at run time, with a C compiler and Python's headers.
-  - sudo apt-get update && sudo apt-get install --yes gcc python3-dev python3-venv
+  # Triton's launchers and the CPU kernels are compiled at run time.
+  - sudo apt-get update && sudo apt-get install --yes g++ gcc python3-dev python3-venv
   - python3 -m venv ~/pdray-venv
   - ~/pdray-venv/bin/pip install ~/pdray-dist/pdray-*.whl 'ray[default]' boto3
   # A wheel that was built again has the same version.

@@ -13,6 +13,9 @@ _INHERITED = ("UCX_", "HF_HUB_", "NCCL_", "GOMP_")
 
 
 def inherited_variables() -> dict[str, str]:
+    """A Ray worker has none to add: Ray passes on those that it was given, and the rest describe its own host."""
+    if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+        return {}
     return {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
 
 

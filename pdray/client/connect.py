@@ -30,15 +30,16 @@ def located(name: str | None, address: str | None, parts: Collection[str] = (CON
     is_private = address is None and not ray.is_initialized()
     if is_private:
         addresses = local_engines.addresses()
-        name = _choose(name, sorted(addresses))
+        name = _choose(name, sorted(addresses), "here; for one on a Ray cluster, pass its address")
         address = addresses[name]
     with ray_cluster(address, is_private=is_private):
-        yield _choose(name, sorted({engine for engine, part in actor_names() if part in parts}))
+        names = sorted({engine for engine, part in actor_names() if part in parts})
+        yield _choose(name, names, "in this Ray cluster")
 
 
-def _choose(name: str | None, names: list[str]) -> str:
+def _choose(name: str | None, names: list[str], where: str) -> str:
     if not names:
-        raise EngineUnavailableError("no engine is running here; for one on a Ray cluster, pass its address")
+        raise EngineUnavailableError(f"no engine is running {where}")
     if name is None and len(names) > 1:
         raise EngineUnavailableError(f"several engines are running; pass one of these names: {', '.join(names)}")
     if name is not None and name not in names:

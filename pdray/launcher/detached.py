@@ -1,6 +1,7 @@
 """Launches an engine from an actor, so that it outlives the command that asked for it."""
 
 import os
+import threading
 from typing import Any
 
 import ray
@@ -14,13 +15,20 @@ from pdray.protocol.deployment import LAUNCHER, NAMESPACE, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError, SettingsError
 from pdray.protocol.settings import Settings
 
+_LINGER_SECONDS = 5.0  # for the error to reach a command that still waits
+
 
 class LauncherActor:
     def start(self, settings: Settings, folder: str) -> str | None:
         from pdray.launcher.starting import start  # slow to import, and only this process needs it
 
-        os.chdir(folder)  # the model may be a relative path
-        self._engine = start(settings)
+        try:
+            os.chdir(folder)  # the model may be a relative path
+            self._engine = start(settings)
+        except Exception:
+            # The command may have been killed, and then nobody else would free the name.
+            threading.Timer(_LINGER_SECONDS, ray.kill, [ray.get_runtime_context().current_actor]).start()
+            raise
         return self._engine.url
 
 

@@ -36,6 +36,10 @@ def serving_nodes(name):
     return {node["name"]: node for node in engine(name).nodes() if node["state"] == "serving"}
 
 
+def variables(name, part):
+    return ray.get(directory.find_actor(name, part).__ray_call__.remote(lambda _: dict(os.environ)))
+
+
 def problems(name):
     return engine(name).status()["problems"]
 

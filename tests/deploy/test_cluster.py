@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), rea
 
 ENGINE = "rollouts"
 NODE_TIMEOUT = 8
+OWN_DEVICE = "export NCCL_IB_HCA=of-$POOL\n"
 SETTINGS = f"""
 device: cpu
 dtype: float32
@@ -30,11 +31,12 @@ decode_labels: pool=decode
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory, checkpoints):
     with three_hosts(tmp_path_factory.mktemp("hosts")) as (head, *workers):
-        head.run(documented("On the head"))
-        for joining in [in_background(worker.run, documented("On each other host")) for worker in workers]:
+        head.run(OWN_DEVICE + documented("On the head"))
+        for joining in [in_background(worker.run, OWN_DEVICE + documented("On each other host")) for worker in workers]:
             joining.result()
         (head.home / "pdray.yaml").write_text(f"model: {checkpoints[0].folder}{SETTINGS}")
-        assert re.search(rf"Serving at http://{ADDRESSES['head']}:30000 .*\n.*healthy", head.run(documented("Launch")))
+        printed = head.run("export NCCL_DEBUG=WARN\n" + documented("Launch"))
+        assert re.search(rf"Serving at http://{ADDRESSES['head']}:30000 .*\n.*healthy", printed)
         head.call(on_head.join)
         yield head, *workers
 
@@ -79,6 +81,11 @@ def test_kv_crosses_between_the_hosts_that_the_labels_name(hosts, checkpoints):
     assert sum(map(int, re.findall(r"bytes_received:(\d+)", sockets))) >= kv_received(head) > 100_000
     for host in prefill, decode:
         assert "172.17.0.1" not in host.run("ss --tcp --listening --numeric")
+
+
+def test_a_node_has_the_launchs_variables_and_its_own_hosts(head):
+    variables = head.call(on_head.variables, ENGINE, "decode-0")
+    assert (variables["NCCL_DEBUG"], variables["NCCL_IB_HCA"]) == ("WARN", "of-decode")
 
 
 def test_no_request_is_lost_when_the_prefill_host_is_cut_off_and_comes_back(head, checkpoints):
@@ -176,10 +183,19 @@ def test_a_name_that_is_taken_is_refused(head):
     assert f"an engine named '{ENGINE}' is already running" in head.run(documented("Launch"), status=1)
 
 
+@pytest.mark.long
+def test_a_launch_that_fails_after_its_command_was_killed_frees_its_name(head):
+    flags = "--config pdray.yaml --address auto --port 0 --name doomed --decode-labels pool=none --detach"
+    pid = head.run(f"pdray serve {flags} >/dev/null 2>&1 & echo $!")
+    wait_until(lambda: "doomed" in head.call(on_head.holders)[0])
+    head.run(f"kill -KILL {pid}")
+    wait_until(lambda: head.call(on_head.holders) == ([ENGINE], 2), timeout=90)
+
+
 def test_stop_ends_one_engine_and_leaves_the_other(hosts, checkpoints):
     head, _, decode = hosts
     address, other = f"{ADDRESSES['head']}:6379", f"{ENGINE}-2"
-    flags = ["--config", head.home / "pdray.yaml", "--prefill", "0", "--address", address, "--name", other]
+    flags = ["--config", head.home / "pdray.yaml", "--prefill", "0", "--address", "auto", "--name", other]
     serve = decode.start("pdray", "serve", *flags, stdout=subprocess.PIPE)
     assert serve.stdout.readline().startswith(b"Serving")
     assert f"pass one of these names: {ENGINE}, {other}" in head.run(f"pdray stop --address {address}", status=1)
@@ -191,3 +207,4 @@ def test_stop_ends_one_engine_and_leaves_the_other(hosts, checkpoints):
     head.run(f"pdray stop --address {address} --now")
     assert serve.wait(30) == 0
     assert head.call(on_head.holders) == ([], 0)
+    assert "no engine is running in this Ray cluster" in head.run(documented("Stop"), status=1)

@@ -75,7 +75,8 @@ def queue_depths() -> timeseries.Panel:
     return panel(
         "Where samples are",
         "short",
-        "Only running ones make tokens. Held: a pause. Waiting: slots or pages. Prealloc or transfer: prefill nodes.",
+        "Only running ones make tokens. Held: a pause. Waiting: slots or pages. Prealloc or transfer: prefill nodes. "
+        "Samples that wait for room in their client are not shown.",
         {"{{queue}}": total(nodes("pdray_queue_depth", 'role="decode"', 'queue!="quarantine"'), "queue")},
         stacked=True,
     )
@@ -283,7 +284,8 @@ RL_LOOP = {
         panel(
             "Stragglers",
             "s",
-            "A rollout ends with its slowest sample. Compare the longest that is running with those that have ended.",
+            "A rollout ends with its slowest sample. Compare the longest that is running with those that have ended. "
+            "A retract pause or a preemption restarts a running sample's clock.",
             {
                 "longest running": oldest('role="decode"', 'queue="running"'),
                 "median ended": quantile(0.5, "pdray_request_seconds"),

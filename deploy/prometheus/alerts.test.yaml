@@ -38,6 +38,7 @@ tests:
     input_series:
       - {series: 'pdray_queue_oldest_seconds{node="decode-0", queue="transfer"}', values: 0+60x8 0x3}
       - {series: 'pdray_queue_oldest_seconds{node="decode-0", queue="running"}', values: 0+60x12}
+      - {series: 'pdray_transfer_bytes_total{node="decode-0"}', values: 1000x12}
       - {series: 'pdray_gate{state="open"}', values: 0x4 1x7}
       - {series: 'pdray_gate{state="in_place"}', values: 1x4 0x7}
     alert_rule_test:
@@ -49,6 +50,23 @@ tests:
             exp_annotations:
               summary: A handoff has been in the transfer queue of decode-0 for over a minute.
       - {alertname: PdrayHandoffStuck, eval_time: 10m, exp_alerts: []}
+
+  - name: A quarantine that is not lifted while KV moves, but not a backlog that moves
+    interval: 1m
+    input_series:
+      - {series: 'pdray_queue_oldest_seconds{node="decode-0", queue="transfer"}', values: 200x8}
+      - {series: 'pdray_queue_oldest_seconds{node="decode-0", queue="quarantine"}', values: 0x2 60+60x3 0x2}
+      - {series: 'pdray_transfer_bytes_total{node="decode-0"}', values: 0+1000x8}
+      - {series: 'pdray_gate{state="open"}', values: 1x8}
+    alert_rule_test:
+      - {alertname: PdrayHandoffStuck, eval_time: 3m, exp_alerts: []}
+      - alertname: PdrayHandoffStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: decode-0, queue: quarantine}
+            exp_annotations:
+              summary: A handoff has been in the quarantine queue of decode-0 for over a minute.
+      - {alertname: PdrayHandoffStuck, eval_time: 8m, exp_alerts: []}
 
   - name: A pause that is not lifted
     interval: 1m

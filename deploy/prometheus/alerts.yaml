@@ -17,10 +17,14 @@ groups:
         annotations:
           summary: "{{ $labels.node }} stalled or died, and was replaced."
 
+      # Behind a backlog of prompts, handoffs are old too, but KV still moves.
       - alert: PdrayHandoffStuck
         expr: |
-          pdray_queue_oldest_seconds{queue=~"transfer|bootstrap|inflight|quarantine"} > 60
-            and on (job, instance) pdray_gate{state=~"open|draining"} == 1
+          (
+            pdray_queue_oldest_seconds{queue=~"transfer|bootstrap|inflight"} > 60
+              unless on (job, instance, node) rate(pdray_transfer_bytes_total[2m]) > 0
+            or pdray_queue_oldest_seconds{queue="quarantine"} > 60
+          ) and on (job, instance) pdray_gate{state=~"open|draining"} == 1
         for: 1m
         labels:
           severity: critical

@@ -12,6 +12,7 @@ from pdray.core.scheduler import Scheduler
 from pdray.policies.backpressure import queue_share
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.events import Event, Fenced
+from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.handoff import Settled, Stalled
 from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, Submit
 
@@ -32,6 +33,7 @@ class DecodeRole:
         self._lines: dict[Stage, Line[Generation]] = {
             stage: Line() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
         }
+        self._restored: dict[Generation, None] = {}  # in PREALLOC, holding pages that came from the host tier
         self._newcomers: list[Generation] = []  # not yet counted against the queue's limit
         self._last_submitted: dict[str, int] = {}  # by client, whose mail is in order but may come twice
         self._num_arrivals = 0
@@ -98,6 +100,11 @@ class DecodeRole:
             self._retry_handoff(generation)
 
     def advance_queues(self) -> None:
+        while generation := next(iter(self._restored), None):
+            remote = self._is_remote(generation, generation.num_computed)
+            if remote and not self._receiver.nodes_with_credit():
+                break
+            self._move(generation, Stage.TRANSFER if remote else Stage.RUNNING)
         for stage in (Stage.PREALLOC, Stage.WAITING):
             line = self._lines[stage]
             line.wake(self._scheduler.is_claimed)
@@ -132,7 +139,8 @@ class DecodeRole:
         if restored:
             generation.count_cached(num_written)
             if self._is_remote(generation, num_written):
-                self._move(generation, Stage.WAITING)  # it keeps its place, and finds those pages cached
+                self._move(generation, Stage.PREALLOC)
+                self._restored[generation] = None
         if sampled is None:
             return
         token, logprob = sampled
@@ -212,7 +220,7 @@ class DecodeRole:
         if match.wait_for:
             self._lines[generation.stage].park(generation, match.wait_for)
             return True
-        remote = not match.num_on_host and self._is_remote(generation, match.num_tokens)
+        remote = self._is_remote(generation, match.num_tokens + match.num_on_host * PAGE_TOKENS)
         has_turn = generation.stage is Stage.PREALLOC or not self._lines[Stage.PREALLOC].head
         if remote and not (has_room and has_turn and self._receiver.nodes_with_credit()):
             if generation.stage is Stage.PREALLOC or not has_room:
@@ -224,7 +232,7 @@ class DecodeRole:
         self._scheduler.admit(generation, place)
         self._context.journal.admit(generation, self._context.now)
         generation.count_cached(match.num_tokens)
-        self._move(generation, Stage.TRANSFER if remote else Stage.RUNNING)
+        self._move(generation, Stage.TRANSFER if remote and not match.num_on_host else Stage.RUNNING)
         return True
 
     def _is_remote(self, generation: Generation, num_cached: int) -> bool:
@@ -276,6 +284,7 @@ class DecodeRole:
             self._scheduler.stop(generation)
         else:
             self._lines[generation.stage].remove(generation)
+        self._restored.pop(generation, None)
         generation.stage = stage
         self._context.journal.move(generation, None if stage is Stage.ENDED else stage.value, self._context.now)
         if stage in (Stage.WAITING, Stage.ENDED):

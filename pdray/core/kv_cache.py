@@ -63,6 +63,8 @@ class KVCache:
         self.pool.retain(match.pages)
         sequence.pages = match.pages + self.pool.allocate(pages_for(len(sequence.tokens)) - len(match.pages))
         sequence.restoring = "wanted" if match.num_on_host else None
+        # Marks them as used, or the saves of the steps before their load could evict them first.
+        self.host.offer(sequence.page_hashes(len(match.pages), len(match.pages) + match.num_on_host))
         sequence.num_indexed, sequence.num_computed = len(match.pages), match.num_tokens
         sequence.spans = [Span(self.version, match.num_tokens)] if match.pages else []
         for page_hash in sequence.page_hashes(len(match.pages), sequence.num_reusable // PAGE_TOKENS):

@@ -15,6 +15,8 @@ from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import StepPlan, StepResult, TokenScore
 from pdray.protocol.requests import Version, extend_spans
 
+_SAVES_BESIDE_DECODES = 32  # beyond the pages that they fill: a step lasts as long as its copies, and theirs is short
+
 
 class Progress(NamedTuple, Generic[S]):
     """What a finished step did for one sequence."""
@@ -111,6 +113,8 @@ class Lane(Generic[S]):
                     continue  # until it has computed that page
             if count := sequence.num_to_compute:
                 wanted[sequence] = count
+        if max(wanted.values(), default=0) == 1:
+            most_copies = min(most_copies, _SAVES_BESIDE_DECODES + len(wanted) // PAGE_TOKENS)
         step.plan.saves = self.cache.host.plan_saves(most_copies)
         step.held_pages += [page for page, _ in step.plan.saves]
         step.held_host_pages += [page for _, page in step.plan.saves]

@@ -1,10 +1,12 @@
 """Pages that come back from the host tier are the right ones, and their copies obey what steps obey."""
 
+from dataclasses import replace
+
 import pytest
 
 from pdray.protocol.cluster import PAUSE_MODES
 from pdray.sim.cluster import Cluster
-from pdray.sim.setup import Setup
+from pdray.sim.setup import HANDOFF, Setup
 from tests.sim.stories import finish_exactly, submit, succeed
 
 with_and_without_prefill = pytest.mark.parametrize("prefill", [0, 1])
@@ -39,6 +41,22 @@ def test_a_long_new_turn_restores_on_both_roles_and_moves_only_what_is_new():
     assert computed(cluster) - before == 48 + 8
     assert cluster.nodes["d0"].counters.kv_bytes_received - received == 3
     assert [node.counters.host_pages_loaded for node in cluster.nodes.values()] == [6, 6]
+
+
+def test_turns_that_wait_for_a_credit_are_restored_once():
+    cluster = Cluster(Setup(num_pages=24, num_host_pages=900, max_sequences=8, handoff=replace(HANDOFF, credits=1)))
+    for length in 65, 97:
+        before = cluster.nodes["d0"].counters.host_pages_loaded
+        for ticket in [submit(cluster, topic, length) for topic in range(24)]:
+            finish_exactly(cluster, ticket)
+    assert 0 < cluster.nodes["d0"].counters.host_pages_loaded - before <= 24 * 4
+    cluster.check_ending()
+
+
+def test_a_long_handoff_is_saved_over_several_decode_steps():
+    cluster = Cluster(Setup(num_pages=128, num_host_pages=256, chunk_tokens=512))
+    finish_exactly(cluster, submit(cluster, 0, 80 * 16 + 1))
+    assert [len(plan.saves) for plan in cluster.nodes["d0"].plans[:3]] == [32, 32, 16]
 
 
 @with_and_without_prefill

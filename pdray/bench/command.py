@@ -85,7 +85,9 @@ async def _measure(workloads: dict[str, Workload], parsed: argparse.Namespace) -
             try:
                 summaries[name] = summarise(await workload.repeat(server, **counts), workload.sizes)
             except* PdrayError as errors:
-                raise PdrayError(f"{name}: {errors.exceptions[0]}") from None
+                failure = errors.exceptions[0]  # before Python 3.11.4, an error raised here is wrapped in a group
+            if name not in summaries:
+                raise PdrayError(f"{name}: {failure}")
     return Report(url=url, model=str(server.model), workloads=summaries, **counts)
 
 
@@ -120,12 +122,14 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
 
 def _root_url(url: str) -> str:
     """OpenAI's clients are given an address that ends in /v1, so that form is taken too."""
+    import httpx
+
     if "@" in url:
         raise SettingsError("--url may not hold credentials, as it is printed; set PDRAY_API_KEY")
     try:
-        parts = urlsplit(url)
+        parts, _ = urlsplit(url), httpx.URL(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
+    except (ValueError, httpx.InvalidURL):
         usable = False
     if not (usable and re.fullmatch(r"[\w.~%/:\[\]-]+", url, re.ASCII)):
         raise SettingsError(f"--url must look like http://127.0.0.1:30000, not {quote(url)}")

@@ -82,8 +82,8 @@ class HttpServer:
         arrivals, token_ids, usage, finish = list[float](), list[int](), None, None
         sent = time.perf_counter()
         async with self._request("POST", _COMPLETIONS, body) as response:
-            async for line in response.aiter_lines():
-                if not line.startswith("data:") or (data := line.removeprefix("data:").strip()) == "[DONE]":
+            async for line in _lines(response):
+                if not line.startswith(b"data:") or (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
                     continue
                 now, event = time.perf_counter(), _decode(data, _Event, _COMPLETIONS)
                 if event.error:
@@ -93,9 +93,11 @@ class HttpServer:
                     arrivals += [now] * (len(choice.token_ids or ()) or bool(choice.text))
                     token_ids += choice.token_ids or ()
                     finish = choice.finish_reason or finish
+                if finish and not arrivals:  # its tokens had no text
+                    arrivals.append(now)
                 if begun and arrivals:
                     begun.set()
-        if not (usage and arrivals and finish):
+        if not (usage and finish):
             raise PdrayError(f"{_COMPLETIONS} did not stream tokens, then a finish_reason and its usage")
         if usage.completion_tokens != new_tokens:
             raise PdrayError(
@@ -157,11 +159,20 @@ async def reach(
         yield server
 
 
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's own also end at Unicode's line separators, which a token's text may hold."""
+    rest = b""
+    async for chunk in response.aiter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            yield line
+
+
 def _bearer(key: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def _decode(data: bytes | str, shape: type[T], path: str) -> T:
+def _decode(data: bytes, shape: type[T], path: str) -> T:
     try:
         return msgspec.json.decode(data, type=shape)
     except (msgspec.DecodeError, UnicodeError) as error:

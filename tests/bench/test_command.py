@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import json
 import socket
 import threading
@@ -33,7 +34,9 @@ class Plain(BaseHTTPRequestHandler):
         self.server.requests.append((self.headers["authorization"], body))
         self.send_response(self.server.status if self.path == "/v1/completions" else 404)
         self.end_headers()
-        self.wfile.write("".join(f"data: {json.dumps(event)}\n\n" for event in self.server.events).encode())
+        events = (json.dumps(event, ensure_ascii=False) for event in self.server.events)
+        with contextlib.suppress(ConnectionError):  # after one request fails, the command drops the others
+            self.wfile.write("".join(f"data: {event}\n\n" for event in events).encode())
 
     def log_message(self, *_):
         pass
@@ -129,6 +132,13 @@ def test_a_server_that_falls_short_gives_no_figure(plain, tmp_path, capsys, argu
     assert (capsys.readouterr().out, list(tmp_path.iterdir())) == ("", [])
 
 
+@pytest.mark.parametrize("text", ["", "\u0085\u2028"])
+def test_tokens_may_have_any_text(plain, capsys, text):
+    plain.events = [{"choices": [{"text": text}]}] * 2 + [END, USAGE]
+    assert bench("single", *plain.flags) == 0
+    assert "output tokens/s" in capsys.readouterr().out
+
+
 def test_an_address_that_is_dead_or_silent_is_named():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
@@ -149,6 +159,7 @@ def test_an_address_that_is_dead_or_silent_is_named():
         (["batch", "--turns", 2], "--turns would change nothing; it is a size of multi-turn"),
         (["--url", "127.0.0.1:30000"], "--url must look like"),
         (["--url", "http://127.0.0.1:99999"], "--url must look like"),
+        (["--url", "http://127.0.0.300:30000"], "--url must look like"),
         (["--url", "http://user:key@127.0.0.1"], "may not hold credentials"),
         (["--json", "absent/out.json"], "a folder that exists"),
         (["--plot", "out.txt"], "--plot must end in"),

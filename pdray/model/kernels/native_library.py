@@ -45,7 +45,7 @@ def tables() -> dict[torch.dtype, Table]:
     """The kernels for each dtype, or none if they cannot be built."""
     try:
         return load(build([*shlex.split(os.environ.get("CXX") or "c++"), _THIS_CPU]))
-    except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+    except (OSError, RuntimeError, AttributeError, subprocess.CalledProcessError) as error:
         lines = (getattr(error, "stderr", None) or str(error)).splitlines()
         logger.warning(
             "slower kernels will run, as the C++ ones need a compiler (c++ or $CXX) and a writable ~/.cache: %s",

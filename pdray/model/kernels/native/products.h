@@ -24,13 +24,14 @@ template <long PAIRING> INLINE Floats multiply_add(Floats sum, Floats a, Floats 
     return sum;
 }
 
-// A tile's sums fill three quarters of the vector registers.
-#if defined(__AVX512F__) || defined(__aarch64__)
+// A tile's sums fill three quarters of x86's vector registers.
+#if defined(__AVX512F__)
 constexpr long TILE_ROWS = 8;
 #else
 constexpr long TILE_ROWS = 4;
 #endif
 constexpr long TILE_PANELS = 3;
+static_assert(LANES % TILE_ROWS == 0, "whole tiles are written into buffers that are padded to whole vectors");
 
 // Operands that are read one at a time, and so may lie in any order.
 struct Matrix {

@@ -1,6 +1,7 @@
 """Faults planted inside a running node, so that the product needs no switches for them."""
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -115,11 +116,19 @@ def rank_pids(engine, node):
     return inside(engine, node, lambda actor: [os.getpid(), *(follower.pid for follower in actor._followers)])
 
 
-def signal_last_rank_in(engine, node, method, number):
-    """The rank signals itself at its next call of that method of `Rank`."""
+def signal_last_rank_in(engine, node, method, number, after=0):
+    """The rank signals itself in that method of `Rank`, once so many more calls of it have passed."""
 
     def plant(rank_actor):
-        setattr(rank_actor._rank, method, lambda *_: os.kill(os.getpid(), number) or threading.Event().wait())
+        sound, calls = getattr(rank_actor._rank, method), itertools.count()
+
+        def faulty(*arguments):
+            if next(calls) == after:
+                os.kill(os.getpid(), number)
+                threading.Event().wait()
+            return sound(*arguments)
+
+        setattr(rank_actor._rank, method, faulty)
 
     ray.get(inside(engine, node, lambda actor: actor._followers[-1].actor).__ray_call__.remote(plant))
 

@@ -1,22 +1,22 @@
 """What is asked of nodes of several ranks, however they divide the model."""
 
 import contextlib
+import functools
 import signal
 
 import psutil
 import pytest
 
+from pdray.protocol.results import join
 from tests.engines import (
     Checkpoint,
     assert_matches,
     assert_sound,
     fresh_prompt,
-    in_background,
     launch,
     node_named,
     params,
     total,
-    wait_until,
 )
 from tests.faults import rank_pids, signal_last_rank_in, slow_steps, wait_for_successor
 from tests.models import save_random_model
@@ -65,21 +65,31 @@ def _assert_exact(engine, checkpoint):
     assert len(set(engine.weights_checksums().values())) == 1
 
 
-def assert_outlives_a_rank(engine, checkpoint, victim, fault, moment):
-    engine.update_weights(checkpoint.tensors(), "before")
-    prompt, seeded, pids = fresh_prompt(300), params(60, n=3, sampling_seed=1), rank_pids(engine, victim)
-    undisturbed = [result.token_ids for result in engine.generate(prompt, seeded, cache_salt="other")]
+def assert_outlives_a_rank(engine, checkpoints, victim, fault, moment):
+    """The rank is lost amid a sample's steps, or in the commit of other weights while the sample is held in place."""
+    old, new = checkpoints
+    engine.update_weights(old.tensors(), "before")
+    prompt, seeded, pids = fresh_prompt(300), params(100, sampling_seed=1), rank_pids(engine, victim)
+    (undisturbed,) = engine.generate(prompt, seeded, cache_salt="other", return_routed_experts=True)
 
-    signal_last_rank_in(engine, victim, moment, signal.Signals[fault])
-    with slow_steps(engine, "decode-0", 0.02):
-        request = in_background(engine.generate, prompt, seeded)
+    signal_last_rank_in(engine, victim, moment, signal.Signals[fault], after=4 if moment == "launch" else 0)
+    with slow_steps(engine, "decode-0", 0.03):
+        stream = engine.stream(prompt, seeded, return_routed_experts=True)
+        first = next(stream)
         if moment == "commit":
-            wait_until(lambda: total(engine, "load"))
-            engine.update_weights(checkpoint.tensors(), "after", mode="in_place")
-        assert [result.token_ids for result in request.result()] == undisturbed
+            engine.pause_generation("in_place")
+            engine.update_weights(new.tensors(), "after")
+            engine.continue_generation()
+        result = functools.reduce(join, stream, first)
         wait_for_successor(engine, victim, pids[0])
 
+    versions = ["before", "after"] if moment == "commit" else ["before"]
+    assert [span.version for span in result.weight_versions] == versions
+    assert (len(result.token_ids), len(result.routed_experts)) == (100, 399)
+    end = result.weight_versions[0].end
+    assert result.token_ids[:end] == undisturbed.token_ids[:end]
+    assert result.routed_experts[: 299 + end].tolist() == undisturbed.routed_experts[: 299 + end].tolist()
     assert not any(map(psutil.pid_exists, pids))
-    assert node_named(engine, victim)["weight_version"] == ("after" if moment == "commit" else "before")
+    assert node_named(engine, victim)["weight_version"] == versions[-1]
     assert len(set(engine.weights_checksums().values())) == 1
-    assert_sound(engine, checkpoint)
+    assert_sound(engine, new if moment == "commit" else old)

@@ -100,7 +100,7 @@ class Soak:
 def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0):
     """The engine must serve the first checkpoint, as version "default"."""
     pids, failures = [node["pid"] for node in engine.nodes()], total(engine, "failed_handoffs")
-    run = Soak(engine, checkpoints, seed, modes)
+    run, restored = Soak(engine, checkpoints, seed, modes), total(engine, "host_pages_loaded")
     asyncio.run(run.run(num_updates, conversations))
 
     assert run.counts["samples ended"] == run.counts["samples sent"]
@@ -109,7 +109,7 @@ def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0)
     assert all(node["kv_bytes_sent"] + node["kv_bytes_received"] for node in engine.nodes())
     assert len(set(engine.weights_checksums().values())) == 1
     assert_sound(engine, checkpoints[num_updates % len(checkpoints)])
-    return run.counts + Counter({"pages restored from the host tier": total(engine, "host_pages_loaded")})
+    return run.counts + Counter({"pages restored from the host tier": total(engine, "host_pages_loaded") - restored})
 
 
 if __name__ == "__main__":

@@ -56,11 +56,15 @@ class Follower:
         return reply
 
     def _listen(self, patience: float) -> None:
+        is_starting = True
         try:
             while True:
+                if is_starting and not self._socket.poll(_START_TIMEOUT):  # the leader may be in a collective with it
+                    self.failure = f"silent for over {_START_TIMEOUT:g} s while starting"
                 self.is_silent = not self._socket.poll(patience)
                 match self._socket.recv():
                     case Reply(number, value):
+                        is_starting = False
                         self._replies.pop(number).set_result(value)
                     case Beat(cpu_time, failure):
                         self.cpu_time, self.failure = cpu_time, failure

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 
 import torch
+from msgspec.structs import replace
 
 from pdray.actors.rank_weights import RankWeights
 from pdray.model.ranks import join
@@ -35,9 +36,11 @@ class Rank:
             threads=share.threads,
             decodes=share.role == "decode",
             host_cache_tokens=settings.host_cache_tokens,
+            host_memory_bytes=share.host_memory_bytes,
             shard=shard,
         )
         group = join(shard, rendezvous, deployment.device, LONGEST_STEP) if shard.num_ranks > 1 else None
+        self._repeats_leader = shard.rank > 0 and not shard.data_parallel  # so its results need not be sent
         self.runner = runner = Runner(config, group=group)
         name = f"{node.name}.{node.incarnation}.{shard.rank}"
         self.weights = RankWeights(runner.weights, deployment, name)
@@ -51,10 +54,11 @@ class Rank:
     def launch(self, plan: StepPlan, threads: int) -> None:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        self.runner.launch(plan)
+        self.runner.launch(replace(plan, route_reads=[]) if self._repeats_leader else plan)
 
     def collect(self) -> StepResult:
-        return self.runner.collect()
+        result = self.runner.collect()
+        return StepResult([], []) if self._repeats_leader else result
 
     def commit(self) -> None:
         self.weights.commit()

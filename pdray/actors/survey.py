@@ -25,5 +25,6 @@ def survey(device: Device) -> Survey:
         gpu=os.environ["CUDA_VISIBLE_DEVICES"] if device == "cuda" else None,
         cores=min(count for count in core_counts if count),
         memory_bytes=free_gpu_bytes() if device == "cuda" else host_bytes,
+        host_memory_bytes=host_bytes,
         native_bfloat16=has_native_bfloat16(),
     )

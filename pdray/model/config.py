@@ -20,4 +20,5 @@ class RunnerConfig:
     threads: int
     decodes: bool  # False on a prefill node, which never samples
     host_cache_tokens: int = 0
+    host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
     shard: Shard = field(default_factory=Shard)

@@ -2,25 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-import psutil
 import torch
 from torch import Tensor
 
 from pdray.model.pinned import pinned_empty
-from pdray.model.sizing import GIB
-from pdray.protocol.errors import LaunchError
-from pdray.protocol.geometry import PoolGeometry
 
 Copies = Sequence[tuple[int, int]]
-
-
-def require_host_memory(geometry: PoolGeometry, num_ranks: int) -> None:
-    needed = num_ranks * geometry.num_host_pages * geometry.page_bytes
-    if needed > (available := psutil.virtual_memory().available):
-        raise LaunchError(
-            f"a node's host cache takes {needed / GIB:.2f} GiB but its host has {available / GIB:.2f} free; "
-            "lower host_cache_tokens"
-        )
 
 
 class HostTier:

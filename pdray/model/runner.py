@@ -12,7 +12,7 @@ from pdray.model.batch import Batch, padding_table, token_table
 from pdray.model.config import RunnerConfig
 from pdray.model.decoder import Decoder
 from pdray.model.graphs import DecodeGraphs
-from pdray.model.host_tier import HostTier, require_host_memory
+from pdray.model.host_tier import HostTier
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
 from pdray.model.ranks import Group
@@ -50,7 +50,6 @@ class Runner:
         self._tensor_group = group if config.shard.tensor_ranks > 1 else None
         spec, dtype = config.spec, getattr(torch, config.dtype)
         self.geometry = size_pool(config)
-        require_host_memory(self.geometry, config.shard.num_ranks)
         self._device = torch.device(config.device)
         torch.set_num_threads(config.threads)
         if config.device == "cuda":
@@ -74,7 +73,6 @@ class Runner:
             outputs = self.kv.new_empty(config.max_sequences, spec.hidden_size)
             self._graphs = DecodeGraphs(self._forward, backend.capture, outputs, self._cache.padding_slot)
         self._warm_up(config)
-        # Warming up waits for every rank, so none takes its host memory before all have seen how much is free.
         if self.geometry.num_host_pages:
             self._host_tier = HostTier(self.kv, self.geometry.num_host_pages)
 

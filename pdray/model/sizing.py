@@ -26,6 +26,11 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
     scratch_pages = max(1, _SCRATCH_BYTES[config.device] // page_bytes)
     host_pages = pages_for(config.host_cache_tokens)
     host_bytes = host_pages * page_bytes if config.device == "cpu" else 0
+    if config.device == "cuda" and host_pages * page_bytes > config.host_memory_bytes:
+        raise LaunchError(
+            f"a host cache takes {host_pages * page_bytes / GIB:.2f} GiB but its host has "
+            f"{config.host_memory_bytes / GIB:.2f} free for each rank on it; lower host_cache_tokens"
+        )
     weight_bytes = _weight_bytes(config)
     working_bytes = _working_bytes(config) + (1 + scratch_pages) * page_bytes
     room = config.memory_bytes - weight_bytes - working_bytes - host_bytes

@@ -20,8 +20,15 @@ def divide(roles: Mapping[str, Role], surveys: Mapping[str, Survey]) -> dict[str
         sharers = [other for other in ranks if (other.ray_node, other.gpu) == (rank.ray_node, rank.gpu)]
         return int(_USABLE_MEMORY * min(other.memory_bytes for other in sharers) / len(sharers))
 
+    on_host = ranks_by_host(surveys.values())
     shares = {
-        name: Share(roles[name], survey.ray_node, survey.gpu, memory_bytes=min(map(memory_bytes, survey.ranks)))
+        name: Share(
+            roles[name],
+            survey.ray_node,
+            survey.gpu,
+            memory_bytes=min(map(memory_bytes, survey.ranks)),
+            host_memory_bytes=int(_USABLE_MEMORY * survey.host_memory_bytes / on_host[survey.ray_node]),
+        )
         for name, survey in surveys.items()
     }
     return redivide_cores(shares, surveys)

@@ -60,6 +60,7 @@ class Share(Struct, frozen=True):
     gpu: str | None = None
     threads: int = 1
     memory_bytes: int = 0
+    host_memory_bytes: int = 0
     kv_tokens: int | None = None
 
 

@@ -30,6 +30,7 @@ class Survey(Struct, frozen=True):
     gpu: str | None
     cores: int
     memory_bytes: int  # free on its GPU, or on its host
+    host_memory_bytes: int
     native_bfloat16: bool
     followers: tuple["Survey", ...] = ()  # those of its further ranks
 

@@ -43,10 +43,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[DType | Literal["auto"], Meta(description="auto, float32, bfloat16 or float16")] = "auto"
     kv_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
-        Meta(description="tokens in each node's KV pool; by default, what its memory allows"),
+        Meta(
+            description="tokens in the KV pool of each node, or data-parallel rank; by default, what memory allows"
+        ),
     ] = None
     host_cache_tokens: Annotated[
-        int, Meta(ge=0, description="tokens of KV that each node also keeps in host memory; 0 is off")
+        int, Meta(ge=0, description="tokens of KV that each pool also keeps in host memory; 0 is off")
     ] = 0
     tp: Annotated[_Ranks, Meta(description="tensor-parallel ranks in each node")] = 1
     prefill_tp: Annotated[_Ranks | None, Meta(description="overrides tp for prefill nodes")] = None
@@ -90,7 +92,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
         Meta(description="prompt tokens computed in one step; by default 512 on a CPU and 8192 on a GPU"),
     ] = None
-    max_running_requests: Annotated[int, Meta(ge=1, le=4096, description="samples that one node runs at once")] = 256
+    max_running_requests: Annotated[
+        int, Meta(ge=1, le=4096, description="samples that one node, or data-parallel rank, runs at once")
+    ] = 256
     max_queued_requests: Annotated[
         int, Meta(ge=1, description="samples that may wait in the whole cluster; more are refused")
     ] = 4096

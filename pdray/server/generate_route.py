@@ -113,8 +113,9 @@ def _render(result: Result, body: Generate) -> dict[str, Any]:
         "output_token_logprobs": [(logprob, token, None) for logprob, token in pairs],
         "input_token_logprobs": [(score.logprob, score.token_id, None) for score in result.prompt_scores],
     }
-    # Only a stream's last event has them, as they can be megabytes.
-    if body.return_routed_experts and result.finish_reason:
+    # Only a stream's last event has them, as they can be megabytes. A sample that was aborted before its first token
+    # has not even its prompt's, and slime would reshape the empty buffer.
+    if body.return_routed_experts and (finish := result.finish_reason) and (result.token_ids or finish.type != "abort"):
         meta_info["routed_experts"] = result.route_bytes  # which JSON holds as base64
     for side, scores in ("input", result.prompt_scores), ("output", result.output_scores):
         if body.return_logprob and body.top_logprobs_num:

@@ -66,6 +66,7 @@ def test_a_prompt_alone_can_be_routed():
 def test_an_abort_before_any_token_has_no_rows():
     (result,) = pieces_of({}, [[]], FinishReason("abort"))
     assert result.routed_experts.shape == (0, 3, 2)
+    assert "routed_experts" not in _render(result, Generate(return_routed_experts=True))["meta_info"]
 
 
 def test_routes_are_none_unless_asked_for():

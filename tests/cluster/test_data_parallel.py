@@ -47,15 +47,21 @@ def test_ranks_with_different_work_keep_the_fixed_cadence(served):
     assert len(prefills) > 4 and min(np.diff(prefills)) == 4
 
 
+def test_the_launch_says_that_the_cadence_stays_fixed(caplog, tmp_path):
+    with pytest.raises(pdray.PdrayError):  # the folder holds no model
+        pdray.launch(tmp_path, dp_attention=2, **CADENCE)
+    assert "interval_chunked_only has no effect" in caplog.text
+
+
 def test_a_small_soak_in_place(served):
     engine, checkpoints = served
     engine.update_weights(checkpoints[0].tensors(), "default")
     counts = soak(engine, checkpoints, 10, conversations=12, modes=["in_place"])
     assert counts["samples that spanned versions"] > 0
+    assert counts["pages restored from the host tier"] > 0
     assert counts["tokens checked"] > 0.5 * counts["tokens"] > 0
 
 
 @faults(("SIGSTOP", "commit"))
 def test_losing_a_rank_loses_no_request(served, fault, moment):
-    engine, checkpoints = served
-    assert_outlives_a_rank(engine, checkpoints[1], "decode-0", fault, moment)
+    assert_outlives_a_rank(*served, "decode-0", fault, moment)

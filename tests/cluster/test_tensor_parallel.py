@@ -1,12 +1,14 @@
 """Nodes whose ranks each hold a part of every tensor, over real gloo and UCX."""
 
+import multiprocessing
 import os
 import signal
 
 import psutil
 import pytest
 
-from tests.engines import wait_until
+from pdray.actors.follower import Follower
+from tests.engines import in_background, wait_until
 from tests.faults import rank_pids, wait_for_successor
 from tests.ranks import assert_exact_through_updates, assert_outlives_a_rank, faults, launch_family
 
@@ -23,8 +25,23 @@ def test_results_match_transformers(two_to_one):
 
 @faults(("SIGKILL", "launch"))
 def test_losing_a_rank_loses_no_request(two_to_one, fault, moment):
-    engine, checkpoints = two_to_one
-    assert_outlives_a_rank(engine, checkpoints[1], "prefill-0", fault, moment)
+    assert_outlives_a_rank(*two_to_one, "prefill-0", fault, moment)
+
+
+@pytest.mark.long
+def test_losing_a_decoding_rank_loses_no_request(shared_ray, tmp_path):
+    with launch_family(tmp_path, "qwen3_moe", decode_tp=2, node_timeout=4) as launched:
+        for fault, moment in ("SIGSTOP", "launch"), ("SIGKILL", "commit"):
+            assert_outlives_a_rank(*launched, "decode-0", fault, moment)
+
+
+def test_a_rank_that_falls_silent_while_starting_has_failed(monkeypatch):
+    monkeypatch.setattr("pdray.actors.follower._START_TIMEOUT", 0.1)
+    follower = Follower.__new__(Follower)
+    follower.failure, (follower._socket, rank) = None, multiprocessing.Pipe()
+    with rank:
+        in_background(follower._listen, 0.01)
+        assert wait_until(lambda: follower.failure) == "silent for over 0.1 s while starting"
 
 
 def test_not_even_a_stopped_rank_outlives_its_leader(two_to_one):

@@ -81,10 +81,12 @@ def test_updates_are_staged_on_the_gpu_only_if_room_was_kept(share, on_device):
 
 def test_host_tier_comes_out_of_the_share_only_on_a_cpu():
     def lost_pages(device):
-        with_tier = pool(22, device=device, host_cache_tokens=1590)
+        with_tier = pool(22, device=device, host_cache_tokens=1590, host_memory_bytes=1 << 30)
         assert with_tier.num_host_pages == 100
         return pool(22, device=device).num_pages - with_tier.num_pages
 
     assert (lost_pages("cpu"), lost_pages("cuda")) == (100, 0)
     with pytest.raises(LaunchError, match=r"54\.93 for its host cache.* lower host_cache_tokens"):
         pool(22, device="cpu", host_cache_tokens=400_000)
+    with pytest.raises(LaunchError, match=r"takes 54\.93 GiB but its host has 32\.00 .* lower host_cache_tokens"):
+        pool(22, device="cuda", host_cache_tokens=400_000, host_memory_bytes=32 << 30)

@@ -7,7 +7,7 @@ from pdray.protocol.deployment import Survey
 
 
 def survey(host="a", gpu=None, memory=1000, native_bfloat16=False, followers=()):
-    return Survey(host, gpu, cores=8, memory_bytes=memory, native_bfloat16=native_bfloat16, followers=followers)
+    return Survey(host, gpu, 8, memory, host_memory_bytes=3000, native_bfloat16=native_bfloat16, followers=followers)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,12 @@ def test_nodes_divide_only_what_they_share(surveys, threads_and_memory):
     named = {str(index): survey for index, survey in enumerate(surveys)}
     shares = divide(dict.fromkeys(named, "decode"), named)
     assert [(share.threads, share.memory_bytes) for share in shares.values()] == threads_and_memory
+
+
+def test_ranks_on_different_gpus_divide_their_hosts_memory():
+    surveys = {"wide": survey(gpu="0", followers=(survey(gpu="1"),)), "beside": survey(gpu="2"), "far": survey("b")}
+    shares = divide(dict.fromkeys(surveys, "decode"), surveys)
+    assert [share.host_memory_bytes for share in shares.values()] == [900, 900, 2700]
 
 
 def test_node_that_leaves_gives_back_its_cores_but_not_its_memory():

@@ -53,7 +53,8 @@ def disaggregation() -> Figures:
     """Token gaps of 8 streams while 2,000-token prompts keep arriving, a core to each of two nodes."""
     figures = {}
     for name, (prefill, decode) in {"prefill_and_decode": (1, 1), "two_undivided": (0, 2)}.items():
-        with pdray.launch(SMOL, prefill=prefill, decode=decode, device="cpu") as engine:
+        # Chunks smaller than the default, which would flatter the prefill node.
+        with pdray.launch(SMOL, prefill=prefill, decode=decode, device="cpu", chunk_tokens=512) as engine:
             engine.generate(prompts(2, 600), sampled(4))  # a shorter warm-up than the workload's own
             gap = run_workload(engine, "long-prompts", warm_ups=0).latency_ms["token_gap"]
             figures[name] = {"median_gap_ms": gap.p50, "p99_gap_ms": gap.p99}

@@ -47,7 +47,8 @@ def cadence() -> Figures:
 
     figures = {}
     for name, (interval, chunked) in {"no_hold": (0, False), "fixed": (64, False), "chunked_only": (64, True)}.items():
-        with pdray.launch(SMOL, prefill=0, prefill_decode_interval=interval, interval_chunked_only=chunked) as engine:
+        policy = {"prefill_decode_interval": interval, "interval_chunked_only": chunked}
+        with pdray.launch(SMOL, prefill=0, chunk_tokens=512, **policy) as engine:
             figures[name] = asyncio.run(run(engine))
     return figures
 
@@ -55,8 +56,8 @@ def cadence() -> Figures:
 def host_tier() -> Figures:
     """Four conversations grow to 736 tokens each in a pool of 1,024. One run, as the share is a count."""
     figures = {}
-    for name, host_tokens in {"off": 0, "on": 8192}.items():
-        with pdray.launch(SMOL, prefill=0, kv_tokens=1024, host_cache_tokens=host_tokens) as engine:
+    for name, (prefill, host_tokens) in {"off": (0, 0), "on": (0, 8192), "on_with_prefill_node": (1, 8192)}.items():
+        with pdray.launch(SMOL, prefill=prefill, kv_tokens=1024, host_cache_tokens=host_tokens) as engine:
             engine.generate(prompts(2, 256), sampled(4))
             summary = run_workload(engine, "multi-turn", warm_ups=0, repeats=1, prompts=4)
         share = at_least(0.8, summary.cached_share) if host_tokens else summary.cached_share

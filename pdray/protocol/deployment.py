@@ -56,7 +56,7 @@ class Deployment(Struct, frozen=True):
 
     @property
     def chunk_tokens(self) -> int:
-        return self.settings.chunk_tokens or (8192 if self.device == "cuda" else 512)
+        return self.settings.chunk_tokens or (8192 if self.device == "cuda" else 2048)
 
     @property
     def overlap(self) -> bool:

@@ -1,6 +1,7 @@
 """The threads on which actors do their work."""
 
 import asyncio
+import ctypes
 import logging
 import os
 from collections.abc import Callable
@@ -13,11 +14,16 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
+
 
 def tune_for_torch() -> None:
     """Takes effect only before torch is imported."""
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # idle threads spin for under 1 ms, not 8, before they sleep
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # attention reads all over the pool, and misses the TLB
+    # Otherwise each layer's activations go back to the kernel, and faulting them in again is a sixth of a prefill.
+    for option, mebibytes in (_M_TRIM_THRESHOLD, 128), (_M_TOP_PAD, 64), (_M_MMAP_THRESHOLD, 32):
+        ctypes.CDLL(None).mallopt(option, mebibytes << 20)
 
 
 async def on_new_thread(function: Callable[..., T], *arguments: Any) -> T:

@@ -43,9 +43,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[DType | Literal["auto"], Meta(description="auto, float32, bfloat16 or float16")] = "auto"
     kv_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
-        Meta(
-            description="tokens in the KV pool of each node, or data-parallel rank; by default, what memory allows"
-        ),
+        Meta(description="tokens in the KV pool of each node, or data-parallel rank; by default, what memory allows"),
     ] = None
     host_cache_tokens: Annotated[
         int, Meta(ge=0, description="tokens of KV that each pool also keeps in host memory; 0 is off")

@@ -16,7 +16,7 @@ T = TypeVar("T")
 def find_actor(engine: str, part: str) -> Any:
     try:
         return ray.get_actor(actor_name(engine, part), namespace=NAMESPACE)
-    except ValueError:
+    except (ValueError, AssertionError):  # the second as a job ends: Ray drops its classes before its actors' names
         raise EngineUnavailableError(f"no engine named {quote(engine)} is running") from None
 
 

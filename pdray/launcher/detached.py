@@ -10,6 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from pdray.actors.environment import inherited_variables, on_this_host
 from pdray.client import directory
+from pdray.client.engine import Engine
 from pdray.client.ray_cluster import ray_cluster
 from pdray.protocol.deployment import LAUNCHER, NAMESPACE, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError, SettingsError
@@ -19,17 +20,21 @@ _LINGER_SECONDS = 5.0  # for the error to reach a command that still waits
 
 
 class LauncherActor:
-    def start(self, settings: Settings, folder: str) -> str | None:
+    def __init__(self, settings: Settings, folder: str) -> None:
+        """Launches at once: the command may be killed before it makes a call, and the name is already taken."""
         from pdray.launcher.starting import start  # slow to import, and only this process needs it
 
         try:
             os.chdir(folder)  # the model may be a relative path
-            self._engine = start(settings)
-        except Exception:
-            # The command may have been killed, and then nobody else would free the name.
+            self._outcome: Engine | Exception = start(settings)
+        except Exception as error:
+            self._outcome = error
             threading.Timer(_LINGER_SECONDS, ray.kill, [ray.get_runtime_context().current_actor]).start()
-            raise
-        return self._engine.url
+
+    def url(self) -> str | None:
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome.url
 
 
 def start_detached(settings: Settings) -> tuple[str, str | None]:
@@ -47,9 +52,9 @@ def start_detached(settings: Settings) -> tuple[str, str | None]:
             num_cpus=0,
             scheduling_strategy=on_this_host(),
             runtime_env={"env_vars": inherited_variables()},
-        ).remote()
+        ).remote(replace(settings, name=name), os.getcwd())
         try:
-            return name, _result(launcher.start.remote(replace(settings, name=name), os.getcwd()))
+            return name, _result(launcher.url.remote())
         except BaseException:
             ray.kill(launcher)
             raise

@@ -192,6 +192,27 @@ def test_a_launch_that_fails_after_its_command_was_killed_frees_its_name(head):
     wait_until(lambda: head.call(on_head.holders) == ([ENGINE], 2), timeout=90)
 
 
+@pytest.mark.long
+def test_stop_ends_a_detached_launch_that_is_under_way(head):
+    serve = head.start(
+        "pdray",
+        "serve",
+        "--config",
+        head.home / "pdray.yaml",
+        "--address",
+        "auto",
+        "--port",
+        "0",
+        "--name",
+        "early",
+        "--detach",
+    )
+    wait_until(lambda: head.call(on_head.holders)[1] > 2)
+    head.run("pdray stop --address auto --name early --now")
+    serve.wait(60)
+    wait_until(lambda: head.call(on_head.holders) == ([ENGINE], 2))
+
+
 def test_stop_ends_one_engine_and_leaves_the_other(hosts, checkpoints):
     head, _, decode = hosts
     address, other = f"{ADDRESSES['head']}:6379", f"{ENGINE}-2"

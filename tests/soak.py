@@ -7,6 +7,7 @@ python -m tests.soak --updates 100 --dp-attention 4 --conversations 384 --modes 
 import argparse
 import asyncio
 import random
+import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -34,18 +35,19 @@ class Soak:
         self.models = {"default": checkpoints[0].oracle.model}
         self.allowed_modes, self.modes = modes, {}
         self.committed = 0
-        self.counts = Counter()
+        self.counts, self.streams, self.loads = Counter(), [], []
         self.running = True
 
     async def run(self, num_updates, conversations):
+        due = 0
         async with asyncio.TaskGroup() as tasks:
             for _ in range(conversations):
                 tasks.create_task(self.converse())
             for version in range(1, num_updates + 1):
                 await asyncio.sleep(self.random.uniform(0, 0.15))
-                while (
-                    self.counts["samples ended"] < version * conversations // 16
-                ):  # or a large run does little between
+                # An update empties the caches, so one waits for three turns: only then does the host tier restore.
+                due = len(self.streams) + 6 * conversations if version == num_updates // 2 else due + conversations / 16
+                while len(self.streams) < due:
                     await asyncio.sleep(0.05)
                 await asyncio.to_thread(self.update, version)
             self.running = False
@@ -64,6 +66,7 @@ class Soak:
                 self.engine.stage_weights(checkpoint.tensors())
                 self.engine.commit_weights(mode, weight_version=version)
         self.committed = version
+        self.loads.append(sum(node["load"] for node in self.engine.nodes() if node["role"] == "decode"))
         self.counts[f"{mode} updates"] += 1
 
     async def converse(self):
@@ -74,9 +77,8 @@ class Soak:
             self.counts["samples sent"] += 2
             async for piece in self.engine.stream_async(history, params(length, n=2)):
                 samples[piece.sample_index].append(piece)
-            for pieces in samples.values():
-                self.check(history, pieces, length, oldest)
-            history += [token for piece in samples[0] for token in piece.token_ids]
+            self.streams += [(history, pieces, length, oldest) for pieces in samples.values()]
+            history = history + [token for piece in samples[0] for token in piece.token_ids]
 
     def check(self, prompt, pieces, length, oldest):
         last, num_tokens = pieces[-1], sum(len(piece.token_ids) for piece in pieces)
@@ -102,6 +104,9 @@ def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0)
     pids, failures = [node["pid"] for node in engine.nodes()], total(engine, "failed_handoffs")
     run, restored = Soak(engine, checkpoints, seed, modes), total(engine, "host_pages_loaded")
     asyncio.run(run.run(num_updates, conversations))
+    for stream in run.streams:  # only now, as the oracle is slow enough to keep load from the engine
+        run.check(*stream)
+    run.counts["samples under way at the median update"] = statistics.median_low(run.loads)
 
     assert run.counts["samples ended"] == run.counts["samples sent"]
     assert total(engine, "failed_handoffs") == failures

@@ -5,7 +5,7 @@ import pytest
 
 import pdray
 from tests.engines import fresh_prompt, params
-from tests.faults import inside
+from tests.faults import inside, rank_pids
 from tests.ranks import assert_exact_through_updates, assert_outlives_a_rank, faults, launch_family
 from tests.soak import soak
 
@@ -56,7 +56,8 @@ def test_the_launch_says_that_the_cadence_stays_fixed(caplog, tmp_path):
 def test_a_small_soak_in_place(served):
     engine, checkpoints = served
     engine.update_weights(checkpoints[0].tensors(), "default")
-    counts = soak(engine, checkpoints, 10, conversations=12, modes=["in_place"])
+    ranks = len(rank_pids(engine, "decode-0"))
+    counts = soak(engine, checkpoints, 10, conversations=8 * ranks, modes=["in_place"])  # more than the pools hold
     assert counts["samples that spanned versions"] > 0
     assert counts["pages restored from the host tier"] > 0
     assert counts["tokens checked"] > 0.5 * counts["tokens"] > 0

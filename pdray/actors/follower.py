@@ -40,7 +40,7 @@ class Follower:
 
     def start(self, node: NodeId, deployment: Deployment, share: Share, rendezvous: str) -> None:
         following = self.actor.follow.remote(node, deployment, share, self.shard, rendezvous)
-        self.pid, address, key = ray.get(following, timeout=_START_TIMEOUT)
+        self.pid, address, key = following.future().result(_START_TIMEOUT)  # ray.get warns, on any thread
         self._socket, self._lifeline = (Client(address, "AF_UNIX", authkey=key) for _ in range(2))
         patience = deployment.settings.node_timeout
         threading.Thread(target=self._listen, args=(patience,), name=f"rank-{self.shard.rank}", daemon=True).start()

@@ -26,7 +26,8 @@ ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for x
 BUILDS = [
     pytest.param(None, id="this CPU"),
     pytest.param(["c++", "-march=haswell"], id="8 lanes", marks=ON_X86),
-    pytest.param(["c++"], id="4 lanes", marks=pytest.mark.long),
+    # Like ARM, this has fused multiply-adds. So do the twins, whose rounding is the standard.
+    pytest.param(["c++", "-mfma", "-U__AVX__"], id="4 lanes", marks=[ON_X86, pytest.mark.long]),
 ]
 
 

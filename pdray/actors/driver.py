@@ -142,11 +142,11 @@ class Driver:
             geometry=ranks.geometry,
             num_lanes=ranks.num_lanes,
             max_sequences=settings.max_running_requests,
-            chunk_tokens=deployment.chunk_tokens,
+            chunk_tokens=deployment.chunk_tokens(share.role),
             max_steps_in_flight=self._max_steps_in_flight,
             handoff=HandoffPolicy(
                 min_tokens=settings.min_handoff_tokens,
-                max_local_tokens=deployment.chunk_tokens,
+                max_local_tokens=deployment.chunk_tokens(share.role),
                 credits=settings.handoff_credits,
                 write_timeout=settings.node_timeout + 2,  # a silent peer is evicted first
             ),

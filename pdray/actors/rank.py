@@ -29,7 +29,7 @@ class Rank:
             device=deployment.device,
             dtype=deployment.dtype,
             max_sequences=settings.max_running_requests,
-            max_step_tokens=deployment.chunk_tokens + settings.max_running_requests,
+            max_step_tokens=deployment.chunk_tokens(share.role) + settings.max_running_requests,
             context_length=spec.context_length,
             memory_bytes=share.memory_bytes,
             kv_tokens=share.kv_tokens or settings.kv_tokens,

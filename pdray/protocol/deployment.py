@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pdray.protocol.cluster import Share
+from pdray.protocol.cluster import Role, Share
 from pdray.protocol.geometry import Device, DType
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.settings import Settings
@@ -54,9 +54,9 @@ class Deployment(Struct, frozen=True):
     def served_name(self) -> str:
         return self.settings.served_model_name or self.settings.model
 
-    @property
-    def chunk_tokens(self) -> int:
-        return self.settings.chunk_tokens or (8192 if self.device == "cuda" else 2048)
+    def chunk_tokens(self, role: Role) -> int:
+        """A CPU prefill node's are small, as the last chunk's write overlaps nothing and may fault pages in."""
+        return self.settings.chunk_tokens or (8192 if self.device == "cuda" else 512 if role == "prefill" else 2048)
 
     @property
     def overlap(self) -> bool:

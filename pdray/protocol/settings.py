@@ -88,7 +88,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     chunk_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
-        Meta(description="prompt tokens computed in one step; by default 2048 on a CPU and 8192 on a GPU"),
+        Meta(description="prompt tokens in one step; by default 8192 on a GPU, else 2048 (512 on prefill nodes)"),
     ] = None
     max_running_requests: Annotated[
         int, Meta(ge=1, le=4096, description="samples that one node, or data-parallel rank, runs at once")

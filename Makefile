@@ -16,7 +16,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The larger versions of tests, for which CI has no time.
+# The tests for which CI has no time: larger versions, and some that wait out a timeout.
 test-long: .venv/dev
 	$(BIN)/python -m pytest -m long
 

@@ -119,6 +119,7 @@ def test_one_corrupt_page_would_be_noticed(served):
     assert logprob_error(oracle, prompt, result) > TOLERANCE
 
 
+@pytest.mark.long
 def test_a_prompt_of_32000_tokens_crosses_a_handoff(shared_ray, tmp_path):
     model, prompt = save_random_model(tmp_path, max_position_embeddings=32768), fresh_prompt(32000)
     with launch(model, kv_tokens=32768) as engine:

@@ -79,7 +79,7 @@ def test_pages_promised_to_a_dead_writer_come_back(engine, checkpoints, tmp_path
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-@on_both
+@on_tcp_in_ci
 def test_a_request_outlives_a_node_that_stops_mid_write(engine, checkpoints, tmp_path, role):
     prompt = fresh_prompt(500)
     with held_writes(engine, "prefill-0", tmp_path / "go"):

@@ -139,6 +139,7 @@ def test_a_caller_whose_buckets_were_replaced_is_told(engine, checkpoints):
     assert_serves(engine, checkpoints[2], "theirs")
 
 
+@pytest.mark.long
 def test_a_trainer_whose_tensors_stop_coming_loses_its_turn(engine, checkpoints, monkeypatch):
     monkeypatch.setattr("pdray.client.weight_sender._TENSOR_TIMEOUT", 1)
 
@@ -274,6 +275,7 @@ def test_a_new_controller_finishes_a_commit_that_it_finds(engine, checkpoints):
     assert_serves(engine, checkpoints[1], "next")
 
 
+@pytest.mark.long
 def test_a_stopped_controller_is_replaced(engine, checkpoints):
     os.kill(inside(engine, "controller", lambda _: os.getpid()), signal.SIGSTOP)
     prompt = fresh_prompt(90)

@@ -60,6 +60,7 @@ def test_sigterm_lets_requests_finish(checkpoints, tmp_path):
     assert_all_end(server.family)
 
 
+@pytest.mark.long
 def test_nothing_outlives_a_killed_launcher(checkpoints):
     with serving(checkpoints[0].folder, "--prefill", "0") as server:
         server.process.kill()
@@ -67,6 +68,7 @@ def test_nothing_outlives_a_killed_launcher(checkpoints):
     assert_all_end(server.family, timeout=90)  # with nobody left to end them, they must notice by themselves
 
 
+@pytest.mark.long
 def test_an_existing_cluster_is_used_and_left_running(shared_ray, checkpoints):
     name, address = uuid.uuid4().hex, ray.get_runtime_context().gcs_address
     # That cluster knows only loopback, so its drivers must too.
@@ -93,6 +95,7 @@ except pdray.EngineUnavailableError:
 """
 
 
+@pytest.mark.long
 def test_a_client_is_told_when_its_engine_stops_and_leaves_that_cluster(checkpoints):
     name = uuid.uuid4().hex
     with serving(checkpoints[0].folder, "--prefill", "0", "--name", name) as server:
@@ -135,6 +138,7 @@ def reserved():
     return {key for key, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"}
 
 
+@pytest.mark.long
 def test_a_launch_that_fails_says_why_and_leaves_no_actor(shared_ray, checkpoints, tmp_path):
     truncated = shutil.copytree(checkpoints[0].folder, tmp_path / "truncated")
     os.truncate(truncated / "model.safetensors", 10_000)

@@ -46,6 +46,7 @@ def fuzz(engine, routes, folder):
     return {urlsplit(call["request"]["url"]).path for call in calls if call["response"]["status"] == 200}
 
 
+@pytest.mark.long
 def test_generated_control_calls_find_no_500(served, tmp_path):
     before = served.weights_checksums()
     assert fuzz(served, CONTROL, tmp_path) >= {"/pause_generation", "/update_weight_version"}

@@ -1,20 +1,23 @@
-"""What metrics cost on the batch workload, with one node of each role and a scrape every second."""
+"""What metrics cost on the batch workload, with one node of each role scraped as `deploy/prometheus` does."""
 
 import contextlib
+import os
 import statistics
 import threading
+import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 
 import pdray
-from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload
+from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload, seconds
 from pdray.client.directory import find_actor
 
-ROUNDS = 10
+ROUNDS, SCRAPE_SECONDS = 6, 5
 
 # The engine has no switch for its metrics, so each process has these replaced from outside.
 _JOURNAL, _RECORDER = "pdray.core.journal.Journal", "pdray.metrics.node_recorder.NodeRecorder"
@@ -56,7 +59,7 @@ def _scraped(engine: pdray.Engine) -> Iterator[None]:
     stop = threading.Event()
 
     def scrape() -> None:
-        while not stop.wait(1):
+        while not stop.wait(SCRAPE_SECONDS):
             with urllib.request.urlopen(f"{engine.url}/metrics") as reply:
                 reply.read()
 
@@ -69,22 +72,57 @@ def _scraped(engine: pdray.Engine) -> Iterator[None]:
         scraper.join()
 
 
-def cost(model: str = SMOL, rounds: int = ROUNDS, **sizes: int) -> Figures:
-    """The two take turns on one engine, and take turns at going first, so that drift falls on both."""
-    rates: dict[Any, list[float]] = {_scraped: [], _without_metrics: []}
-    with pdray.launch(model, port=0) as engine:
-        run_workload(engine, "batch", warm_ups=0, repeats=1, **sizes)
-        for number in range(rounds):
-            for condition in reversed(rates) if number % 2 else rates:
+def _overhead_clock(engine: pdray.Engine) -> Callable[[], float]:
+    """Reads the processor time of every process, Ray's and this one included, less that of the model's steps."""
+
+    def plant(actor: Any) -> None:
+        runner, actor.in_steps = actor._driver.ranks.leader.runner, 0.0
+
+        def timed_launch(plan: Any) -> None:
+            began = time.thread_time()
+            type(runner).launch(runner, plan)
+            actor.in_steps += time.thread_time() - began
+
+        runner.launch = timed_launch
+
+    nodes = [find_actor(engine.name, node["name"]).__ray_call__ for node in engine.nodes()]
+    ray.get([node.remote(plant) for node in nodes])
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+    def read() -> float:
+        in_steps = sum(ray.get([node.remote(lambda actor: actor.in_steps) for node in nodes]))
+        return float(sum(sum(process.cpu_times()[:2]) for process in family) - in_steps)
+
+    return read
+
+
+def _mean_and_error(values: list[float]) -> tuple[float, float]:
+    return statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
+
+
+def cost() -> Figures:
+    """The two take turns on one engine, and take turns at going first, so that drift falls on both.
+
+    Throughput varies by more than the target, so the processor time that metrics add is taken too. Over the run's
+    length, that is what would be lost if all of it held up a step.
+    """
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # so that a node's steps run on one thread
+    runs: dict[Any, list[tuple[float, float]]] = {_scraped: [], _without_metrics: []}
+    with pdray.launch(SMOL, device="cpu", port=0) as engine:
+        run_workload(engine, "batch", warm_ups=0, repeats=1)
+        overhead = _overhead_clock(engine)
+        for number in range(ROUNDS):
+            for condition in reversed(runs) if number % 2 else runs:
                 with condition(engine):
-                    summary = run_workload(engine, "batch", warm_ups=0, repeats=1, **sizes)
-                rates[condition].append(summary.tokens_per_second)
-    losses = [1 - on / off for on, off in zip(*rates.values(), strict=True)]
+                    before = overhead()
+                    taken = seconds(lambda: run_workload(engine, "batch", warm_ups=0, repeats=1))
+                    runs[condition].append((taken, (overhead() - before) / taken))
+    pairs = list(zip(*runs.values(), strict=True))
+    lost, lost_error = _mean_and_error([1 - off / on for (on, _), (off, _) in pairs])
+    added, added_error = _mean_and_error([on - off for (_, on), (_, off) in pairs])
     return {
-        "with": statistics.median(rates[_scraped]),
-        "without": statistics.median(rates[_without_metrics]),
-        "share_lost": at_most(0.02, statistics.mean(losses)),
-        "standard_error": statistics.stdev(losses) / rounds**0.5,
+        "throughput": {"share_lost": lost, "standard_error": lost_error},
+        "processor_time": {"share_of_run": at_most(0.02, added), "standard_error": added_error},
     }
 
 

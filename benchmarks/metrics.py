@@ -29,7 +29,6 @@ _IN_NODES = {
 _IN_CONTROLLER = {
     "pdray.actors.bookkeeper.Bookkeeper.on_report": None,
     "pdray.actors.bookkeeper.Bookkeeper.on_advance": None,
-    "pdray.actors.cluster.Cluster._heartbeat": 1.0,
 }
 _IN_CLIENT = dict.fromkeys(
     f"pdray.metrics.request_recorder.RequestRecorder.{method}" for method in ("on_move", "on_piece", "on_end")
@@ -103,8 +102,7 @@ def _mean_and_error(values: list[float]) -> tuple[float, float]:
 def cost() -> Figures:
     """The two take turns on one engine, and take turns at going first, so that drift falls on both.
 
-    Throughput varies by more than the target, so the processor time that metrics add is taken too. Over the run's
-    length, that is what would be lost if all of it held up a step.
+    Throughput varies by more than the target, so the processor time that metrics add is taken too.
     """
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # so that a node's steps run on one thread
     runs: dict[Any, list[tuple[float, float]]] = {_scraped: [], _without_metrics: []}
@@ -121,8 +119,8 @@ def cost() -> Figures:
     lost, lost_error = _mean_and_error([1 - off / on for (on, _), (off, _) in pairs])
     added, added_error = _mean_and_error([on - off for (_, on), (_, off) in pairs])
     return {
-        "throughput": {"share_lost": lost, "standard_error": lost_error},
-        "processor_time": {"share_of_run": at_most(0.02, added), "standard_error": added_error},
+        "throughput": {"share_lost": at_most(0.02, lost), "standard_error": lost_error},
+        "processor_time": {"share_of_one_core": added, "standard_error": added_error},
     }
 
 

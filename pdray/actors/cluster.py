@@ -21,7 +21,6 @@ from pdray.protocol.updates import Writer
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
-_BUSY_HEARTBEAT_SECONDS = 0.4  # so that gauges show within a second that a load has gone
 _RETRY_SECONDS = 0.25
 
 
@@ -120,16 +119,12 @@ class Cluster:
                     self._on_report(report)
                     if coordinator.recovered and report.status.serial < coordinator.orders.serial:
                         actor.obey.remote(coordinator.orders)
-                    report = await actor.report.remote(report.status, self._heartbeat(report))
+                    wait = HEARTBEAT_SECONDS if coordinator.orders.launched else _RETRY_SECONDS
+                    report = await actor.report.remote(report.status, wait, report.counters.is_idle)
             except RayError:
                 coordinator.membership.seats[name].gone = True
                 self._advance()
                 await asyncio.sleep(_RETRY_SECONDS)
-
-    def _heartbeat(self, last: Report) -> float:
-        if not self.coordinator.orders.launched:
-            return _RETRY_SECONDS
-        return _BUSY_HEARTBEAT_SECONDS if last.counters.load or last.counters.pages_in_use else HEARTBEAT_SECONDS
 
     def _on_report(self, report: Report) -> None:
         self.reports[report.id.name] = report

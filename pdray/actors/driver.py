@@ -96,9 +96,9 @@ class Driver:
         self._took_events = self._in_step = False
         self._num_turns += 1
         effects = self._node.turn(self._take_events, time.monotonic())
+        self.recorder.on_notes(self._node.take_notes())
         # Mail leaves before the step is launched, because on a CPU launching is computing.
         self._send([effect for effect in effects if isinstance(effect, Output | Refused | Send)])
-        self.recorder.on_notes(self._node.take_notes())
         self._in_step = any(isinstance(effect, Step | CommitWeights) for effect in effects)
         for effect in effects:
             self.recorder.on_effect(effect)
@@ -119,7 +119,8 @@ class Driver:
 
     def _send(self, mail: list[Output | Refused | Send]) -> None:
         previous, self._snapshot = self._snapshot, Snapshot(self._node.status(), self._node.counters())
-        if mail or self._snapshot.status != previous.status:
+        status, counters = self._snapshot
+        if mail or status != previous.status or counters.is_idle != previous.counters.is_idle:
             self._publish(mail)
 
     def _perform(self, effect: Effect) -> None:

@@ -69,12 +69,12 @@ class NodeActor:
         for peer in [peer for peer in self._mailers if orders.is_evicted(peer)]:
             self._mailers.pop(peer).close()
 
-    async def report(self, seen: Status | None = None, wait: float = 0.0) -> Report:
-        """Waits up to `wait` seconds for a status other than `seen`."""
+    async def report(self, seen: Status | None = None, wait: float = 0.0, was_idle: bool = True) -> Report:
+        """Waits up to `wait` seconds for a status other than `seen`, or for the load to go, which gauges must show."""
         self._drop_abandoned_clients()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                while self._driver.inspect().status == seen:
+                while (now := self._driver.inspect()).status == seen and (was_idle or not now.counters.is_idle):
                     self._changed.clear()
                     await self._changed.wait()
         status, counters = self._driver.inspect()

@@ -132,6 +132,10 @@ class Counters(Struct, frozen=True):
     host_pages_saved: int = 0
     host_pages_loaded: int = 0
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.load or self.pages_in_use)
+
 
 class Report(Struct, frozen=True):
     id: NodeId

@@ -1,12 +1,15 @@
 """What metrics cost on the batch workload, with one node of each role scraped as `deploy/prometheus` does."""
 
 import contextlib
+import math
 import os
 import statistics
+import sys
 import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -17,7 +20,8 @@ import pdray
 from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload, seconds
 from pdray.client.directory import find_actor
 
-ROUNDS, SCRAPE_SECONDS = 6, 5
+ROUNDS = 130  # two runs in a row can differ by 10%, and the target is 2%
+SCRAPE_SECONDS = 5
 
 # The engine has no switch for its metrics, so each process has these replaced from outside.
 _JOURNAL, _RECORDER = "pdray.core.journal.Journal", "pdray.metrics.node_recorder.NodeRecorder"
@@ -58,17 +62,17 @@ def _scraped(engine: pdray.Engine) -> Iterator[None]:
     stop = threading.Event()
 
     def scrape() -> None:
-        while not stop.wait(SCRAPE_SECONDS):
+        while not stop.wait(-time.monotonic() % SCRAPE_SECONDS):  # by the clock, so a run gets its share of scrapes
             with urllib.request.urlopen(f"{engine.url}/metrics") as reply:
                 reply.read()
 
-    scraper = threading.Thread(target=scrape)
-    scraper.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        scraper.join()
+    with ThreadPoolExecutor(1) as thread:
+        scraping = thread.submit(scrape)
+        try:
+            yield
+        finally:
+            stop.set()
+    scraping.result()
 
 
 def _overhead_clock(engine: pdray.Engine) -> Callable[[], float]:
@@ -95,15 +99,17 @@ def _overhead_clock(engine: pdray.Engine) -> Callable[[], float]:
     return read
 
 
-def _mean_and_error(values: list[float]) -> tuple[float, float]:
-    return statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
+def _interval(values: list[float]) -> list[float]:
+    """A 95% confidence interval for the median, from ranks alone: a shared machine's noise has long tails."""
+    ordered, count = sorted(values), len(values)
+    outside = 0
+    while sum(math.comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
+        outside += 1
+    return [ordered[outside], ordered[-1 - outside]]
 
 
 def cost() -> Figures:
-    """The two take turns on one engine, and take turns at going first, so that drift falls on both.
-
-    Throughput varies by more than the target, so the processor time that metrics add is taken too.
-    """
+    """The two take turns on one engine, and take turns at going first, so that drift falls on both."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # so that a node's steps run on one thread
     runs: dict[Any, list[tuple[float, float]]] = {_scraped: [], _without_metrics: []}
     with pdray.launch(SMOL, device="cpu", port=0) as engine:
@@ -115,12 +121,14 @@ def cost() -> Figures:
                     before = overhead()
                     taken = seconds(lambda: run_workload(engine, "batch", warm_ups=0, repeats=1))
                     runs[condition].append((taken, (overhead() - before) / taken))
+            (on, _), (off, _) = (run[-1] for run in runs.values())
+            print(f"round {number + 1} of {ROUNDS}: {on:.3f} s with metrics, {off:.3f} s without", file=sys.stderr)
     pairs = list(zip(*runs.values(), strict=True))
-    lost, lost_error = _mean_and_error([1 - off / on for (on, _), (off, _) in pairs])
-    added, added_error = _mean_and_error([on - off for (_, on), (_, off) in pairs])
+    lost = [1 - off / on for (on, _), (off, _) in pairs]
+    added = [on - off for (_, on), (_, off) in pairs]
     return {
-        "throughput": {"share_lost": at_most(0.02, lost), "standard_error": lost_error},
-        "processor_time": {"share_of_one_core": added, "standard_error": added_error},
+        "throughput": {"share_lost": at_most(0.02, statistics.median(lost)), "interval": _interval(lost)},
+        "processor_time": {"share_of_one_core": statistics.median(added), "interval": _interval(added)},
     }
 
 

@@ -20,7 +20,7 @@ import pdray
 from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload, seconds
 from pdray.client.directory import find_actor
 
-ROUNDS = 130  # two runs in a row can differ by 10%, and the target is 2%
+MINUTES = 60  # two runs in a row can differ by 10%, and the target is 2%
 SCRAPE_SECONDS = 5
 
 # The engine has no switch for its metrics, so each process has these replaced from outside.
@@ -115,18 +115,21 @@ def cost() -> Figures:
     with pdray.launch(SMOL, device="cpu", port=0) as engine:
         run_workload(engine, "batch", warm_ups=0, repeats=1)
         overhead = _overhead_clock(engine)
-        for number in range(ROUNDS):
-            for condition in reversed(runs) if number % 2 else runs:
+        rounds, end = 0, time.monotonic() + 60 * MINUTES
+        while rounds % 2 or time.monotonic() < end:
+            for condition in reversed(runs) if rounds % 2 else runs:
                 with condition(engine):
                     before = overhead()
                     taken = seconds(lambda: run_workload(engine, "batch", warm_ups=0, repeats=1))
                     runs[condition].append((taken, (overhead() - before) / taken))
+            rounds += 1
             (on, _), (off, _) = (run[-1] for run in runs.values())
-            print(f"round {number + 1} of {ROUNDS}: {on:.3f} s with metrics, {off:.3f} s without", file=sys.stderr)
+            print(f"round {rounds}: {on:.3f} s with metrics, {off:.3f} s without", file=sys.stderr)
     pairs = list(zip(*runs.values(), strict=True))
     lost = [1 - off / on for (on, _), (off, _) in pairs]
     added = [on - off for (_, on), (_, off) in pairs]
     return {
+        "rounds": rounds,
         "throughput": {"share_lost": at_most(0.02, statistics.median(lost)), "interval": _interval(lost)},
         "processor_time": {"share_of_one_core": statistics.median(added), "interval": _interval(added)},
     }

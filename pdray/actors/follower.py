@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from pdray.actors.rank_actor import Beat, Call, RankActor, Reply
 from pdray.protocol.cluster import NodeId, Share
 from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import LaunchError
 from pdray.protocol.shard import Shard
 
 _START_TIMEOUT = 120.0
@@ -40,7 +41,10 @@ class Follower:
 
     def start(self, node: NodeId, deployment: Deployment, share: Share, rendezvous: str) -> None:
         following = self.actor.follow.remote(node, deployment, share, self.shard, rendezvous)
-        self.pid, address, key = following.future().result(_START_TIMEOUT)  # ray.get warns, on any thread
+        try:
+            self.pid, address, key = following.future().result(_START_TIMEOUT)  # ray.get warns, on any thread
+        except TimeoutError:
+            raise LaunchError(f"Ray did not start rank {self.shard.rank} within {_START_TIMEOUT:g} s") from None
         self._socket, self._lifeline = (Client(address, "AF_UNIX", authkey=key) for _ in range(2))
         patience = deployment.settings.node_timeout
         threading.Thread(target=self._listen, args=(patience,), name=f"rank-{self.shard.rank}", daemon=True).start()

@@ -3,10 +3,13 @@
 import multiprocessing
 import os
 import signal
+from concurrent.futures import Future
+from unittest import mock
 
 import psutil
 import pytest
 
+from pdray import LaunchError
 from pdray.actors.follower import Follower
 from tests.engines import in_background, wait_until
 from tests.faults import rank_pids, wait_for_successor
@@ -33,6 +36,15 @@ def test_losing_a_decoding_rank_loses_no_request(shared_ray, tmp_path):
     with launch_family(tmp_path, "qwen3_moe", decode_tp=2, node_timeout=4) as launched:
         for fault, moment in ("SIGSTOP", "launch"), ("SIGKILL", "commit"):
             assert_outlives_a_rank(*launched, "decode-0", fault, moment)
+
+
+def test_a_rank_that_ray_never_starts_is_named(monkeypatch):
+    monkeypatch.setattr("pdray.actors.follower._START_TIMEOUT", 0.1)
+    follower = Follower.__new__(Follower)
+    follower.shard, follower.actor = mock.Mock(rank=3), mock.Mock()
+    follower.actor.follow.remote().future = Future
+    with pytest.raises(LaunchError, match=r"Ray did not start rank 3 within 0\.1 s"):
+        follower.start(None, None, None, "")
 
 
 def test_a_rank_that_falls_silent_while_starting_has_failed(monkeypatch):

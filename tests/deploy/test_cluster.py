@@ -194,19 +194,8 @@ def test_a_launch_that_fails_after_its_command_was_killed_frees_its_name(head):
 
 @pytest.mark.long
 def test_stop_ends_a_detached_launch_that_is_under_way(head):
-    serve = head.start(
-        "pdray",
-        "serve",
-        "--config",
-        head.home / "pdray.yaml",
-        "--address",
-        "auto",
-        "--port",
-        "0",
-        "--name",
-        "early",
-        "--detach",
-    )
+    flags = ["--config", head.home / "pdray.yaml", "--address", "auto", "--port", "0", "--name", "early", "--detach"]
+    serve = head.start("pdray", "serve", *flags)
     wait_until(lambda: head.call(on_head.holders)[1] > 2)
     head.run("pdray stop --address auto --name early --now")
     serve.wait(60)

@@ -2,25 +2,26 @@
 
 import contextlib
 import math
-import os
 import statistics
 import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
-import psutil
 import ray
 
 import pdray
-from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload, seconds
+from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload
+from benchmarks.turns import Contender, race
 from pdray.client.directory import find_actor
 
-MINUTES = 60  # two runs in a row can differ by 10%, and the target is 2%
+MINUTES = 30
+MIN_ROUNDS = 6  # the fewest whose ranks give a 95% interval
 SCRAPE_SECONDS = 5
 
 # The engine has no switch for its metrics, so each process has these replaced from outside.
@@ -62,7 +63,8 @@ def _scraped(engine: pdray.Engine) -> Iterator[None]:
     stop = threading.Event()
 
     def scrape() -> None:
-        while not stop.wait(-time.monotonic() % SCRAPE_SECONDS):  # by the clock, so a run gets its share of scrapes
+        period = 2 * SCRAPE_SECONDS  # an engine runs for half of the time
+        while not stop.wait(-time.monotonic() % period):  # by the clock, so that a run gets its share of scrapes
             with urllib.request.urlopen(f"{engine.url}/metrics") as reply:
                 reply.read()
 
@@ -75,28 +77,15 @@ def _scraped(engine: pdray.Engine) -> Iterator[None]:
     scraping.result()
 
 
-def _overhead_clock(engine: pdray.Engine) -> Callable[[], float]:
-    """Reads the processor time of every process, Ray's and this one included, less that of the model's steps."""
-
-    def plant(actor: Any) -> None:
-        runner, actor.in_steps = actor._driver.ranks.leader.runner, 0.0
-
-        def timed_launch(plan: Any) -> None:
-            began = time.thread_time()
-            type(runner).launch(runner, plan)
-            actor.in_steps += time.thread_time() - began
-
-        runner.launch = timed_launch
-
-    nodes = [find_actor(engine.name, node["name"]).__ray_call__ for node in engine.nodes()]
-    ray.get([node.remote(plant) for node in nodes])
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-
-    def read() -> float:
-        in_steps = sum(ray.get([node.remote(lambda actor: actor.in_steps) for node in nodes]))
-        return float(sum(sum(process.cpu_times()[:2]) for process in family) - in_steps)
-
-    return read
+def _serve(pipe: Connection) -> None:
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # nodes cannot import `_silenced`
+    with pdray.launch(SMOL, device="cpu", port=0, kv_tokens=32768) as engine:
+        for condition in iter(pipe.recv, None):
+            with condition(engine):
+                began = time.monotonic()
+                run_workload(engine, "batch", warm_ups=0, repeats=1)
+                ended = time.monotonic()
+            pipe.send((began, ended))
 
 
 def _interval(values: list[float]) -> list[float]:
@@ -109,30 +98,20 @@ def _interval(values: list[float]) -> list[float]:
 
 
 def cost() -> Figures:
-    """The two take turns on one engine, and take turns at going first, so that drift falls on both."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # so that a node's steps run on one thread
-    runs: dict[Any, list[tuple[float, float]]] = {_scraped: [], _without_metrics: []}
-    with pdray.launch(SMOL, device="cpu", port=0) as engine:
-        run_workload(engine, "batch", warm_ups=0, repeats=1)
-        overhead = _overhead_clock(engine)
-        rounds, end = 0, time.monotonic() + 60 * MINUTES
-        while rounds % 2 or time.monotonic() < end:
-            for condition in reversed(runs) if rounds % 2 else runs:
-                with condition(engine):
-                    before = overhead()
-                    taken = seconds(lambda: run_workload(engine, "batch", warm_ups=0, repeats=1))
-                    runs[condition].append((taken, (overhead() - before) / taken))
-            rounds += 1
-            (on, _), (off, _) = (run[-1] for run in runs.values())
-            print(f"round {rounds}: {on:.3f} s with metrics, {off:.3f} s without", file=sys.stderr)
-    pairs = list(zip(*runs.values(), strict=True))
-    lost = [1 - off / on for (on, _), (off, _) in pairs]
-    added = [on - off for (_, on), (_, off) in pairs]
-    return {
-        "rounds": rounds,
-        "throughput": {"share_lost": at_most(0.02, statistics.median(lost)), "interval": _interval(lost)},
-        "processor_time": {"share_of_one_core": statistics.median(added), "interval": _interval(added)},
-    }
+    """Two engines race, one with metrics and one without. They swap within a round, as one may be the faster."""
+    lost: list[float] = []
+    with contextlib.closing(Contender(_serve)) as one, contextlib.closing(Contender(_serve)) as other:
+        for contender in one, other:
+            contender.pipe.send(_scraped)
+            contender.seconds_taken()  # a warm-up
+        end = time.monotonic() + 60 * MINUTES
+        while len(lost) < MIN_ROUNDS or time.monotonic() < end:
+            one_with, other_without = race({one: _scraped, other: _without_metrics})
+            one_without, other_with = race({one: _without_metrics, other: _scraped})
+            on, off = one_with + other_with, one_without + other_without
+            lost.append(1 - off / on)
+            print(f"round {len(lost)}: {on:.2f} s with metrics, {off:.2f} s without", file=sys.stderr)
+    return {"rounds": len(lost), "share_lost": at_most(0.02, statistics.median(lost)), "interval": _interval(lost)}
 
 
 if __name__ == "__main__":

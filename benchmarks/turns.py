@@ -1,0 +1,63 @@
+"""Times two jobs that take turns at the machine, so that a change in its speed falls on both."""
+
+import contextlib
+import itertools
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+
+import psutil
+
+TURN_SECONDS = 1.0  # no shorter than an engine's timers, each of which would otherwise fire in every turn
+
+
+class Contender:
+    """Runs `serve` in a process, which answers each job that it is sent with its start and end, until it gets None."""
+
+    def __init__(self, serve: Callable[[Connection], None]) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+        self._stops: list[tuple[float, float]] = []
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self.pipe.send(None)
+        self._process.join()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        root = psutil.Process(self._process.pid)
+        family = [root, *root.children(recursive=True)]
+        try:
+            _signal(family, signal.SIGSTOP)
+            began = time.monotonic()
+            yield
+            self._stops.append((began, time.monotonic()))
+        finally:
+            _signal(family, signal.SIGCONT)
+
+    def seconds_taken(self) -> float:
+        began, ended = self.pipe.recv()
+        stops, self._stops = self._stops, []
+        return ended - began - sum(max(0, min(ended, until) - max(began, since)) for since, until in stops)
+
+
+def _signal(family: list[psutil.Process], number: int) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def race(jobs: dict[Contender, object]) -> list[float]:
+    """The seconds that each of two contenders needs for its job, leaving out the other's turns."""
+    for contender, job in jobs.items():
+        contender.pipe.send(job)
+    for running, waiting in itertools.cycle(itertools.permutations(jobs)):
+        with waiting.stopped():
+            if running.pipe.poll(TURN_SECONDS):
+                break
+    return [contender.seconds_taken() for contender in jobs]

@@ -20,7 +20,7 @@ from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload
 from benchmarks.turns import Contender, race
 from pdray.client.directory import find_actor
 
-MINUTES = 30
+MINUTES = 60
 MIN_ROUNDS = 6  # the fewest whose ranks give a 95% interval
 SCRAPE_SECONDS = 5
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -14,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+from prometheus_client.parser import text_string_to_metric_families
 
 import pdray
 from benchmarks.measuring import SMOL, Figures, at_most, main, run_workload
@@ -23,6 +25,8 @@ from pdray.client.directory import find_actor
 MINUTES = 60
 MIN_ROUNDS = 6  # the fewest whose ranks give a 95% interval
 SCRAPE_SECONDS = 5
+TARGET = 0.02
+_WITNESSES = ("pdray_generated_tokens_total", "pdray_step_seconds_count")  # the client counts one, and nodes the other
 
 # The engine has no switch for its metrics, so each process has these replaced from outside.
 _JOURNAL, _RECORDER = "pdray.core.journal.Journal", "pdray.metrics.node_recorder.NodeRecorder"
@@ -80,6 +84,7 @@ def _scraped(engine: pdray.Engine) -> Iterator[None]:
 def _serve(pipe: Connection) -> None:
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # nodes cannot import `_silenced`
     with pdray.launch(SMOL, device="cpu", port=0, kv_tokens=32768) as engine:
+        pipe.send(engine.url)
         for condition in iter(pipe.recv, None):
             with condition(engine):
                 began = time.monotonic()
@@ -88,30 +93,49 @@ def _serve(pipe: Connection) -> None:
             pipe.send((began, ended))
 
 
-def _interval(values: list[float]) -> list[float]:
+def _count(url: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        for family in text_string_to_metric_families(reply.read().decode()):
+            for sample in family.samples:
+                counts[sample.name] += int(sample.value)
+    return counts
+
+
+def _race(urls: dict[Contender, str], *, counting: Contender) -> tuple[float, float]:
+    """The seconds with metrics and without, once the counters show that only one engine had them."""
+    (silent,) = urls.keys() - {counting}
+    before = {contender: _count(url) for contender, url in urls.items()}
+    taken = race({contender: _scraped if contender is counting else _without_metrics for contender in urls})
+    risen = {contender: _count(url) - before[contender] for contender, url in urls.items()}
+    for name in _WITNESSES:
+        if risen[counting][name] <= 2 * risen[silent][name]:  # an earlier run's last report may come late
+            raise RuntimeError(f"{name} rose by {risen[counting][name]} with metrics and {risen[silent][name]} without")
+    return taken[counting], taken[silent]
+
+
+def _interval(values: list[float]) -> tuple[float, float]:
     """A 95% confidence interval for the median, from ranks alone: a shared machine's noise has long tails."""
     ordered, count = sorted(values), len(values)
     outside = 0
     while sum(math.comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
         outside += 1
-    return [ordered[outside], ordered[-1 - outside]]
+    return ordered[outside], ordered[-1 - outside]
 
 
 def cost() -> Figures:
     """Two engines race, one with metrics and one without. They swap within a round, as one may be the faster."""
     lost: list[float] = []
     with contextlib.closing(Contender(_serve)) as one, contextlib.closing(Contender(_serve)) as other:
-        for contender in one, other:
-            contender.pipe.send(_scraped)
-            contender.seconds_taken()  # a warm-up
+        urls = {contender: contender.pipe.recv() for contender in (one, other)}
+        race(dict.fromkeys(urls, _scraped))  # a warm-up
         end = time.monotonic() + 60 * MINUTES
         while len(lost) < MIN_ROUNDS or time.monotonic() < end:
-            one_with, other_without = race({one: _scraped, other: _without_metrics})
-            one_without, other_with = race({one: _without_metrics, other: _scraped})
-            on, off = one_with + other_with, one_without + other_without
+            on, off = map(sum, zip(_race(urls, counting=one), _race(urls, counting=other), strict=True))
             lost.append(1 - off / on)
             print(f"round {len(lost)}: {on:.2f} s with metrics, {off:.2f} s without", file=sys.stderr)
-    return {"rounds": len(lost), "share_lost": at_most(0.02, statistics.median(lost)), "interval": _interval(lost)}
+    low, high = _interval(lost)
+    return {"rounds": len(lost), "share_lost": statistics.median(lost), "low": low, "high": at_most(TARGET, high)}
 
 
 if __name__ == "__main__":

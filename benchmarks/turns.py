@@ -21,7 +21,13 @@ class Contender:
         self._process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,))
         self._process.start()
         theirs.close()
+        self._family: list[psutil.Process] = []
         self._stops: list[tuple[float, float]] = []
+
+    def begin(self, job: object) -> None:
+        root = psutil.Process(self._process.pid)
+        self._family = [root, *root.children(recursive=True)]
+        self.pipe.send(job)
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError):
@@ -30,15 +36,13 @@ class Contender:
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        root = psutil.Process(self._process.pid)
-        family = [root, *root.children(recursive=True)]
         try:
-            _signal(family, signal.SIGSTOP)
+            _signal(self._family, signal.SIGSTOP)
             began = time.monotonic()
             yield
             self._stops.append((began, time.monotonic()))
         finally:
-            _signal(family, signal.SIGCONT)
+            _signal(self._family, signal.SIGCONT)
 
     def seconds_taken(self) -> float:
         began, ended = self.pipe.recv()
@@ -52,12 +56,14 @@ def _signal(family: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def race(jobs: dict[Contender, object]) -> list[float]:
+def race(jobs: dict[Contender, object]) -> dict[Contender, float]:
     """The seconds that each of two contenders needs for its job, leaving out the other's turns."""
+    for number in signal.SIGTERM, signal.SIGHUP:  # unwind, so that nothing is left stopped
+        signal.signal(number, signal.default_int_handler)
     for contender, job in jobs.items():
-        contender.pipe.send(job)
+        contender.begin(job)
     for running, waiting in itertools.cycle(itertools.permutations(jobs)):
         with waiting.stopped():
             if running.pipe.poll(TURN_SECONDS):
                 break
-    return [contender.seconds_taken() for contender in jobs]
+    return {contender: contender.seconds_taken() for contender in jobs}

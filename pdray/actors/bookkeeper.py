@@ -8,9 +8,10 @@ from pdray.core.coordinator import Coordinator
 from pdray.metrics import catalogue
 from pdray.metrics.ledger import BOOKS_KEY, Books, Ledger, number_of
 from pdray.metrics.tally import Tally
-from pdray.protocol.cluster import Report
+from pdray.protocol.cluster import Orders, Report
 from pdray.protocol.deployment import Deployment
 
+_ROUTINE_SECONDS = 1.0  # between stores while there is no news: each takes processor time from CPU nodes
 _REST_SECONDS = 0.2
 
 
@@ -19,7 +20,9 @@ class Bookkeeper:
 
     def __init__(self, deployment: Deployment, coordinator: Coordinator) -> None:
         self._engine, self._coordinator = deployment.name, coordinator
-        self._changed, self._stored = asyncio.Event(), asyncio.Event()
+        self._due, self._stored = asyncio.Event(), asyncio.Event()
+        self._due_at = 0.0
+        self._stored_orders: Orders | None = None
         inherited = load(self._engine, BOOKS_KEY, Books)
         self.ledger = Ledger(inherited or Books(as_of=time.time()))
         if inherited:
@@ -28,23 +31,29 @@ class Bookkeeper:
             self.ledger.seat(deployment.shares)
             self._store()
 
-    def on_report(self, report: Report) -> None:
+    def on_report(self, report: Report, previous: Report | None) -> None:
         if self._coordinator.recovered:  # until then, it is not known which nodes belong
             self.ledger.on_report(report)
+            if not previous or report.status != previous.status or report.counters.is_idle != previous.counters.is_idle:
+                self._due_at = 0.0
 
     def on_advance(self) -> None:
         if (coordinator := self._coordinator).recovered:
             self.ledger.seat(coordinator.membership.seats)
             self.ledger.pass_time(time.time(), gate_is_open=coordinator.orders.gate == "open")
-            self._changed.set()
+            if time.monotonic() >= self._due_at or coordinator.orders is not self._stored_orders:
+                self._due.set()
 
     async def until_stored(self) -> None:
+        self._due_at = 0.0
+        self.on_advance()
         await self._stored.wait()
 
     async def run(self) -> None:
         while True:
-            await self._changed.wait()
-            self._changed.clear()
+            await self._due.wait()
+            self._due.clear()
+            self._due_at, self._stored_orders = time.monotonic() + _ROUTINE_SECONDS, self._coordinator.orders
             self._store()
             self._stored.set()
             self._stored.clear()

@@ -11,7 +11,7 @@ from pdray.client.mailer import with_retries
 from pdray.metrics.tally import Tally
 from pdray.protocol.cluster import Readings
 
-_GATHER_SECONDS = 0.5
+_GATHER_SECONDS = 2.0  # a call through Ray takes milliseconds of processor time at each end
 
 
 class Reporter:

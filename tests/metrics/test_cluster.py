@@ -16,7 +16,9 @@ import httpx
 import pytest
 
 import pdray
+from pdray.client import directory
 from pdray.metrics.catalogue import METRICS
+from pdray.metrics.ledger import BOOKS_KEY, Books
 from tests.engines import fresh_prompt, params, queued, total, wait_until
 from tests.faults import inside, kill_actor, one_failed_write, signal_node, slow_steps, wait_for_successor
 from tests.http import get, post
@@ -35,7 +37,7 @@ def scrape(engine):
 
 def settled_scrape(engine):
     """Taken once every client's counts have arrived."""
-    time.sleep(1.5)
+    time.sleep(3)
     return scrape(engine)
 
 
@@ -131,6 +133,18 @@ def test_load_gauges_reach_zero_within_a_second_of_cancelling_everything(cluster
         assert now.total("pause_seconds") > 0
         cluster.continue_generation()
     assert scrape(cluster).total("kv_pages") == total(cluster, "pages_total")
+
+
+def test_figures_are_stored_about_once_a_second_while_there_is_no_news(cluster):
+    settled_scrape(cluster)
+    stamps, began = set(), time.monotonic()
+
+    def stored_often():
+        stamps.add(directory.load(cluster.name, BOOKS_KEY, Books).as_of)
+        return len(stamps) >= 5
+
+    wait_until(stored_often)
+    assert time.monotonic() - began > 2.9  # the first was there already, and three whole gaps lie between the rest
 
 
 def test_each_way_to_end_is_counted_under_its_outcome(cluster):

@@ -23,7 +23,7 @@ from benchmarks.turns import Contender, race
 from pdray.client.directory import find_actor
 
 MINUTES = 60
-MIN_ROUNDS = 6  # the fewest whose ranks give a 95% interval
+MIN_ROUNDS = 7  # from here on, two standard errors above the mean is at least a 95% upper bound
 SCRAPE_SECONDS = 5
 TARGET = 0.02
 _WITNESSES = ("pdray_generated_tokens_total", "pdray_step_seconds_count")  # the client counts one, and nodes the other
@@ -114,15 +114,6 @@ def _race(urls: dict[Contender, str], *, counting: Contender) -> tuple[float, fl
     return taken[counting], taken[silent]
 
 
-def _interval(values: list[float]) -> tuple[float, float]:
-    """A 95% confidence interval for the median, from ranks alone: a shared machine's noise has long tails."""
-    ordered, count = sorted(values), len(values)
-    outside = 0
-    while sum(math.comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
-        outside += 1
-    return ordered[outside], ordered[-1 - outside]
-
-
 def cost() -> Figures:
     """Two engines race, one with metrics and one without. They swap within a round, as one may be the faster."""
     lost: list[float] = []
@@ -134,8 +125,8 @@ def cost() -> Figures:
             on, off = map(sum, zip(_race(urls, counting=one), _race(urls, counting=other), strict=True))
             lost.append(1 - off / on)
             print(f"round {len(lost)}: {on:.2f} s with metrics, {off:.2f} s without", file=sys.stderr)
-    low, high = _interval(lost)
-    return {"rounds": len(lost), "share_lost": statistics.median(lost), "low": low, "high": at_most(TARGET, high)}
+    mean, error = statistics.mean(lost), statistics.stdev(lost) / math.sqrt(len(lost))
+    return {"rounds": len(lost), "share_lost": mean, "error": error, "bound": at_most(TARGET, mean + 2 * error)}
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ MINUTES = 60
 MIN_ROUNDS = 7  # from here on, two standard errors above the mean is at least a 95% upper bound
 SCRAPE_SECONDS = 5
 TARGET = 0.02
+_SETTLE_SECONDS = 3  # until a run's last counts are stored
 _WITNESSES = ("pdray_generated_tokens_total", "pdray_step_seconds_count")  # the client counts one, and nodes the other
 
 # The engine has no switch for its metrics, so each process has these replaced from outside.
@@ -107,9 +108,10 @@ def _race(urls: dict[Contender, str], *, counting: Contender) -> tuple[float, fl
     (silent,) = urls.keys() - {counting}
     before = {contender: _count(url) for contender, url in urls.items()}
     taken = race({contender: _scraped if contender is counting else _without_metrics for contender in urls})
+    time.sleep(_SETTLE_SECONDS)
     risen = {contender: _count(url) - before[contender] for contender, url in urls.items()}
     for name in _WITNESSES:
-        if risen[counting][name] <= 2 * risen[silent][name]:  # an earlier run's last report may come late
+        if risen[counting][name] <= 2 * risen[silent][name]:
             raise RuntimeError(f"{name} rose by {risen[counting][name]} with metrics and {risen[silent][name]} without")
     return taken[counting], taken[silent]
 

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-TURN_SECONDS = 1.0  # no shorter than an engine's timers, each of which would otherwise fire in every turn
+TURN_SECONDS = 1.0  # an engine's longer timers run on while it is stopped, so their work is counted up to twice
 
 
 class Contender:

@@ -263,7 +263,7 @@ SERVING = {
         panel(
             "Age of these figures",
             "s",
-            "Normally under a second. If it climbs, the controller has stopped and the other panels are frozen.",
+            "Normally under 2 s. If it climbs, the controller has stopped and the other panels are frozen.",
             {"age": engine("pdray_staleness_seconds")},
         ),
     ],

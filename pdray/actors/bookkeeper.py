@@ -8,7 +8,7 @@ from pdray.core.coordinator import Coordinator
 from pdray.metrics import catalogue
 from pdray.metrics.ledger import BOOKS_KEY, Books, Ledger, number_of
 from pdray.metrics.tally import Tally
-from pdray.protocol.cluster import Orders, Report
+from pdray.protocol.cluster import Orders, Readings, Report, Status
 from pdray.protocol.deployment import Deployment
 
 _ROUTINE_SECONDS = 1.0  # between stores while there is no news: each takes processor time from CPU nodes
@@ -23,6 +23,7 @@ class Bookkeeper:
         self._due, self._stored = asyncio.Event(), asyncio.Event()
         self._due_at = 0.0
         self._stored_orders: Orders | None = None
+        self._headlines: dict[str, tuple[Status, bool]] = {}  # by node: its status, and whether it is idle
         inherited = load(self._engine, BOOKS_KEY, Books)
         self.ledger = Ledger(inherited or Books(as_of=time.time()))
         if inherited:
@@ -31,11 +32,16 @@ class Bookkeeper:
             self.ledger.seat(deployment.shares)
             self._store()
 
-    def on_report(self, report: Report, previous: Report | None) -> None:
+    def on_report(self, report: Report) -> None:
         if self._coordinator.recovered:  # until then, it is not known which nodes belong
             self.ledger.on_report(report)
-            if not previous or report.status != previous.status or report.counters.is_idle != previous.counters.is_idle:
-                self._due_at = 0.0
+            if (headline := (report.status, report.counters.is_idle)) != self._headlines.get(report.id.name):
+                self._headlines[report.id.name], self._due_at = headline, 0.0
+
+    def on_batch(self, client: str, number: int, readings: Readings) -> None:
+        self.ledger.on_batch(client, number, readings)
+        self._due_at = 0.0
+        self.on_advance()
 
     def on_advance(self) -> None:
         if (coordinator := self._coordinator).recovered:
@@ -45,8 +51,6 @@ class Bookkeeper:
                 self._due.set()
 
     async def until_stored(self) -> None:
-        self._due_at = 0.0
-        self.on_advance()
         await self._stored.wait()
 
     async def run(self) -> None:
@@ -66,6 +70,7 @@ class Bookkeeper:
         gauges.add(catalogue.PAUSE_AGE, books.paused_for or 0)
         gauges.add(catalogue.COMMITTED_EPOCH, orders.version.epoch)
         gauges.add(catalogue.HEALTHY, coordinator.view({}).healthy)
+        self._headlines = {name: headline for name, headline in self._headlines.items() if name in seats}
         books.lost = {name for name, seat in seats.items() if seat.gone or orders.is_evicted(seat.id)}
         for name, seat in seats.items():
             version = None if name in books.lost else seat.status.version

@@ -127,9 +127,9 @@ class Cluster:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _on_report(self, report: Report) -> None:
-        self.coordinator.membership.on_report(report)
-        self.bookkeeper.on_report(report, previous=self.reports.get(report.id.name))
         self.reports[report.id.name] = report
+        self.coordinator.membership.on_report(report)
+        self.bookkeeper.on_report(report)
         self._advance()
 
     def _advance(self) -> None:

@@ -92,7 +92,7 @@ class ControllerActor:
     async def record(self, client: str, number: int, readings: Readings, wait: bool) -> None:
         """Takes a client's counts. With `wait`, it returns once the next controller would have them too."""
         bookkeeper = self._cluster.bookkeeper
-        bookkeeper.ledger.on_batch(client, number, readings)
+        bookkeeper.on_batch(client, number, readings)
         if wait:
             await bookkeeper.until_stored()
 

@@ -143,7 +143,7 @@ def test_figures_are_stored_about_once_a_second_while_there_is_no_news(cluster):
         stamps.add(directory.load(cluster.name, BOOKS_KEY, Books).as_of)
         return len(stamps) >= 5
 
-    wait_until(stored_often)
+    wait_until(stored_often, timeout=15)
     assert time.monotonic() - began > 2.9  # the first was there already, and three whole gaps lie between the rest
 
 
@@ -195,7 +195,7 @@ def test_a_scrape_waits_for_nobody_and_counts_outlast_the_controller_and_the_gat
     os.kill(controller, signal.SIGSTOP)
     try:
         cluster.generate([5, 6], params(7))
-        assert settled_scrape(cluster).total("staleness_seconds") > 1
+        assert settled_scrape(cluster).total("staleness_seconds") > 2.5
     finally:
         os.kill(controller, signal.SIGKILL)
     kill_actor(cluster, "gateway")

@@ -107,7 +107,7 @@ def update() -> Figures:
 
 def memory() -> Figures:
     """A node's resident memory after the batch workload, beyond its libraries, its weights and its KV pool."""
-    bare = "import psutil, pdray.actors.driver; print(psutil.Process().memory_info().rss)"
+    bare = "import psutil, pdray.actors.node.driver; print(psutil.Process().memory_info().rss)"
     libraries = int(subprocess.check_output([sys.executable, "-c", bare]))
     peer = AutoModelForCausalLM.from_pretrained(SMOL, dtype=DTYPE)
     weights = sum(tensor.nbytes for tensor in peer.parameters())

@@ -15,7 +15,7 @@ import pdray
 from pdray.bench.summary import Summary, summarise
 from pdray.bench.timings import Reply
 from pdray.bench.workloads import WORKLOADS, fresh_prompt
-from pdray.client.directory import find_actor
+from pdray.runtime.directory import find_actor
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.measuring import at_least, show
-from pdray.bench.report import Report
+from pdray.bench.report import BenchReport
 
 TARGETS = {"single": 1.0, "batch": 1.0, "groups": 1.25}
 
@@ -17,7 +17,9 @@ def main() -> None:
     parser.add_argument("vllm", type=Path)
     parsed = parser.parse_args()
     try:
-        ours, theirs = (msgspec.json.decode(path.read_bytes(), type=Report).workloads for path in vars(parsed).values())
+        ours, theirs = (
+            msgspec.json.decode(path.read_bytes(), type=BenchReport).workloads for path in vars(parsed).values()
+        )
     except (OSError, msgspec.DecodeError) as error:
         parser.error(f"cannot read a report: {error}")
     for name in TARGETS:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pdray
 from benchmarks.measuring import Figures, at_most, main, median_after_warm_up, prompts, sampled, seconds
-from pdray.core.node import Node
-from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders
+from pdray.core.node.node import Node
+from pdray.protocol.cluster import ClusterState, Endpoint, Member, NodeId
 from pdray.protocol.events import Event, Step, StepEnded, WeightsInstalled
 from pdray.protocol.geometry import pages_for
 from pdray.protocol.plan import Sampling, StepPlan, StepResult
@@ -85,7 +85,10 @@ def _turn_microseconds(length: int, num_waiting: int, num_running: int = 16, num
     num_pages = num_running * pages_for(length + new_tokens)
     setup = Setup(num_pages=num_pages, max_sequences=num_running, chunk_tokens=8192, max_queued_requests=num_waiting)
     node = Node(setup.node_config(name, "decode"), endpoint, now=0.0)
-    events: list[Event] = [WeightsInstalled(Version()), Orders((1, 1), members=(Member(name, "decode", endpoint),))]
+    events: list[Event] = [
+        WeightsInstalled(Version()),
+        ClusterState((1, 1), members=(Member(name, "decode", endpoint),)),
+    ]
     for number, prompt in enumerate(prompts(num_running + num_waiting, length)):
         events.append(Submit(RequestKey("client", number), Request(prompt, Sampling(), new_tokens, stream=True)))
 

@@ -1,5 +1,5 @@
 """Runs the `pdray` command as `python -m pdray`."""
 
-from pdray.cli import main
+from pdray.cli.main import main
 
 raise SystemExit(main())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pdray.client.ray_cluster import ray_cluster
+from pdray.runtime.ray_cluster import ray_cluster
 from tests.engines import SMOL, Checkpoint, assert_sound, launch, seed_prompts, wait_until
 from tests.models import save_random_model
 

@@ -9,7 +9,7 @@ import time
 
 import ray
 
-from pdray.client.directory import find_actor
+from pdray.runtime.directory import find_actor
 from pdray.transfer.agent import TransferError
 from tests.engines import node_named, wait_until
 

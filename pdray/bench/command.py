@@ -17,7 +17,7 @@ from pdray.bench.workloads import WORKLOADS, Workload
 from pdray.protocol.errors import PdrayError, SettingsError, quote, unknown_name
 
 if TYPE_CHECKING:
-    from pdray.bench.report import Report
+    pass
 
 _SIZES = {
     "prompts": "different prompts, conversations or streams at once",
@@ -65,9 +65,9 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-async def _measure(workloads: dict[str, Workload], parsed: argparse.Namespace) -> "Report":
+async def _measure(workloads: dict[str, Workload], parsed: argparse.Namespace) -> "BenchReport":
     from pdray.bench.http_server import reach
-    from pdray.bench.report import Report
+    from pdray.bench.report import BenchReport
     from pdray.bench.summary import summarise
 
     url, summaries = _root_url(parsed.url), {}
@@ -88,7 +88,7 @@ async def _measure(workloads: dict[str, Workload], parsed: argparse.Namespace) -
                 failure = errors.exceptions[0]  # before Python 3.11.4, an error raised here is wrapped in a group
             if name not in summaries:
                 raise PdrayError(f"{name}: {failure}")
-    return Report(url=url, model=str(server.model), workloads=summaries, **counts)
+    return BenchReport(url=url, model=str(server.model), workloads=summaries, **counts)
 
 
 def _workloads(parsed: argparse.Namespace) -> dict[str, Workload]:

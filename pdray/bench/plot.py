@@ -6,14 +6,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from pdray.bench.report import Report
+from pdray.bench.report import BenchReport
 from pdray.bench.summary import Summary
 
 _LATENCIES = {"first_token": "First token", "token_gap": "Token gap", "request": "Whole request"}
 _MARKS = {"p50": ("o", "#1f5fa8"), "p90": ("s", "#e69f00"), "p99": ("D", "#b2182b")}
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(report: BenchReport, path: Path) -> None:
     summaries = list(report.workloads.values())
     figure = Figure(figsize=(13, 1.8 + 0.45 * len(summaries)), layout="constrained")
     figure.suptitle(report.title, parse_math=False)

@@ -5,7 +5,7 @@ from msgspec import Struct
 from pdray.bench.summary import Summary
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class BenchReport(Struct, frozen=True, kw_only=True):
     url: str
     model: str
     warm_ups: int

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
-from pdray.protocol.updates import Broadcast, Commit, Group
+from pdray.protocol.updates import Broadcast, Commit, TrainerGroup
 from pdray.protocol.validation import integer, short_text, valid_text
 
 
@@ -32,11 +32,11 @@ def commit_for(version: str | int | None, partial: bool, mode: PauseMode | None,
     return Commit(version_name(version), partial, None if mode is None else pause_mode(mode), keep_pause)
 
 
-def group_for(address: str, port: int, rank: int, world_size: int, name: str, backend: str) -> Group:
+def group_for(address: str, port: int, rank: int, world_size: int, name: str, backend: str) -> TrainerGroup:
     if backend not in ("gloo", "nccl"):
         raise InvalidRequestError(unknown_name("backend", backend, ("gloo", "nccl")))
     world_size = integer("world_size", world_size, 2, 1 << 20)
-    return Group(
+    return TrainerGroup(
         master_address=short_text("master_address", address),
         master_port=integer("master_port", port, 1, 65535),
         rank=integer("rank_offset", rank, 1, world_size - 1),

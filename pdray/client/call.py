@@ -11,7 +11,7 @@ READ_TIMEOUT = 60.0
 Delivery = list[Result] | Exception
 
 
-class Call:
+class GenerateCall:
     def __init__(self, samples: list[Sample], deliver: Callable[[Delivery], object]) -> None:
         self.samples, self.deliver = samples, deliver
         self.unfinished = len(samples)

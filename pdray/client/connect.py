@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 
 import ray
 
-from pdray.client import local_engines
-from pdray.client.directory import actor_names
 from pdray.client.engine import Engine
-from pdray.client.ray_cluster import ray_cluster
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, unknown_name
+from pdray.runtime import local_engines
+from pdray.runtime.directory import actor_names
+from pdray.runtime.ray_cluster import ray_cluster
 
 
 def connect(name: str | None = None, *, address: str | None = None) -> Engine:

@@ -7,15 +7,15 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
-from pdray.client.directory import find_actor
-from pdray.client.mailer import with_retries
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
+from pdray.runtime.directory import find_actor
+from pdray.runtime.node_channel import with_retries
 
 _RESTART_PATIENCE = 60.0
 
 
-class Control:
+class ControllerClient:
     def __init__(self, engine: str) -> None:
         self.engine = engine
         self.actor = find_actor(engine, CONTROLLER)

@@ -9,19 +9,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pdray.client.arguments import broadcast_for, commit_for, folder_path, group_for, node_counts, pause_mode
-from pdray.client.control import Control
-from pdray.client.directory import load
+from pdray.client.control import ControllerClient
 from pdray.client.exporter import Exporter
 from pdray.client.prompts import Options, Params, PromptReader, Prompts
 from pdray.client.reading import collect, collect_async, pieces, pieces_async
 from pdray.client.sample import Sample
 from pdray.client.session import Session
-from pdray.core.coordinator import DRAIN_TIMEOUT
+from pdray.core.controller.coordinator import DRAIN_TIMEOUT
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.results import Result, has_news
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket
 from pdray.protocol.validation import short_text
+from pdray.runtime.directory import load
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +38,7 @@ class Engine:
     """Made by `launch` or `connect`. It is safe to share among threads, and can be passed to Ray tasks."""
 
     def __init__(self, name: str) -> None:
-        self._control = Control(name)
+        self._control = ControllerClient(name)
         info: EngineInfo = self._control.call("info")
         self._deployment = info.deployment
         self._reader = PromptReader(info, load(name, "tokenizer", TokenizerSpec))

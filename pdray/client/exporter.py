@@ -8,10 +8,10 @@ import ray
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.metrics_core import Metric as Family
 
-from pdray.client.directory import load
 from pdray.metrics.exposition import families
-from pdray.metrics.ledger import BOOKS_KEY, Books
+from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot
 from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, quote
+from pdray.runtime.directory import load
 
 
 class Exporter:
@@ -21,10 +21,10 @@ class Exporter:
         self._registry.register(self)
 
     def collect(self) -> Iterator[Family]:
-        books = load(self._engine, BOOKS_KEY, Books) if ray.is_initialized() else None
-        if books is None:
+        snapshot = load(self._engine, SNAPSHOT_KEY, MetricsSnapshot) if ray.is_initialized() else None
+        if snapshot is None:
             raise EngineUnavailableError(f"the engine {self._engine!r} has shut down")
-        return families(books, time.time())
+        return families(snapshot, time.time())
 
     def text(self) -> str:
         return generate_latest(self._registry).decode()

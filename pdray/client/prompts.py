@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypedDict
 
-from pdray.client.chat import ChatTemplate
 from pdray.client.sample import Sample
-from pdray.client.text import Vocabulary
+from pdray.client.text.chat import ChatTemplate
+from pdray.client.text.detokenizer import Vocabulary
 from pdray.protocol.budget import Budget
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name

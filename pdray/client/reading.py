@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 
 from tqdm import tqdm
 
-from pdray.client.call import Call, Delivery
+from pdray.client.call import Delivery, GenerateCall
 from pdray.client.sample import Sample
 from pdray.client.session import Session
 from pdray.protocol.results import Result, join
@@ -17,7 +17,7 @@ _BACKLOG = 64
 
 def pieces(session: Session, samples: list[Sample]) -> Generator[Result, None, None]:
     inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-    with session.running(Call(samples, inbox.put)) as call:
+    with session.running(GenerateCall(samples, inbox.put)) as call:
         while call.unfinished:
             yield from call.read(inbox.get())
 
@@ -33,7 +33,7 @@ async def pieces_async(
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             loop.call_soon_threadsafe(inbox.put_nowait, delivery)
 
-    with session.running(Call(samples, deliver)) as call:
+    with session.running(GenerateCall(samples, deliver)) as call:
         while call.unfinished:
             delivery = await inbox.get()
             if join_backlog and inbox.qsize() > _BACKLOG:

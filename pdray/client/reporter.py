@@ -6,10 +6,10 @@ import contextlib
 import ray
 from ray.exceptions import RayError
 
-from pdray.client.control import Control
-from pdray.client.mailer import with_retries
+from pdray.client.control import ControllerClient
 from pdray.metrics.tally import Tally
 from pdray.protocol.cluster import Readings
+from pdray.runtime.node_channel import with_retries
 
 _GATHER_SECONDS = 2.0  # a call through Ray takes milliseconds of processor time at each end
 
@@ -17,7 +17,7 @@ _GATHER_SECONDS = 2.0  # a call through Ray takes milliseconds of processor time
 class Reporter:
     """One batch is on its way at a time, and is kept until it is safe. Meanwhile the next adds up in `tally`."""
 
-    def __init__(self, control: Control, client: str) -> None:
+    def __init__(self, control: ControllerClient, client: str) -> None:
         self.tally = Tally()
         self._actor, self._client = control.actor, client
         self._unconfirmed: Readings = {}

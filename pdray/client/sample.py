@@ -3,7 +3,7 @@
 import math
 import time
 
-from pdray.client.text import TextStream, Vocabulary
+from pdray.client.text.detokenizer import TextStream, Vocabulary
 from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason, Output, Request, Span, extend_spans
 from pdray.protocol.results import Result, VersionSpan

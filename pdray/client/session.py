@@ -12,9 +12,8 @@ from typing import Any
 
 from ray.exceptions import ActorDiedError, RayError
 
-from pdray.client.call import READ_TIMEOUT, Call
-from pdray.client.control import Control
-from pdray.client.mailer import Mailer, with_retries
+from pdray.client.call import READ_TIMEOUT, GenerateCall
+from pdray.client.control import ControllerClient
 from pdray.client.reporter import Reporter
 from pdray.client.sample import Sample
 from pdray.core.dispatcher import Dispatcher
@@ -23,6 +22,7 @@ from pdray.metrics.request_recorder import RequestRecorder
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.protocol.results import Result
+from pdray.runtime.node_channel import NodeChannel, with_retries
 
 _FLUSH_PATIENCE = 1.0
 _EXIT_PATIENCE = 3.0
@@ -32,16 +32,16 @@ _TICK_SECONDS = 0.1
 class Session:
     """Any thread may call the public methods. Everything else runs on the session's event loop."""
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: ControllerClient) -> None:
         self.id = uuid.uuid4().hex
         self.view: View = control.call("view")
         self._control = control
         self._dispatcher = Dispatcher[Sample](self.id, time.monotonic())
         self._reporter = Reporter(control, self.id)
         self._recorder = RequestRecorder[Sample](self._reporter.tally)
-        self._call_of: dict[Sample, Call] = {}
+        self._call_of: dict[Sample, GenerateCall] = {}
         self._tick_due = False
-        self._links: dict[NodeId, tuple[Mailer, asyncio.Task[None]]] = {}
+        self._links: dict[NodeId, tuple[NodeChannel, asyncio.Task[None]]] = {}
         self._lock = threading.Lock()
         self._closed = False
         self._loop = asyncio.new_event_loop()
@@ -51,7 +51,7 @@ class Session:
         atexit.register(self._end_at_exit)
 
     @contextlib.contextmanager
-    def running(self, call: Call) -> Iterator[Call]:
+    def running(self, call: GenerateCall) -> Iterator[GenerateCall]:
         """Submits the call's samples, and stops any that have not finished when the block is left."""
         if not self._soon(self._submit, call):
             raise self._closed_error()
@@ -74,8 +74,8 @@ class Session:
 
         def begin() -> None:
             self._pump()
-            mailers = [mailer.flush(_FLUSH_PATIENCE) for mailer, _ in self._links.values()]
-            asyncio.gather(*mailers).add_done_callback(lambda _: flushed.set())
+            channels = [channel.flush(_FLUSH_PATIENCE) for channel, _ in self._links.values()]
+            asyncio.gather(*channels).add_done_callback(lambda _: flushed.set())
 
         if self._soon(begin):
             flushed.wait(30 * _FLUSH_PATIENCE)
@@ -131,8 +131,8 @@ class Session:
             except RayError:
                 await asyncio.sleep(0.2)  # it is restarting, and requests go on without it
 
-    async def _listen(self, node: NodeId, mailer: Mailer, attached: asyncio.Event) -> None:
-        if (actor := mailer.actor) is None:
+    async def _listen(self, node: NodeId, channel: NodeChannel, attached: asyncio.Event) -> None:
+        if (actor := channel.actor) is None:
             return
         await with_retries(actor.attach.remote, self.id)
         attached.set()
@@ -145,7 +145,7 @@ class Session:
         self._dispatcher.on_node_lost(node)
         self._pump()
 
-    def _submit(self, call: Call) -> None:
+    def _submit(self, call: GenerateCall) -> None:
         self._call_of |= dict.fromkeys(call.samples, call)
         self._dispatcher.submit([(sample, sample.request) for sample in call.samples], time.monotonic())
 
@@ -155,7 +155,7 @@ class Session:
                 self._recorder.on_end(sample, sample.request.rid, outcome)
             self._dispatcher.cancel(sample)
 
-    def _fail(self, call: Call, error: Exception) -> None:
+    def _fail(self, call: GenerateCall, error: Exception) -> None:
         self._cancel(call.samples, "refused" if isinstance(error, QueueFullError) else "error")
         call.deliver(error)
 
@@ -169,7 +169,7 @@ class Session:
         self._pump()
 
     def _deliver(self) -> None:
-        pieces: defaultdict[Call, list[Result]] = defaultdict(list)
+        pieces: defaultdict[GenerateCall, list[Result]] = defaultdict(list)
         for sample, output in _drain(self._dispatcher.outputs):
             if (call := self._call_of.get(sample)) is None:
                 continue
@@ -201,16 +201,16 @@ class Session:
             if not self._closed:
                 self._link(node).post(message)
 
-    def _link(self, node: NodeId) -> Mailer:
+    def _link(self, node: NodeId) -> NodeChannel:
         if node not in self._links:
             attached = asyncio.Event()
-            mailer = Mailer(self._control.engine, node, hold_until=attached)
-            self._links[node] = mailer, asyncio.create_task(self._listen(node, mailer, attached))
+            channel = NodeChannel(self._control.engine, node, hold_until=attached)
+            self._links[node] = channel, asyncio.create_task(self._listen(node, channel, attached))
         return self._links[node][0]
 
     def _unlink(self, node: NodeId) -> None:
-        mailer, listener = self._links.pop(node)
-        mailer.close()
+        channel, listener = self._links.pop(node)
+        channel.close()
         listener.cancel()
 
     def _closed_error(self) -> EngineUnavailableError:

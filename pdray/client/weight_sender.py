@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from pdray.client.control import Control
+from pdray.client.control import ControllerClient
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
 from pdray.protocol.updates import Bucket, Writer
@@ -21,7 +21,7 @@ _TENSOR_TIMEOUT = 300.0  # a trainer whose gather has hung is alive, and must no
 
 
 class WeightSender:
-    def __init__(self, control: Control, deployment: Deployment) -> None:
+    def __init__(self, control: ControllerClient, deployment: Deployment) -> None:
         self._control = control
         self._layout = WeightLayout(deployment.spec)
         self._writer = TensorWriter(deployment.spec, deployment.dtype, loopback=deployment.loopback)

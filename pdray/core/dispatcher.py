@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from pdray.policies.backpressure import Window
+from pdray.policies.backpressure import SendWindow
 from pdray.policies.routing import PrefixRouter
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
@@ -54,7 +54,7 @@ class _Ticket(Generic[T]):
 class _Node:
     own_load: int = 0
     other_load: int = 0
-    window: Window = field(default_factory=Window)
+    window: SendWindow = field(default_factory=SendWindow)
 
 
 class Dispatcher(Generic[T]):

@@ -8,13 +8,13 @@ import ray
 from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
-from pdray.actors.environment import inherited_variables, on_this_host
-from pdray.client import directory
 from pdray.client.engine import Engine
-from pdray.client.ray_cluster import ray_cluster
 from pdray.protocol.deployment import LAUNCHER, NAMESPACE, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError, SettingsError
 from pdray.protocol.settings import Settings
+from pdray.runtime import directory
+from pdray.runtime.environment import inherited_variables, on_this_host
+from pdray.runtime.ray_cluster import ray_cluster
 
 _LINGER_SECONDS = 5.0  # for the error to reach a command that still waits
 

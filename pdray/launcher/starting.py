@@ -11,20 +11,20 @@ import ray
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from pdray.actors.controller import ControllerActor
-from pdray.actors.environment import on_this_host
-from pdray.actors.supervisor import Supervisor, started
-from pdray.client import directory, local_engines
-from pdray.client.control import Control
+from pdray.actors.controller.actor import ControllerActor
+from pdray.client.control import ControllerClient
 from pdray.client.engine import Engine
-from pdray.client.ray_cluster import ray_cluster
+from pdray.launcher.supervisor import Supervisor, started
 from pdray.model.description import describe
-from pdray.policies.shares import default_dtype
+from pdray.policies.resources import default_dtype
 from pdray.protocol.cluster import Role
 from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER, Deployment
 from pdray.protocol.geometry import Device
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
+from pdray.runtime import directory, local_engines
+from pdray.runtime.environment import on_this_host
+from pdray.runtime.ray_cluster import ray_cluster
 from pdray.server.access import Keys
 from pdray.server.gateway import GatewayActor, free_port, url_of
 
@@ -76,7 +76,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         device = _device(settings)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         roles = [role for role in counts for _ in range(counts[role])]
-        shares, surveys = supervisor.add_nodes(roles, device, settings.gpus)
+        node_resources, surveys = supervisor.add_nodes(roles, device, settings.gpus)
         automatic = default_dtype(device, model.spec.checkpoint_dtype, surveys)
         deployment = Deployment(
             name=name,
@@ -86,16 +86,16 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
             device=device,
             dtype=automatic if settings.dtype == "auto" else settings.dtype,
             loopback=loopback,
-            shares=shares,
+            node_resources=node_resources,
             url=None if port is None else url_of(settings.host, port),
         )
         controller = supervisor.create(ControllerActor, CONTROLLER, deployment, scheduling_strategy=here)
         with tqdm(total=100, desc="Loading", bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
-            while (progress := started(controller.launch_progress.remote(list(shares)))) is not None:
+            while (progress := started(controller.launch_progress.remote(list(node_resources)))) is not None:
                 bar.update(round(100 * progress) - bar.n)
         if port is not None:
             started(gateway.ready.remote())
-        supervisor.watch(Control(name))
+        supervisor.watch(ControllerClient(name))
 
         engine = Engine(name)
         threading.Thread(target=_await_end, args=(supervisor, parts, on_end), name="pdray-end", daemon=True).start()

@@ -9,17 +9,19 @@ from torch import Tensor
 from pdray.model.batch import Batch
 from pdray.model.config import RunnerConfig
 from pdray.model.experts import Experts
-from pdray.model.kernels.interface import HeadNorm, Kernels, Placement
+from pdray.model.kernels.interface import HeadNorm, Kernels, TokenPlacement
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import linear
-from pdray.model.ranks import Group
+from pdray.model.ranks import RankGroup
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD
 
 
 class _Layer:
-    def __init__(self, config: RunnerConfig, tensors: Mapping[str, Tensor], index: int, group: Group | None) -> None:
+    def __init__(
+        self, config: RunnerConfig, tensors: Mapping[str, Tensor], index: int, group: RankGroup | None
+    ) -> None:
         spec = config.spec
 
         def weight(module: str) -> Tensor:
@@ -49,7 +51,12 @@ class _Layer:
 
 class Decoder:
     def __init__(
-        self, config: RunnerConfig, tensors: Mapping[str, Tensor], cache: KVCache, kernels: Kernels, group: Group | None
+        self,
+        config: RunnerConfig,
+        tensors: Mapping[str, Tensor],
+        cache: KVCache,
+        kernels: Kernels,
+        group: RankGroup | None,
     ) -> None:
         self._spec = spec = config.spec
         self._tensor_group = group if config.shard.tensor_ranks > 1 else None
@@ -114,10 +121,10 @@ class Decoder:
             self._tensor_group.sum(partial)
         return partial
 
-    def _place(self, batch: Batch) -> Placement:
+    def _place(self, batch: Batch) -> TokenPlacement:
         angles = batch.positions[:, None, None] * self._signed_frequencies
         amplitude, dtype = self._spec.rope_amplitude, self._embedding.dtype
-        return Placement(
+        return TokenPlacement(
             cos=(angles.cos() * amplitude).to(dtype),
             sin=(angles.sin() * amplitude).to(dtype),
             pages=self._cache.page_table[batch.slots, batch.positions // PAGE_TOKENS],

@@ -9,11 +9,13 @@ from torch import Tensor
 from pdray.model.config import RunnerConfig
 from pdray.model.kernels import torch_experts
 from pdray.model.linear import linear
-from pdray.model.ranks import Group
+from pdray.model.ranks import RankGroup
 
 
 class Experts:
-    def __init__(self, config: RunnerConfig, tensors: Mapping[str, Tensor], module: str, group: Group | None) -> None:
+    def __init__(
+        self, config: RunnerConfig, tensors: Mapping[str, Tensor], module: str, group: RankGroup | None
+    ) -> None:
         self._spec = config.spec
         self._group = group if config.shard.data_parallel else None
         self._router = tensors[f"{module}.gate.weight"]
@@ -43,7 +45,7 @@ class Experts:
         return expert_ids, logits.softmax(1, dtype=torch.float32).gather(1, expert_ids)
 
 
-def _gather_together(group: Group, tensors: list[Tensor], num_rows: int) -> list[Tensor]:
+def _gather_together(group: RankGroup, tensors: list[Tensor], num_rows: int) -> list[Tensor]:
     """Gathers matrices of different types in one collective, each rank's padded to at least `num_rows`."""
     columns = [tensor.view(torch.uint8) for tensor in tensors]
     packed = F.pad(torch.cat(columns, 1), (0, 0, 0, max(0, num_rows - len(tensors[0]))))

@@ -12,7 +12,7 @@ from pdray.protocol.geometry import Device
 from pdray.protocol.shard import Shard
 
 
-class Group:
+class RankGroup:
     """Every rank must make the same calls, on contiguous tensors of the same shapes. A GPU only queues them."""
 
     def __init__(self, backend: Any) -> None:
@@ -40,7 +40,7 @@ class Group:
         return own
 
 
-def join(shard: Shard, store_path: str, device: Device, timeout: float) -> Group:
+def join(shard: Shard, store_path: str, device: Device, timeout: float) -> RankGroup:
     """Meets the other ranks at a file that no earlier group has used. `timeout` bounds that, and each collective.
 
     The ranks listen without authentication, so only on loopback. torch's default group is left alone.
@@ -52,8 +52,8 @@ def join(shard: Shard, store_path: str, device: Device, timeout: float) -> Group
         os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = patience
-        return Group(dist.ProcessGroupNCCL(store, shard.rank, shard.num_ranks, options))
+        return RankGroup(dist.ProcessGroupNCCL(store, shard.rank, shard.num_ranks, options))
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout, options._devices = patience, [gloo.create_device(hostname="127.0.0.1")]
-    return Group(gloo(store, shard.rank, shard.num_ranks, options))
+    return RankGroup(gloo(store, shard.rank, shard.num_ranks, options))

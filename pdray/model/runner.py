@@ -15,7 +15,7 @@ from pdray.model.graphs import DecodeGraphs
 from pdray.model.host_tier import HostTier
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
-from pdray.model.ranks import Group
+from pdray.model.ranks import RankGroup
 from pdray.model.sampling.sampler import Sampler
 from pdray.model.scoring import Scores, score, score_prompt
 from pdray.model.sizing import has_room_to_stage, size_pool
@@ -43,7 +43,7 @@ class _LaunchedStep:
 class Runner:
     """Owns the weights, the KV pool and each slot's state. Use it only from the thread that built it."""
 
-    def __init__(self, config: RunnerConfig, backend: Backend | None = None, group: Group | None = None) -> None:
+    def __init__(self, config: RunnerConfig, backend: Backend | None = None, group: RankGroup | None = None) -> None:
         """The ranks of a group must be built at the same time, and then launch the same number of plans."""
         assert (group.size if group else 1) == config.shard.num_ranks
         self._data_parallel = config.shard.data_parallel
@@ -135,16 +135,16 @@ class Runner:
         slots, positions, _ = rows
         device_slots, _, last_of_row = upload(rows, self._device).unbind()
         logits = self._decoder.logits(hidden[last_of_row])
-        if rankings := self._sampler.rankings(slots):
-            step.ranked_rows = ranked = list(rankings)
+        if logprob_specs := self._sampler.logprob_specs(slots):
+            step.ranked_rows = ranked = list(logprob_specs)
             device_rows = upload(np.array(ranked), self._device)
             reported = self._sampler.reported_logits(logits[device_rows], slots[ranked], positions[ranked])
         token_ids, logprobs = self._sampler.sample(logits, slots, positions)
         if self._tensor_group:
             # A sum in another order can tip a near tie, after which the ranks would compute different texts.
             self._tensor_group.follow_first(token_ids)
-        if rankings:
-            step.output_scores = score(reported, token_ids[device_rows], list(rankings.values()))
+        if logprob_specs:
+            step.output_scores = score(reported, token_ids[device_rows], list(logprob_specs.values()))
         self._last_tokens[device_slots] = token_ids
         step.token_ids, step.logprobs = (part.to("cpu", non_blocking=True) for part in (token_ids, logprobs))
 

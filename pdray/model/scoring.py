@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pdray.model.upload import upload
-from pdray.protocol.plan import Ranking, ScoreRun, TokenScore
+from pdray.protocol.plan import LogprobSpec, ScoreRun, TokenScore
 
 _ROWS_AT_ONCE = 64  # a whole chunk's logits would take gigabytes
 _IMPOSSIBLE = -1e30  # JSON has no infinity
@@ -18,35 +18,35 @@ _IMPOSSIBLE = -1e30  # JSON has no infinity
 class Scores:
     """Host tensors that are being filled. Each row holds its own token, the likeliest, and then those chosen."""
 
-    rankings: Sequence[Ranking]
+    logprob_specs: Sequence[LogprobSpec]
     num_top: int
     token_ids: Tensor
     logprobs: Tensor
 
     def read(self) -> list[TokenScore]:
         scores = []
-        for ranking, token_ids, logprobs in zip(
-            self.rankings, self.token_ids.tolist(), self.logprobs.tolist(), strict=True
+        for logprob_spec, token_ids, logprobs in zip(
+            self.logprob_specs, self.token_ids.tolist(), self.logprobs.tolist(), strict=True
         ):
             pairs = list(zip(logprobs, token_ids, strict=True))
-            chosen = pairs[1 + self.num_top :][: len(ranking.token_ids)]
-            scores.append(TokenScore(token_ids[0], logprobs[0], pairs[1 : 1 + ranking.top], chosen))
+            chosen = pairs[1 + self.num_top :][: len(logprob_spec.token_ids)]
+            scores.append(TokenScore(token_ids[0], logprobs[0], pairs[1 : 1 + logprob_spec.top], chosen))
         return scores
 
 
-def score(logits: Tensor, tokens: Tensor, rankings: Sequence[Ranking]) -> Scores:
+def score(logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec]) -> Scores:
     logprobs = logits.log_softmax(1, dtype=torch.float32)
-    num_top, num_chosen = max(r.top for r in rankings), max(len(r.token_ids) for r in rankings)
-    chosen = np.array([r.token_ids + (0,) * (num_chosen - len(r.token_ids)) for r in rankings], np.int64)
+    num_top, num_chosen = max(r.top for r in logprob_specs), max(len(r.token_ids) for r in logprob_specs)
+    chosen = np.array([r.token_ids + (0,) * (num_chosen - len(r.token_ids)) for r in logprob_specs], np.int64)
     token_ids = torch.cat([tokens[:, None], logprobs.topk(num_top).indices, upload(chosen, logits.device)], 1)
     picked = logprobs.gather(1, token_ids).clamp_(min=_IMPOSSIBLE)
-    return Scores(rankings, num_top, token_ids.to("cpu", non_blocking=True), picked.to("cpu", non_blocking=True))
+    return Scores(logprob_specs, num_top, token_ids.to("cpu", non_blocking=True), picked.to("cpu", non_blocking=True))
 
 
 def score_prompt(run: ScoreRun, hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> list[Scores]:
     targets = upload(np.array(run.targets, np.int64), hidden.device)
     states = hidden[run.offset : run.offset + len(targets)]
     return [
-        score(logits_of(rows), tokens, [run.ranking] * len(tokens))
+        score(logits_of(rows), tokens, [run.logprob_spec] * len(tokens))
         for rows, tokens in zip(torch.split(states, _ROWS_AT_ONCE), torch.split(targets, _ROWS_AT_ONCE), strict=True)
     ]

@@ -9,7 +9,7 @@ def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
 
 
 @dataclass
-class Window:
+class SendWindow:
     """How many requests one client keeps at one node. A refusal shrinks it to fit; quiet ticks widen it again."""
 
     size: int = 512

@@ -38,7 +38,9 @@ class Budget(NamedTuple):
 
 def _prompt_logprobs(request: Request) -> int:
     scoring = request.scoring
-    count = len(scoring.targets) * (1 + scoring.ranking.top + len(scoring.ranking.token_ids)) if scoring else 0
+    count = (
+        len(scoring.targets) * (1 + scoring.logprob_spec.top + len(scoring.logprob_spec.token_ids)) if scoring else 0
+    )
     if count > MAX_PROMPT_LOGPROBS:
         raise InvalidRequestError(
             f"logprob_start_len asks for {count:,} logprobs; the limit is {MAX_PROMPT_LOGPROBS:,}"

@@ -52,7 +52,7 @@ class Endpoint(Struct, frozen=True):
         return self.machine == other.machine and not (self.tcp_only or other.tcp_only)
 
 
-class Share(Struct, frozen=True):
+class NodeResources(Struct, frozen=True):
     """One node's part of the hardware."""
 
     role: Role
@@ -70,14 +70,14 @@ class Member(Struct, frozen=True):
     endpoint: Endpoint
 
 
-class Orders(Struct, frozen=True):
+class ClusterState(Struct, frozen=True):
     """The whole state that the controller wants, so a lost or repeated message does no harm.
 
     Nodes keep the latest, and a new controller starts from the latest that any node has.
     """
 
     serial: tuple[int, int] = (0, 0)  # the controller's term, then a count
-    shares: dict[str, Share] = {}  # of every node that there should be, by name
+    node_resources: dict[str, NodeResources] = {}  # of every node that there should be, by name
     members: tuple[Member, ...] = ()  # those that serve
     leaving: frozenset[str] = frozenset()  # these finish what they have, and are sent no more
     evicted: dict[str, int] = {}  # by name: this incarnation and earlier ones are out for good

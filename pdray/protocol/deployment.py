@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pdray.protocol.cluster import Role, Share
+from pdray.protocol.cluster import NodeResources, Role
 from pdray.protocol.geometry import Device, DType
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.settings import Settings
@@ -47,7 +47,7 @@ class Deployment(Struct, frozen=True):
     device: Device
     dtype: DType
     loopback: bool  # the cluster is embedded, so nothing may listen beyond this machine
-    shares: dict[str, Share]  # at launch
+    node_resources: dict[str, NodeResources]  # at launch
     url: str | None
 
     @property

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pdray.protocol.cluster import Endpoint, NodeId, Orders
+from pdray.protocol.cluster import ClusterState, Endpoint, NodeId
 from pdray.protocol.handoff import Attempt, PeerMessage
 from pdray.protocol.plan import StepPlan, StepResult
 from pdray.protocol.requests import ClientMessage, Output, Refused, Version
@@ -77,7 +77,9 @@ class WeightsInstalled(Struct, frozen=True):
     version: Version
 
 
-Event = ClientMessage | PeerMessage | Orders | StepEnded | Connected | WriteEnded | Fenced | Staged | WeightsInstalled
+Event = (
+    ClientMessage | PeerMessage | ClusterState | StepEnded | Connected | WriteEnded | Fenced | Staged | WeightsInstalled
+)
 
 
 class Waits(Struct, frozen=True):

@@ -8,7 +8,7 @@ PENDING_TOKEN = -1
 """Stands for the token that the same slot sampled in the previous step, which only the device has yet."""
 
 
-class Ranking(Struct, frozen=True):
+class LogprobSpec(Struct, frozen=True):
     """The other tokens whose logprobs are wanted at each position."""
 
     top: int = 0
@@ -32,7 +32,7 @@ class ScoreRun(Struct, frozen=True):
 
     offset: int
     targets: list[int]
-    ranking: Ranking
+    logprob_spec: LogprobSpec
 
 
 class Sampling(Struct, frozen=True):
@@ -49,7 +49,7 @@ class Sampling(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_new_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # cannot be sampled before min_new_tokens
-    ranking: Ranking | None = None
+    logprob_spec: LogprobSpec | None = None
 
     @property
     def has_penalties(self) -> bool:

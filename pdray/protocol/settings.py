@@ -32,6 +32,17 @@ class Demand(Struct, frozen=True):
 
 class Settings(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, description="a model on the Hugging Face Hub, or a folder")]
+    revision: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="the branch, tag or commit of a model on the Hub; by default main"),
+    ] = None
+    weight_version: Annotated[
+        str, Meta(max_length=1024, description="the name of the weights that are served at launch")
+    ] = "default"
+    context_length: Annotated[
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="the most tokens in a prompt and its output; by default, and at most, the model's own"),
+    ] = None
     prefill: Annotated[int, Meta(ge=0, le=1024, description="prefill nodes; 0 is an ordinary engine")] = 1
     decode: Annotated[int, Meta(ge=1, le=1024, description="decode nodes")] = 1
     host: Annotated[str, Meta(min_length=1, description="the address on which HTTP is served")] = "127.0.0.1"

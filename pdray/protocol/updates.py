@@ -40,7 +40,7 @@ BROADCAST_OWNER = "broadcast"
 """All process groups add to one update, since a trainer has a group for each pipeline stage."""
 
 
-class Group(Struct, frozen=True):
+class TrainerGroup(Struct, frozen=True):
     """A process group whose rank 0 is a trainer."""
 
     master_address: str

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.params import SamplingParams
-from pdray.protocol.plan import Ranking, Sampling, ScoreRun
+from pdray.protocol.plan import LogprobSpec, Sampling, ScoreRun
 from pdray.protocol.requests import Request
 
 MAX_SAMPLES = 4096
@@ -67,9 +67,9 @@ def validate(
     values = _with_defaults(params)
     token_ids = _prompt(prompt, limits)
     max_new_tokens = integer("max_new_tokens", values["max_new_tokens"], 0, 2**63 - 1)
-    ranking = _ranking(top_logprobs_num, token_ids_logprob, limits)
-    scoring = _scoring(token_ids, logprob_start_len, ranking)
-    sampling = _sampling(values, limits, max_new_tokens, fresh_seed, ranking)
+    logprob_spec = _logprob_spec(top_logprobs_num, token_ids_logprob, limits)
+    scoring = _scoring(token_ids, logprob_start_len, logprob_spec)
+    sampling = _sampling(values, limits, max_new_tokens, fresh_seed, logprob_spec)
     routes_from = _routes_from(token_ids, return_routed_experts, routed_experts_start_len, limits)
     rules = _text_rules(
         values,
@@ -153,7 +153,7 @@ def _prompt(prompt: object, limits: Limits) -> list[int]:
 
 
 def _sampling(
-    values: dict[str, Any], limits: Limits, max_new_tokens: int, fresh_seed: int, ranking: Ranking
+    values: dict[str, Any], limits: Limits, max_new_tokens: int, fresh_seed: int, logprob_spec: LogprobSpec
 ) -> Sampling:
     def number(name: str, low: float, high: float, *, above_low: bool = False) -> float:
         return _number(name, values[name], low, high, above_low=above_low)
@@ -176,22 +176,22 @@ def _sampling(
         logit_bias=_logit_bias(values["logit_bias"], limits),
         min_new_tokens=integer("min_new_tokens", values["min_new_tokens"], 0, max_new_tokens),
         stop_token_ids=frozenset(stop_ids),
-        ranking=ranking if ranking != Ranking() else None,
+        logprob_spec=logprob_spec if logprob_spec != LogprobSpec() else None,
     )
 
 
-def _ranking(top: object, chosen: object, limits: Limits) -> Ranking:
+def _logprob_spec(top: object, chosen: object, limits: Limits) -> LogprobSpec:
     token_ids = token_list("token_ids_logprob", chosen, limits, MAX_CHOSEN_LOGPROBS)
     most = min(MAX_TOP_LOGPROBS, limits.vocab_size)
-    return Ranking(0 if top is None else integer("top_logprobs_num", top, 0, most), tuple(token_ids))
+    return LogprobSpec(0 if top is None else integer("top_logprobs_num", top, 0, most), tuple(token_ids))
 
 
-def _scoring(prompt: list[int], start_len: object, ranking: Ranking) -> ScoreRun | None:
+def _scoring(prompt: list[int], start_len: object, logprob_spec: LogprobSpec) -> ScoreRun | None:
     start = integer("logprob_start_len", -1 if start_len is None else start_len, -1, len(prompt))
     if start in (-1, len(prompt)):
         return None
     first = max(start, 1)  # nothing predicts the token at 0
-    return ScoreRun(first - 1, prompt[first:], ranking)
+    return ScoreRun(first - 1, prompt[first:], logprob_spec)
 
 
 def _routes_from(prompt: list[int], wanted: object, start_len: object, limits: Limits) -> int | None:

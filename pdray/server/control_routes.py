@@ -79,18 +79,18 @@ class _Abort(Struct):
     abort_all: bool = False
 
 
-class _Update(Struct, kw_only=True):
+class _UpdateBody(Struct, kw_only=True):
     weight_version: str | int | None = None
     abort_all_requests: bool = False
 
 
-class _FromDisk(_Update):
+class _FromDisk(_UpdateBody):
     model_path: str
     keep_pause: bool = False
     partial: bool = False
 
 
-class _FromDistributed(_Update):
+class _FromDistributed(_UpdateBody):
     names: list[str]
     dtypes: list[str]
     shapes: list[list[int]]

@@ -8,10 +8,10 @@ import time
 
 import uvicorn
 
-from pdray.client.directory import load, store
 from pdray.client.engine import Engine
 from pdray.metrics.catalogue import RESTARTS
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
+from pdray.runtime.directory import load, store
 from pdray.server.access import Keys
 from pdray.server.app import make_app
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from pdray.client.prompts import is_batch
 from pdray.client.sample import Sample
-from pdray.client.text import Vocabulary
+from pdray.client.text.detokenizer import Vocabulary
 from pdray.protocol.plan import TokenScore
 from pdray.protocol.results import Result
-from pdray.server.openai_requests import ChatCompletion, Completion, Generation
+from pdray.server.openai_requests import ChatCompletion, Completion, GenerationBody
 
 
 class Choices:
     """Remembers what each choice has been sent so far."""
 
-    def __init__(self, body: Generation, samples: list[Sample], vocabulary: Vocabulary | None) -> None:
+    def __init__(self, body: GenerationBody, samples: list[Sample], vocabulary: Vocabulary | None) -> None:
         self._samples, self._vocabulary, self._with_ids = samples, vocabulary, body.return_token_ids
         self._offsets: dict[int, int] = {}  # of each choice that has begun
         self._prompts: dict[int, tuple[int, int]] = {}

@@ -38,7 +38,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = False
 
 
-class Generation(Struct, kw_only=True):
+class GenerationBody(Struct, kw_only=True):
     model: str | None = None
     max_tokens: Integer = None
     min_tokens: Integer = None
@@ -76,7 +76,7 @@ class Generation(Struct, kw_only=True):
         return Options(rid=rid, cache_salt=self.cache_salt, wait_for_room=False)
 
 
-class Completion(Generation):
+class Completion(GenerationBody):
     prompt: Prompts
     logprobs: Integer = None
     echo: bool = False
@@ -89,7 +89,7 @@ class Conversation(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class ChatCompletion(Generation):
+class ChatCompletion(GenerationBody):
     messages: list[dict[str, Any]]
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}

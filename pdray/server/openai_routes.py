@@ -22,7 +22,7 @@ from pdray.server.openai_requests import (
     ChatCompletion,
     Completion,
     Detokenize,
-    Generation,
+    GenerationBody,
     StreamOptions,
     Tokenize,
     parse,
@@ -107,7 +107,7 @@ def _chat_prompt(engine: Engine, body: ChatCompletion | Tokenize) -> list[int]:
 
 
 async def _samples(
-    request: Request, prompts: object, body: Generation, options: Options, default_max_tokens: int
+    request: Request, prompts: object, body: GenerationBody, options: Options, default_max_tokens: int
 ) -> list[Sample]:
     try:
         return await read_samples(request, prompts, body.sampling_params(default_max_tokens), options, body.stream)
@@ -117,7 +117,9 @@ async def _samples(
         raise InvalidRequestError(message) from None
 
 
-async def _answer(request: Request, body: Generation, samples: list[Sample], choices: Choices, kind: str) -> Response:
+async def _answer(
+    request: Request, body: GenerationBody, samples: list[Sample], choices: Choices, kind: str
+) -> Response:
     head: dict[str, Any] = {
         "id": samples[0].request.rid,
         "object": kind,

@@ -1,6 +1,6 @@
 """The promises that can be checked at one node, after each turn of its loop."""
 
-from pdray.protocol.cluster import PAUSE_MODES, Counters, Orders, Status
+from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Counters, Status
 from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step, WritePages
 from pdray.protocol.handoff import Job
 from pdray.protocol.requests import Output, Refused, RequestKey, Submit
@@ -12,7 +12,7 @@ class Audit:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._orders = Orders()
+        self._cluster_state = ClusterState()
         self._ended: set[RequestKey] = set()
         self._moved: set[RequestKey] = set()
         self._gate_was_closed: list[bool] = []  # after each batch of this turn's events
@@ -21,13 +21,13 @@ class Audit:
     def on_events(self, events: list[Event]) -> None:
         self._num_late_submits = 0
         for event in events:
-            if isinstance(event, Orders) and event.serial > self._orders.serial:
-                self._orders = event
+            if isinstance(event, ClusterState) and event.serial > self._cluster_state.serial:
+                self._cluster_state = event
             elif isinstance(event, Submit):
                 self._num_late_submits += 1
                 if event.moved and event.key not in self._ended:
                     self._moved.add(event.key)
-        self._gate_was_closed.append(self._world.paused or self._orders.gate in PAUSE_MODES)
+        self._gate_was_closed.append(self._world.paused or self._cluster_state.gate in PAUSE_MODES)
 
     def on_effects(self, effects: list[Effect], steps_in_flight: int) -> None:
         closed, self._gate_was_closed = self._gate_was_closed, []

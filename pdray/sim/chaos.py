@@ -15,7 +15,7 @@ from pdray.protocol.requests import FinishReason, Request
 from pdray.sim.client_process import Stream
 from pdray.sim.clock import Script
 from pdray.sim.cluster import Cluster
-from pdray.sim.controller_process import Call
+from pdray.sim.controller_process import ControlCall
 from pdray.sim.model import VOCABULARY
 from pdray.sim.node_process import NodeProcess
 from pdray.sim.setup import HANDOFF, Setup
@@ -174,7 +174,7 @@ class Chaos:
             name = f"{node.name[0]}x{next(self._numbers)}"
             self._world.outside.spawn(self._supervise(partial(cluster.add_node, name, node.role)))
 
-    def _supervise(self, resize: Callable[[], Call]) -> Script:
+    def _supervise(self, resize: Callable[[], ControlCall]) -> Script:
         """Sees a resize through, whatever becomes of the controller."""
         self._is_resizing = True
         while self._is_resizing:

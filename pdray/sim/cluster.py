@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from pdray.core.coordinator import DRAIN_TIMEOUT
+from pdray.core.controller.coordinator import DRAIN_TIMEOUT
 from pdray.protocol.cluster import PauseMode, Role, View
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import Sampling
@@ -12,8 +12,8 @@ from pdray.protocol.requests import Request
 from pdray.sim.actors import Actors
 from pdray.sim.client_process import ClientProcess, Stream
 from pdray.sim.clock import Process, Script
-from pdray.sim.control import Control
-from pdray.sim.controller_process import Call, ControllerProcess, Task
+from pdray.sim.control import ControlTasks
+from pdray.sim.controller_process import ControlCall, ControllerProcess, Task
 from pdray.sim.fabric import Trap
 from pdray.sim.setup import Setup
 from pdray.sim.world import World
@@ -34,9 +34,9 @@ class Cluster:
             self._actors.start(f"d{index}", "decode")
         self.clients: list[ClientProcess] = []
         self.client = self.connect()
-        self.calls: list[Call] = []
+        self.calls: list[ControlCall] = []
         self.controller = ControllerProcess(self.world, self._actors, self._publish)
-        self._control = Control(self.world, self._actors)
+        self._control = ControlTasks(self.world, self._actors)
         self._traps: list[Trap] = []
         self.run_until(self.is_whole)
         self.run_for(0.01)  # for the client to hear of it
@@ -54,7 +54,7 @@ class Cluster:
         view = self.controller.view
         if not self.controller.alive or not view.healthy or view.problems:
             return False
-        serial = self.controller.coordinator.orders.serial
+        serial = self.controller.coordinator.cluster_state.serial
         return all(node.alive and node.status.serial == serial for node in self.nodes.values())
 
     def run_for(self, seconds: float) -> None:
@@ -63,7 +63,7 @@ class Cluster:
     def run_until(self, condition: Callable[[], object], within: float = PATIENCE) -> None:
         assert self.world.clock.run(within, condition), f"still waiting after {within:g} s\n{self.describe()}"
 
-    def finish(self, *pending: Stream | Call, within: float = PATIENCE) -> None:
+    def finish(self, *pending: Stream | ControlCall, within: float = PATIENCE) -> None:
         deadline = self.now + within
         for item in pending:
             self.run_until(partial(getattr, item, "done"), deadline - self.now)
@@ -72,26 +72,26 @@ class Cluster:
         self.clients.append(ClientProcess(self.world, f"client{len(self.clients)}"))
         return self.clients[-1]
 
-    def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> Call:
+    def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> ControlCall:
         return self._call(lambda controller: self._control.pause(controller, mode, drain_timeout))
 
-    def resume(self) -> Call:
+    def resume(self) -> ControlCall:
         return self._call(self._control.resume)
 
-    def flush_cache(self) -> Call:
+    def flush_cache(self) -> ControlCall:
         return self._call(self._control.flush_cache)
 
-    def rename(self, name: str) -> Call:
+    def rename(self, name: str) -> ControlCall:
         return self._call(lambda controller: self._control.rename(controller, name))
 
-    def update(self, weights: int, mode: PauseMode | None = None) -> Call:
+    def update(self, weights: int, mode: PauseMode | None = None) -> ControlCall:
         """Stages and commits the weights with this number, which must be new. It is also their version's name."""
         return self._call(lambda controller: self._control.update(controller, weights, mode))
 
-    def add_node(self, name: str, role: Role) -> Call:
+    def add_node(self, name: str, role: Role) -> ControlCall:
         return self._call(lambda controller: self._control.add(controller, name, role))
 
-    def remove_node(self, name: str) -> Call:
+    def remove_node(self, name: str) -> ControlCall:
         return self._call(lambda controller: self._control.remove(controller, name))
 
     def kill(self, name: str) -> None:
@@ -139,13 +139,13 @@ class Cluster:
         nodes = self.nodes.values()
         return not any(node.counters.load or node.counters.pages_in_use for node in nodes) and self.is_whole()
 
-    def _call(self, task: Callable[[ControllerProcess], Task]) -> Call:
+    def _call(self, task: Callable[[ControllerProcess], Task]) -> ControlCall:
         def ask() -> Script:
             while not self.controller.alive:
                 yield 0.2
             self.controller.start(task(self.controller), call)
 
-        self.calls.append(call := Call())
+        self.calls.append(call := ControlCall())
         self.world.outside.spawn(ask())
         return call
 

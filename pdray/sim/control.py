@@ -1,6 +1,6 @@
 """What a caller can ask of the controller, each with the promise that holds when it returns."""
 
-from pdray.protocol.cluster import PAUSE_MODES, PauseMode, Role, Share
+from pdray.protocol.cluster import PAUSE_MODES, NodeResources, PauseMode, Role
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
 from pdray.protocol.events import WritePages
 from pdray.sim.actors import Actors
@@ -8,7 +8,7 @@ from pdray.sim.controller_process import ControllerProcess, Task
 from pdray.sim.world import World
 
 
-class Control:
+class ControlTasks:
     def __init__(self, world: World, actors: Actors) -> None:
         self._world, self._actors = world, actors
         self._num_resumes = 0
@@ -50,30 +50,34 @@ class Control:
         yield from controller.finish(coordinator.settle())
         if name not in self._actors.nodes:
             self._actors.start(name, role)
-        orders = coordinator.orders
-        yield from controller.finish(coordinator.resize(orders.shares | {name: Share(role)}, orders.leaving))
+        cluster_state = coordinator.cluster_state
+        yield from controller.finish(
+            coordinator.resize(cluster_state.node_resources | {name: NodeResources(role)}, cluster_state.leaving)
+        )
 
     def remove(self, controller: ControllerProcess, name: str) -> Task:
         coordinator = controller.coordinator
         yield from controller.finish(coordinator.settle())
-        yield from controller.finish(coordinator.resize(coordinator.orders.shares, frozenset([name])))
+        yield from controller.finish(coordinator.resize(coordinator.cluster_state.node_resources, frozenset([name])))
         while (report := controller.reports.get(name)) and report.counters.load:
-            if coordinator.orders.is_evicted(report.id) or coordinator.orders.gate in PAUSE_MODES:
+            if coordinator.cluster_state.is_evicted(report.id) or coordinator.cluster_state.gate in PAUSE_MODES:
                 break
             yield
         if name in self._actors.nodes:
-            if all(seat.id.name == name for seat in coordinator.membership.holders(coordinator.orders)):
-                yield from controller.finish(coordinator.resize(coordinator.orders.shares, frozenset()))
+            if all(record.id.name == name for record in coordinator.membership.holders(coordinator.cluster_state)):
+                yield from controller.finish(coordinator.resize(coordinator.cluster_state.node_resources, frozenset()))
                 raise EngineUnavailableError("the node that would leave is the last holder of the weights")
             self._actors.kill(name, restart=False)
-        shares = {other: share for other, share in coordinator.orders.shares.items() if other != name}
-        yield from controller.finish(coordinator.resize(shares, frozenset()))
+        node_resources = {
+            other: resources for other, resources in coordinator.cluster_state.node_resources.items() if other != name
+        }
+        yield from controller.finish(coordinator.resize(node_resources, frozenset()))
 
     def _stage_and_commit(self, controller: ControllerProcess, weights: int, mode: PauseMode | None) -> Task:
         coordinator, membership = controller.coordinator, controller.coordinator.membership
         yield from controller.finish(coordinator.settle())
-        sound = [seat for seat in membership.active(coordinator.orders) if not membership.fault(seat)]
-        nodes = [seat.id for seat in membership.holders(coordinator.orders) or sound]
+        sound = [record for record in membership.active(coordinator.cluster_state) if not membership.fault(record)]
+        nodes = [record.id for record in membership.holders(coordinator.cluster_state) or sound]
         if not nodes:
             raise EngineUnavailableError("no node is ready to take weights")
         try:
@@ -81,10 +85,10 @@ class Control:
             yield from controller.on_nodes(nodes, lambda node: node.seal(weights))
             yield from controller.finish(coordinator.commit(str(weights), str(weights), mode, keep_pause=False))
         except PdrayError:
-            if coordinator.orders.update_id != str(weights):
+            if coordinator.cluster_state.update_id != str(weights):
                 yield from controller.on_nodes(nodes, lambda node: node.stage(None))
             raise
-        self._world.history.confirmed_epoch = coordinator.orders.version.epoch
-        members = [member.id for member in coordinator.orders.members]
+        self._world.history.confirmed_epoch = coordinator.cluster_state.version.epoch
+        members = [member.id for member in coordinator.cluster_state.members]
         for node in self._actors.nodes.values():
             assert node.id not in members or node.weights == weights, f"{node.id} serves other weights"

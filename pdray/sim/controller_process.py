@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 
-from pdray.core.coordinator import Coordinator, Join, Kill, Operation
-from pdray.protocol.cluster import NodeId, Orders, Report, Share, View
+from pdray.core.controller.coordinator import Coordinator, Join, Kill, Operation
+from pdray.protocol.cluster import ClusterState, NodeId, NodeResources, Report, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.sim import model
 from pdray.sim.actors import Actors
@@ -20,7 +20,7 @@ Task = Generator[None, None, None]
 
 
 @dataclass
-class Call:
+class ControlCall:
     """A caller's side of a task."""
 
     done: bool = False
@@ -31,15 +31,17 @@ class ControllerProcess(Process):
     def __init__(self, world: World, actors: Actors, publish: Callable[[Process, View], None]) -> None:
         super().__init__(world.clock, "controller")
         roles = {name: node.role for name, node in actors.nodes.items()}
-        shares = {name: Share(role) for name, role in roles.items()}
-        self.coordinator = Coordinator(roles, shares, term=next(world.numbers), node_timeout=world.setup.node_timeout)
+        node_resources = {name: NodeResources(role) for name, role in roles.items()}
+        self.coordinator = Coordinator(
+            roles, node_resources, term=next(world.numbers), node_timeout=world.setup.node_timeout
+        )
         self.reports: dict[str, Report] = {}
         self.view = View()
         self.is_updating = False
         self._world, self._actors, self._publish = world, actors, publish
-        self._tasks: list[tuple[Task, Call]] = []
+        self._tasks: list[tuple[Task, ControlCall]] = []
         self._watched: set[str] = set()
-        self._announced = Orders()
+        self._announced = ClusterState()
         self._advanced_at = world.clock.now
         self._advance_is_due = False
         actors.on_death = self._on_death
@@ -50,7 +52,7 @@ class ControllerProcess(Process):
         for _, call in self._tasks:
             call.done, call.error = True, EngineUnavailableError("the controller died")
 
-    def start(self, task: Task, call: Call) -> None:
+    def start(self, task: Task, call: ControlCall) -> None:
         self._tasks.append((task, call))
         self._advance_soon()
 
@@ -82,8 +84,8 @@ class ControllerProcess(Process):
                 network.send_in_order(self, node, partial(do, node))
         while waiting:
             for lost in waiting:
-                seat = membership.seats.get(lost.name)
-                if seat is None or seat.id != lost or membership.fault(seat):
+                record = membership.records.get(lost.name)
+                if record is None or record.id != lost or membership.fault(record):
                     raise WeightUpdateError(f"{lost.name} was lost")
             yield
         if errors:
@@ -112,7 +114,7 @@ class ControllerProcess(Process):
 
         def enlist() -> None:
             node.enlist(self.coordinator.term, send_report)
-            network.send_in_order(node, self, partial(self.coordinator.recall, name, node.orders))
+            network.send_in_order(node, self, partial(self.coordinator.recall, name, node.cluster_state))
             send_report(node.report())
 
         network.send_in_order(self, node, enlist)
@@ -121,8 +123,8 @@ class ControllerProcess(Process):
         self._world.network.send_in_order(node, self, partial(self._on_gone, node.name))
 
     def _on_gone(self, name: str) -> None:
-        if seat := self.coordinator.membership.seats.get(name):
-            seat.gone = True
+        if record := self.coordinator.membership.records.get(name):
+            record.gone = True
             self._advance_soon()
         self.after(_RETRY_SECONDS, partial(self._watched.discard, name))
 
@@ -132,11 +134,11 @@ class ControllerProcess(Process):
         coordinator.membership.on_report(report)
         if previous is None or previous.id != report.id or previous.status != report.status:
             self._advance_soon()
-        if coordinator.recovered and report.status.serial < coordinator.orders.serial:
-            self._send_orders(node)
+        if coordinator.recovered and report.status.serial < coordinator.cluster_state.serial:
+            self._send_state(node)
 
-    def _send_orders(self, node: NodeProcess) -> None:
-        self._world.network.send(self, node, partial(node.obey, self.coordinator.orders))
+    def _send_state(self, node: NodeProcess) -> None:
+        self._world.network.send(self, node, partial(node.obey, self.coordinator.cluster_state))
 
     def _advance_soon(self) -> None:
         if not self._advance_is_due:
@@ -146,7 +148,7 @@ class ControllerProcess(Process):
     def _advance(self) -> None:
         coordinator, now = self.coordinator, self._world.clock.now
         elapsed, self._advanced_at, self._advance_is_due = now - self._advanced_at, now, False
-        for name in coordinator.membership.seats:
+        for name in coordinator.membership.records:
             if name not in self._watched:
                 self._watched.add(name)
                 self._watch(name)
@@ -155,31 +157,31 @@ class ControllerProcess(Process):
                 case Kill(node):
                     self._replace(node)
                 case Join():
-                    self._tasks.append((self._join(effect), Call()))
-        if coordinator.recovered and coordinator.orders is not self._announced:
-            self._announce(coordinator.orders)
+                    self._tasks.append((self._join(effect), ControlCall()))
+        if coordinator.recovered and coordinator.cluster_state is not self._announced:
+            self._announce(coordinator.cluster_state)
         self._tasks = [(task, call) for task, call in self._tasks if not _proceed(task, call)]
         if coordinator.recovered and (view := coordinator.view({})) != self.view:
             self.view = view
             self._publish(self, self._view_with_loads())
 
-    def _announce(self, orders: Orders) -> None:
-        history, epoch = self._world.history, orders.version.epoch
+    def _announce(self, cluster_state: ClusterState) -> None:
+        history, epoch = self._world.history, cluster_state.version.epoch
         assert epoch >= history.confirmed_epoch, "the cluster went back to older weights"
-        if epoch and history.weights.get(epoch) != int(orders.update_id):
-            history.weights[epoch] = int(orders.update_id)
+        if epoch and history.weights.get(epoch) != int(cluster_state.update_id):
+            history.weights[epoch] = int(cluster_state.update_id)
             history.clean_epochs.discard(epoch)  # of a commit that no node heard of
-            if orders.gate != "in_place":
+            if cluster_state.gate != "in_place":
                 history.clean_epochs.add(epoch)
-        self._announced = orders
+        self._announced = cluster_state
         for node in self._actors.nodes.values():
-            self._send_orders(node)
+            self._send_state(node)
 
     def _replace(self, victim: NodeId) -> None:
-        node, seat = self._actors.nodes.get(victim.name), self.coordinator.membership.seats[victim.name]
+        node, record = self._actors.nodes.get(victim.name), self.coordinator.membership.records[victim.name]
         if node and node.id == victim and node.alive:
-            version = self.coordinator.orders.version
-            is_current = seat.status.version is not None and seat.status.version.epoch == version.epoch
+            version = self.coordinator.cluster_state.version
+            is_current = record.status.version is not None and record.status.version.epoch == version.epoch
             world = self._world
             excused = node.is_suspect or node in world.network.cut_off or victim in world.fabric.stalled_writers
             assert excused or not is_current, f"{victim} was evicted though nothing was wrong with it"
@@ -195,11 +197,11 @@ class ControllerProcess(Process):
                 yield from self.on_nodes([source], lambda holder: weights.append(holder.weights))
             yield from self.on_nodes([node], lambda joiner: joiner.install(weights[-1], version))
         except WeightUpdateError as error:
-            if (seat := self.coordinator.membership.seats.get(node.name)) and seat.id == node:
-                seat.join_error = str(error)
+            if (record := self.coordinator.membership.records.get(node.name)) and record.id == node:
+                record.join_error = str(error)
 
 
-def _proceed(task: Task, call: Call) -> bool:
+def _proceed(task: Task, call: ControlCall) -> bool:
     try:
         next(task)
     except StopIteration:

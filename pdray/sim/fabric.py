@@ -9,7 +9,7 @@ from pdray.protocol.cluster import Endpoint, NodeId
 from pdray.protocol.events import Connect, Connected, Disconnect, Event, Fence, Fenced, WriteEnded, WritePages
 from pdray.sim.clock import Clock, Process, Script
 from pdray.sim.network import Network
-from pdray.sim.runner import Runner
+from pdray.sim.runner import HashRunner
 
 _POLL_SECONDS = 0.25
 
@@ -105,7 +105,7 @@ class Transport:
         fabric: Fabric,
         node: NodeId,
         process: Process,
-        runners: list[Runner],
+        runners: list[HashRunner],
         post: Callable[[Event], None],
         *,
         machine: str,

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
-from pdray.core.node import Node
-from pdray.protocol.cluster import Counters, NodeId, Orders, Report, Role, Status
+from pdray.core.node.node import Node
+from pdray.protocol.cluster import ClusterState, Counters, NodeId, Report, Role, Status
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.events import CommitWeights, Effect, Event, Send, Staged, Step, StepEnded, WeightsInstalled
 from pdray.protocol.handoff import Job
@@ -14,7 +14,7 @@ from pdray.protocol.requests import Output, Refused, Version
 from pdray.sim.audit import Audit
 from pdray.sim.clock import Process, Script
 from pdray.sim.fabric import Transport
-from pdray.sim.runner import Runner
+from pdray.sim.runner import HashRunner
 from pdray.sim.world import World
 
 HEARTBEAT_SECONDS = 1.0
@@ -25,8 +25,10 @@ class NodeProcess(Process):
     def __init__(self, world: World, name: str, role: Role) -> None:
         super().__init__(world.clock, name)
         self.id, self.role = NodeId(name, next(world.numbers)), role
-        self.status, self.counters, self.orders = Status(), Counters(), Orders()
-        self.runners = [Runner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_lanes)]
+        self.status, self.counters, self.cluster_state = Status(), Counters(), ClusterState()
+        self.runners = [
+            HashRunner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_lanes)
+        ]
         self.weights: int | None = None  # None until they have been loaded, and while they are being replaced
         self.steps: list[Step] = []  # all that it has launched
         self.steps_in_flight = 0
@@ -68,13 +70,13 @@ class NodeProcess(Process):
         if term >= self._term:
             self._term, self._send_report = term, send_report
 
-    def obey(self, orders: Orders) -> None:
-        if not self._term or orders.serial[0] < self._term:
+    def obey(self, cluster_state: ClusterState) -> None:
+        if not self._term or cluster_state.serial[0] < self._term:
             return
         # Unlike the actor this passes on stale orders too, which the state machine must bear.
-        self.orders = max(self.orders, orders, key=lambda orders: orders.serial)
-        self.post(orders)
-        if self._node is None and self.name in orders.shares:
+        self.cluster_state = max(self.cluster_state, cluster_state, key=lambda cluster_state: cluster_state.serial)
+        self.post(cluster_state)
+        if self._node is None and self.name in cluster_state.node_resources:
             config = self._world.setup.node_config(self.id, self.role)
             self._node = Node(config, self._transport.endpoint, self._world.clock.now)
             self.after(self._world.random.uniform(0.01, 0.2), self._turn)

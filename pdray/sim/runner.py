@@ -9,7 +9,7 @@ from pdray.protocol.plan import PENDING_TOKEN, SlotSetup, StepPlan, StepResult
 from pdray.sim import model
 
 
-class Runner:
+class HashRunner:
     def __init__(self, num_pages: int, num_host_pages: int) -> None:
         self.pages = [[model.BLANK] * PAGE_TOKENS for _ in range(num_pages)]
         self.host_pages = [[model.BLANK] * PAGE_TOKENS for _ in range(num_host_pages)]

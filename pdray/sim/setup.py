@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdray.core.context import NodeConfig
+from pdray.core.node.context import NodeConfig
 from pdray.policies.handoff import HandoffPolicy
 from pdray.protocol.cluster import NodeId, Role
 from pdray.protocol.geometry import PoolGeometry

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 SLOW_GPU_LINK = 5e9  # bytes a second; UCX's silent fallbacks reach about a tenth of this
 
 
-class _Link:
+class _Connection:
     """Each has its own thread, as a copy on one host blocks, and a stalled peer must hold up no other."""
 
     def __init__(self, peer: Endpoint, targets: list[tuple[Endpoint, HeadMap]]) -> None:
@@ -37,13 +37,13 @@ class PageTransport:
     ) -> None:
         self._name, self._pool, self._geometry = name, pool, geometry
         self._shard, self._num_kv_heads, self._loopback = shard, num_kv_heads, loopback
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _Connection] = {}
         self._agent, self.endpoint = self._open(generation=0)
 
     def connect(self, effect: Connect) -> Future[bool]:
         peer = effect.endpoint
         maps = [(rank, head_map(self._shard, rank.shard, self._num_kv_heads)) for rank in peer.ranks]
-        link = self._links[peer.agent] = _Link(peer, [(rank, heads) for rank, heads in maps if heads])
+        link = self._links[peer.agent] = _Connection(peer, [(rank, heads) for rank, heads in maps if heads])
         return link.thread.submit(self._connect, link)
 
     def write(self, effect: WritePages) -> Future[bool]:
@@ -68,7 +68,7 @@ class PageTransport:
         endpoint = agent.expose(self._pool, generation=generation, scratch_bytes=scratch_bytes)
         return agent, replace(endpoint, shard=self._shard)
 
-    def _connect(self, link: _Link) -> bool:
+    def _connect(self, link: _Connection) -> bool:
         try:
             for rank, _ in link.targets:
                 self._agent.connect(rank)
@@ -80,14 +80,14 @@ class PageTransport:
             return self._failed(link, error)
         return True
 
-    def _test_write(self, link: _Link, rank: Endpoint) -> float:
+    def _test_write(self, link: _Connection, rank: Endpoint) -> float:
         num_bytes = min(self.endpoint.scratch_bytes, rank.scratch_bytes)
         block = one_block(self.endpoint.scratch_offset, rank.scratch_offset, num_bytes)
         began = time.perf_counter()
         self._agent.write(self._pool, rank, block, link.closed.is_set)
         return num_bytes / (time.perf_counter() - began)
 
-    def _write(self, link: _Link, write: WritePages) -> bool:
+    def _write(self, link: _Connection, write: WritePages) -> bool:
         if link.closed.is_set():
             return False
         try:
@@ -99,7 +99,7 @@ class PageTransport:
             return self._failed(link, error)
         return True
 
-    def _failed(self, link: _Link, error: TransferError) -> bool:
+    def _failed(self, link: _Connection, error: TransferError) -> bool:
         if not link.closed.is_set():
             logger.warning("the link from %s to %s failed: %s", self.endpoint.agent, link.peer.agent, error)
         return False

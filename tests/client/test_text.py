@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
-from pdray.client.text import TextStream, Vocabulary
+from pdray.client.text.detokenizer import TextStream, Vocabulary
 from pdray.protocol.validation import TextRules
 from tests.engines import SMOL
 

@@ -4,9 +4,9 @@ import pytest
 import ray
 from ray.experimental import internal_kv
 
-from pdray.client.directory import find_actor
 from pdray.protocol.deployment import NAMESPACE, actor_name
 from pdray.protocol.errors import EngineUnavailableError
+from pdray.runtime.directory import find_actor
 
 
 def test_an_actor_whose_job_is_ending_counts_as_gone(shared_ray):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pdray import LaunchError
-from pdray.actors.follower import Follower
+from pdray.actors.node.follower import Follower
 from tests.engines import in_background, wait_until
 from tests.faults import rank_pids, wait_for_successor
 from tests.ranks import assert_exact_through_updates, assert_outlives_a_rank, faults, launch_family
@@ -39,7 +39,7 @@ def test_losing_a_decoding_rank_loses_no_request(shared_ray, tmp_path):
 
 
 def test_a_rank_that_ray_never_starts_is_named(monkeypatch):
-    monkeypatch.setattr("pdray.actors.follower._START_TIMEOUT", 0.1)
+    monkeypatch.setattr("pdray.actors.node.follower._START_TIMEOUT", 0.1)
     follower = Follower.__new__(Follower)
     follower.shard, follower.actor = mock.Mock(rank=3), mock.Mock()
     follower.actor.follow.remote().future = Future
@@ -48,7 +48,7 @@ def test_a_rank_that_ray_never_starts_is_named(monkeypatch):
 
 
 def test_a_rank_that_falls_silent_while_starting_has_failed(monkeypatch):
-    monkeypatch.setattr("pdray.actors.follower._START_TIMEOUT", 0.1)
+    monkeypatch.setattr("pdray.actors.node.follower._START_TIMEOUT", 0.1)
     follower = Follower.__new__(Follower)
     follower.failure, (follower._socket, rank) = None, multiprocessing.Pipe()
     with rank:

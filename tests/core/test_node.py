@@ -2,9 +2,9 @@
 
 import math
 
-from pdray.core.node import Node
-from pdray.core.scheduler import Scheduler
-from pdray.protocol.cluster import Endpoint, Member, NodeId, Orders
+from pdray.core.node.node import Node
+from pdray.core.scheduling.scheduler import Scheduler
+from pdray.protocol.cluster import ClusterState, Endpoint, Member, NodeId
 from pdray.protocol.events import Staged, StepEnded, WeightsInstalled
 from pdray.protocol.plan import Sampling, StepResult
 from pdray.protocol.requests import Output, Request, RequestKey, Submit, Version
@@ -21,7 +21,7 @@ def turn(node, *events, now=0.0):
 
 def serving_node():
     node = Node(Setup().node_config(ID, "decode"), ENDPOINT, now=0.0)
-    turn(node, WeightsInstalled(Version()), Orders(serial=(1, 1), members=(Member(ID, "decode", ENDPOINT),)))
+    turn(node, WeightsInstalled(Version()), ClusterState(serial=(1, 1), members=(Member(ID, "decode", ENDPOINT),)))
     return node
 
 

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from pdray.core.page_pool import PagePool
+from pdray.core.cache.page_pool import PagePool
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pdray.core.kv_cache import KVCache
-from pdray.core.scheduler import Scheduler
-from pdray.core.sequence import Sequence
+from pdray.core.cache.kv_cache_manager import KVCacheManager
+from pdray.core.scheduling.scheduler import Scheduler
+from pdray.core.scheduling.sequence import Sequence
 from pdray.policies.cadence import PrefillCadence
 from pdray.protocol.events import StepEnded
 from pdray.protocol.plan import PENDING_TOKEN, Sampling, StepResult
@@ -14,7 +14,9 @@ CHUNK = 32
 
 
 def make_scheduler(interval=0, chunked_only=False):
-    return Scheduler([KVCache(32)], max_sequences=4, chunk_tokens=CHUNK, cadence=PrefillCadence(interval, chunked_only))
+    return Scheduler(
+        [KVCacheManager(32)], max_sequences=4, chunk_tokens=CHUNK, cadence=PrefillCadence(interval, chunked_only)
+    )
 
 
 def start(scheduler, prompt_tokens):

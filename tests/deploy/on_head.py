@@ -13,9 +13,9 @@ from ray.core.generated.autoscaler_pb2 import AutoscalingState, PendingInstance
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import pdray
-from pdray.actors import placement
-from pdray.client import directory
+from pdray.launcher import placement
 from pdray.protocol.settings import Demand
+from pdray.runtime import directory
 
 _engines = {}
 _loads = []

@@ -13,7 +13,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start as ray_start
 
-from pdray.cli import parse
+from pdray.cli.main import parse
 from pdray.protocol.settings import make_settings
 
 ROOT = Path(__file__).parents[2]

@@ -16,9 +16,9 @@ import httpx
 import pytest
 
 import pdray
-from pdray.client import directory
 from pdray.metrics.catalogue import METRICS
-from pdray.metrics.ledger import BOOKS_KEY, Books
+from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot
+from pdray.runtime import directory
 from tests.engines import fresh_prompt, params, queued, total, wait_until
 from tests.faults import inside, kill_actor, one_failed_write, signal_node, slow_steps, wait_for_successor
 from tests.http import get, post
@@ -140,7 +140,7 @@ def test_figures_are_stored_about_once_a_second_while_there_is_no_news(cluster):
     stamps, began = set(), time.monotonic()
 
     def stored_often():
-        stamps.add(directory.load(cluster.name, BOOKS_KEY, Books).as_of)
+        stamps.add(directory.load(cluster.name, SNAPSHOT_KEY, MetricsSnapshot).as_of)
         return len(stamps) >= 5
 
     wait_until(stored_often, timeout=15)

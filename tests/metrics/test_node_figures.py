@@ -1,6 +1,6 @@
 """The waits and counts that a node's state machine gives out."""
 
-from pdray.core.journal import Journal
+from pdray.core.node.journal import Journal
 from pdray.metrics.catalogue import QUEUES
 from pdray.protocol.events import Waits
 from pdray.sim.cluster import Cluster

@@ -8,7 +8,7 @@ import pytest
 
 from pdray.model.backend import Backend
 from pdray.model.description import describe
-from pdray.model.ranks import Group
+from pdray.model.ranks import RankGroup
 from pdray.model.runner import Runner, RunnerConfig
 from pdray.protocol.geometry import pages_for
 from pdray.protocol.model_spec import ModelSpec
@@ -54,7 +54,7 @@ def runner_config(spec: ModelSpec, **overrides) -> RunnerConfig:
     return RunnerConfig(spec, **(defaults | overrides))
 
 
-def load_runner(folder: Path, backend: Backend | None = None, group: Group | None = None, **overrides) -> Runner:
+def load_runner(folder: Path, backend: Backend | None = None, group: RankGroup | None = None, **overrides) -> Runner:
     """A runner whose pages are full of NaN, as an earlier request may have left them."""
     runner = Runner(runner_config(describe(str(folder)).spec, **overrides), backend, group)
     runner.weights.load(folder, lambda fraction: None)

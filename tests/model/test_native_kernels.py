@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pdray.model.backend import native_kernels, torch_kernels
 from pdray.model.batch import Batch, token_table
 from pdray.model.kernels import native_library
-from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.native_attention import cut
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import linear
@@ -110,7 +110,7 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
     def run(kernels, precision):
         own_pool = pool.to(precision, copy=True)
         norm = HeadNorm(*norms.to(precision), 0.1) if normed else None
-        placement = Placement(angles.cos().to(precision), angles.sin().to(precision), cells // 16, cells % 16)
+        placement = TokenPlacement(angles.cos().to(precision), angles.sin().to(precision), cells // 16, cells % 16)
         return kernels.rotate_and_store(qkv.to(precision, copy=True), norm, placement, own_pool[:, :, 1]), own_pool
 
     for results in zip(run(NATIVE, dtype), run(TWINS, dtype), run(TWINS, torch.float64), strict=True):

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pdray.protocol.plan import PageGrant, Ranking, Sampling, ScoreRun, StepPlan
+from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, StepPlan
 from tests.engines import SMOL, TOLERANCE
 from tests.model.driver import DEVICES, generate, load_runner
 from tests.models import Oracle
@@ -32,7 +32,7 @@ def test_float32_holds_at_a_position_that_half_becomes_an_attention_sink(folder)
     (expected,) = Oracle(folder).logprobs(prompt, [7])
     for count in 2, 48:  # few tokens and many take different kernels
         plan = StepPlan(slots=[0], starts=[0], counts=[count], token_ids=prompt * (count // 2))
-        plan.grants, plan.score_runs = [PageGrant(0, 0, [0, 1, 2])], [ScoreRun(1, [7], Ranking())]
+        plan.grants, plan.score_runs = [PageGrant(0, 0, [0, 1, 2])], [ScoreRun(1, [7], LogprobSpec())]
         runner.launch(plan)
         assert runner.collect().prompt_scores[0][0].logprob == pytest.approx(expected, abs=TOLERANCE)
 

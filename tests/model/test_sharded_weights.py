@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from pdray.actors.rank_weights import RankWeights
+from pdray.actors.weights.rank_weights import RankWeights
 from pdray.client.weight_sender import WeightSender
 from pdray.model.description import describe
 from pdray.model.sizing import size_pool

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pdray.model.backend import Backend, torch_kernels, triton_kernels
-from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.triton_truncation import search_lowest_kept
 from tests.model.driver import (
     assert_matches_transformers,
@@ -46,7 +46,7 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
     norm = HeadNorm(randn(dtype, head_dim), randn(dtype, head_dim), 0.1) if normed else None
     angles = randn(dtype, 3, 1, head_dim)
     pages, offsets = torch.tensor([[3, 0, 3], [15, 0, 2]], device=DEVICE)
-    placement = Placement(angles.cos(), angles.sin(), pages, offsets)
+    placement = TokenPlacement(angles.cos(), angles.sin(), pages, offsets)
     pool = randn(dtype, 4, kv_heads, 2, 2, 16, head_dim)
     expected_pool = pool.clone()
 

@@ -12,8 +12,8 @@ import pytest
 import ray
 
 import pdray
-from pdray.cli import main
-from pdray.client import local_engines
+from pdray.cli.main import main
+from pdray.runtime import local_engines
 from tests.engines import assert_sound, fresh_prompt, in_background, launch, wait_until
 from tests.http import get, post
 from tests.serving import PDRAY, assert_all_end, serving

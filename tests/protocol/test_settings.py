@@ -1,6 +1,6 @@
 import pytest
 
-from pdray.cli import parse, settings_of
+from pdray.cli.main import parse, settings_of
 from pdray.protocol.errors import SettingsError
 from pdray.protocol.settings import Demand, Settings, make_settings
 

@@ -6,7 +6,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from pdray.client.chat import ChatTemplate
+from pdray.client.text.chat import ChatTemplate
 from tests.engines import SMOL, TOLERANCE, fresh_prompt
 from tests.http import post
 from tests.models import Oracle

@@ -72,7 +72,7 @@ def test_new_controller_recovers_the_pause_and_the_version():
 def test_pause_that_its_controller_never_confirmed_is_lifted(mode):
     cluster, streams = busy_cluster()
     pause = cluster.pause(mode)
-    cluster.run_until(lambda: cluster.nodes["d0"].orders.gate != "open")
+    cluster.run_until(lambda: cluster.nodes["d0"].cluster_state.gate != "open")
     cluster.kill_controller()
     assert pause.error
     finish_exactly(cluster, *streams, submit(cluster, 9))
@@ -84,7 +84,7 @@ def test_new_controller_finishes_a_commit_that_one_node_has_heard_of(seed):
     cluster, streams = busy_cluster(seed)
     nodes = list(cluster.nodes.values())
     cluster.update(1)
-    cluster.run_until(lambda: any(node.orders.version.epoch for node in nodes))
+    cluster.run_until(lambda: any(node.cluster_state.version.epoch for node in nodes))
     cluster.kill_controller()
     cluster.check_ending()
     assert [(node.alive, node.weights) for node in nodes] == [(True, 1)] * 3
@@ -103,8 +103,8 @@ def test_update_whose_controller_dies_before_the_commit_point_changes_nothing():
 def test_new_controller_kills_a_node_that_its_predecessor_only_evicted(monkeypatch):
     cluster, streams = busy_cluster()
     (silent := cluster.nodes["p0"]).stop()
-    monkeypatch.setattr(cluster.controller.coordinator.membership, "take_kills", lambda orders: [])
-    cluster.run_until(lambda: cluster.nodes["d0"].orders.is_evicted(silent.id))
+    monkeypatch.setattr(cluster.controller.coordinator.membership, "take_kills", lambda cluster_state: [])
+    cluster.run_until(lambda: cluster.nodes["d0"].cluster_state.is_evicted(silent.id))
     cluster.kill_controller()
     succeed(cluster, cluster.pause("retract"), within=10)
     assert not silent.alive

@@ -2,10 +2,10 @@
 
 import pytest
 
-from pdray.core.decode_role import DecodeRole
-from pdray.core.handoff_receiver import HandoffReceiver
-from pdray.core.kv_cache import KVCache
-from pdray.core.node import Node
+from pdray.core.cache.kv_cache_manager import KVCacheManager
+from pdray.core.node.decode_role import DecodeRole
+from pdray.core.node.handoff_receiver import HandoffReceiver
+from pdray.core.node.node import Node
 from pdray.policies.cadence import PrefillCadence
 from pdray.protocol.requests import Refused
 from pdray.sim.cluster import Cluster
@@ -65,8 +65,8 @@ def test_hold_after_a_finished_prefill_under_chunked_only_is_caught(monkeypatch)
 
 
 def test_prefix_cache_that_outlives_its_weights_is_caught(monkeypatch):
-    monkeypatch.setattr(KVCache, "set_version", lambda self, version: setattr(self, "version", version))
-    monkeypatch.setattr("pdray.core.sequence.Sequence.enter_epoch", _enter_epoch_with_one_hash_chain)
+    monkeypatch.setattr(KVCacheManager, "set_version", lambda self, version: setattr(self, "version", version))
+    monkeypatch.setattr("pdray.core.scheduling.sequence.Sequence.enter_epoch", _enter_epoch_with_one_hash_chain)
     with pytest.raises(AssertionError, match="is wrong"):
         test_weights.test_popular_prefix_does_not_keep_old_kv_after_an_update_in_place(prefill=1)
 

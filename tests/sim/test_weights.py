@@ -97,7 +97,7 @@ def test_joiner_that_has_the_weights_outlives_their_source():
     cluster = updated_cluster()
     cluster.kill("d0")
     cluster.run_until(lambda: cluster.nodes["d0"].alive and cluster.nodes["d0"].weights)
-    cluster.controller.coordinator.membership.seats["p0"].gone = True  # this news overtakes the joiner's report
+    cluster.controller.coordinator.membership.records["p0"].gone = True  # this news overtakes the joiner's report
     cluster.kill("p0")
     cluster.controller.coordinator.advance(0)
     finish_exactly(cluster, submit(cluster, 1), weights=1)
@@ -106,7 +106,7 @@ def test_joiner_that_has_the_weights_outlives_their_source():
 def test_joiner_does_not_copy_a_node_that_has_yet_to_commit():
     cluster = Cluster(Setup(step_seconds=0.5))
     update = cluster.update(1)
-    cluster.run_until(lambda: cluster.nodes["p0"].orders.version.epoch)
+    cluster.run_until(lambda: cluster.nodes["p0"].cluster_state.version.epoch)
     cluster.kill("d0")
     cluster.nodes["p0"].stop()
     cluster.finish(update)

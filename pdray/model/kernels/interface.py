@@ -13,7 +13,7 @@ Attention = Callable[[Tensor, int], Tensor]
 
 
 @dataclass(frozen=True)
-class Placement:
+class TokenPlacement:
     """Where a step's tokens stand in their sequences and in the pool. All layers share it."""
 
     cos: Tensor  # [token, 1, dimension]
@@ -36,6 +36,6 @@ class Kernels:
     """The PyTorch versions document each operation."""
 
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
-    rotate_and_store: Callable[[Tensor, HeadNorm | None, Placement, Tensor], Tensor]
+    rotate_and_store: Callable[[Tensor, HeadNorm | None, TokenPlacement, Tensor], Tensor]
     silu_mul: Callable[[Tensor], Tensor]
     plan_attention: Callable[[Batch, KVCache], Attention]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.native_library import tables
 
 
@@ -13,7 +13,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -
     return normed, total
 
 
-def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: Placement, layer_kv: Tensor) -> Tensor:
+def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: TokenPlacement, layer_kv: Tensor) -> Tensor:
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = layer_kv.shape[1]
     heads = all_heads - 2 * kv_heads

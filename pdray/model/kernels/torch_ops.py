@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 
 
 def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -13,7 +13,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -
     return F.rms_norm(residual, weight.shape, weight, eps), residual
 
 
-def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: Placement, layer_kv: Tensor) -> Tensor:
+def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: TokenPlacement, layer_kv: Tensor) -> Tensor:
     """Applies RoPE to `qkv` [token, head, dimension], caches its keys and values, and returns its queries.
 
     `qkv` may be overwritten.

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdray.model.kernels.interface import HeadNorm, Placement
+from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 
 # No kernel here works in place: threads that hold copies of one element could see each other's stores.
 
@@ -30,7 +30,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -
     return normed, total
 
 
-def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: Placement, layer_kv: Tensor) -> Tensor:
+def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: TokenPlacement, layer_kv: Tensor) -> Tensor:
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = layer_kv.shape[1]
     group = all_heads // kv_heads - 2

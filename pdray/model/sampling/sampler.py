@@ -13,7 +13,7 @@ from pdray.model.sampling.adjustments import SAFE_FACTORS, Adjustments
 from pdray.model.sampling.draw import draw, noise_key
 from pdray.model.sampling.truncation import lowest_kept
 from pdray.model.upload import upload
-from pdray.protocol.plan import Ranking, SlotSetup
+from pdray.protocol.plan import LogprobSpec, SlotSetup
 
 _SETTINGS = np.dtype([("key", "i8"), ("temperature", "f4"), ("top_k", "i8"), ("top_p", "f4"), ("log_min_p", "f4")])
 
@@ -29,7 +29,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._device = device
         self._settings = np.zeros(num_slots, _SETTINGS)
-        self._rankings = np.full(num_slots, None)
+        self._logprob_specs = np.full(num_slots, None)
         self._adjustments = Adjustments(num_slots, vocab_size, device)
 
     def set_up(self, setup: SlotSetup) -> None:
@@ -41,12 +41,12 @@ class Sampler:
             sampling.top_p,
             math.log(sampling.min_p) if sampling.min_p else -math.inf,
         )
-        self._rankings[setup.slot] = sampling.ranking
+        self._logprob_specs[setup.slot] = sampling.logprob_spec
         self._adjustments.set_up(setup)
 
-    def rankings(self, slots: Integers) -> dict[int, Ranking]:
+    def logprob_specs(self, slots: Integers) -> dict[int, LogprobSpec]:
         """By row, for the rows that want more than their own token's logprob."""
-        wanted = self._rankings[slots]
+        wanted = self._logprob_specs[slots]
         return {int(row): wanted[row] for row in np.flatnonzero(wanted)}
 
     def reported_logits(self, logits: Tensor, slots: Integers, positions: Integers) -> Tensor:

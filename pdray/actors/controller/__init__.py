@@ -1,0 +1,1 @@
+"""Runs the controller's state machine against real nodes."""

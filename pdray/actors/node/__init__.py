@@ -1,0 +1,1 @@
+"""Runs a node's state machine on real devices."""

@@ -1,0 +1,142 @@
+"""The Ray face of a node. Its methods only enqueue, or read snapshots."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import ray
+from msgspec.structs import replace
+
+from pdray.actors.node.follower import Follower
+from pdray.actors.node.outbox import Outbox
+from pdray.actors.node.threads import on_new_thread, tune_for_torch
+from pdray.protocol.cluster import ClusterState, NodeId, Report, Role, Status
+from pdray.protocol.deployment import Deployment, Survey
+from pdray.protocol.events import Event, Send
+from pdray.protocol.geometry import Device
+from pdray.protocol.requests import AbortMatching, Output, Refused
+from pdray.protocol.shard import Shard
+from pdray.runtime.node_channel import NodeChannel
+
+_MAX_SENDERS = 1 << 16
+
+
+class NodeActor:
+    role: ClassVar[Role]
+
+    def __init__(self, engine: str, name: str, shards: Sequence[Shard] = ()) -> None:
+        self._followers = [Follower(shard) for shard in shards[1:]]
+        tune_for_torch()
+        # Whoever looks this actor up imports this module, and only the node itself needs torch.
+        from pdray.actors.node.driver import NodeDriver
+
+        self._engine, self._id = engine, NodeId(name, time.time_ns())
+        self._host = ray.util.get_node_ip_address()
+        self._driver = NodeDriver(self._id, self._followers, self._publish)
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._deployment: Deployment | None = None
+        self._cluster_state, self._term = ClusterState(), 0
+        self._changed = asyncio.Event()
+        self._channels: dict[NodeId, NodeChannel] = {}
+        self._last_batch: OrderedDict[str, int] = OrderedDict()
+        self._outboxes: dict[str, Outbox] = {}
+        self._weights_lock = asyncio.Lock()
+
+    async def survey(self, device: Device) -> Survey:
+        from pdray.actors.node.survey import survey
+
+        others = [follower.actor.survey.remote(device) for follower in self._followers]
+        own = await on_new_thread(survey, device)
+        return replace(own, followers=tuple(await asyncio.gather(*others)))
+
+    async def enlist(self, term: int, deployment: Deployment) -> tuple[Report, ClusterState]:
+        """From now on, the controllers of earlier terms are ignored."""
+        self._term, self._deployment = max(self._term, term), deployment
+        return await self.report(), self._cluster_state
+
+    async def obey(self, cluster_state: ClusterState) -> None:
+        if (
+            self._deployment is None
+            or cluster_state.serial[0] < self._term
+            or cluster_state.serial <= self._cluster_state.serial
+        ):
+            return
+        self._cluster_state = cluster_state
+        self._driver.post(cluster_state)
+        if self._deployment and (resources := cluster_state.node_resources.get(self._id.name)):
+            self._event_loop = asyncio.get_running_loop()
+            self._driver.run_with(self._deployment, resources)
+        for peer in [peer for peer in self._channels if cluster_state.is_evicted(peer)]:
+            self._channels.pop(peer).close()
+
+    async def report(self, seen: Status | None = None, wait: float = 0.0, was_idle: bool = True) -> Report:
+        """Waits up to `wait` seconds for a status other than `seen`, or for the load to go, which gauges must show."""
+        self._drop_abandoned_clients()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                while (now := self._driver.inspect()).status == seen and (was_idle or not now.counters.is_idle):
+                    self._changed.clear()
+                    await self._changed.wait()
+        status, counters = self._driver.inspect()
+        progress = 0.0 if status.state in ("starting", "failed") else self._driver.ranks.leader.weights.load_progress
+        readings = self._driver.recorder.read(counters)
+        return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress, readings)
+
+    async def deliver(self, incarnation: int, sender: str, number: int, messages: list[Event]) -> None:
+        """A call that seemed to fail is made again, so a batch may come twice."""
+        if incarnation != self._id.incarnation or number <= self._last_batch.get(sender, 0):
+            return
+        self._last_batch[sender] = number
+        self._last_batch.move_to_end(sender)
+        if len(self._last_batch) > _MAX_SENDERS:
+            self._last_batch.popitem(last=False)
+        for message in messages:
+            self._driver.post(message)
+
+    async def run_weights_task(self, incarnation: int, task: str, *arguments: Any) -> Any:
+        """Runs a method of `RankWeights`."""
+        if incarnation != self._id.incarnation:
+            raise RuntimeError("the node has restarted")
+        async with self._weights_lock:
+            return await self._driver.ranks.run_weights_task(task, *arguments)
+
+    def _publish(self, mail: list[Output | Refused | Send]) -> None:
+        assert self._event_loop is not None
+        self._event_loop.call_soon_threadsafe(self._route, mail)
+
+    def _route(self, mail: list[Output | Refused | Send]) -> None:
+        self._changed.set()
+        for item in mail:
+            if not isinstance(item, Send):
+                if outbox := self._outboxes.get(item.key.client):
+                    outbox.add(item)
+            elif not self._cluster_state.is_evicted(item.to):
+                if item.to not in self._channels:
+                    self._channels[item.to] = NodeChannel(self._engine, item.to)
+                self._channels[item.to].post(item.message)
+
+    def _drop_abandoned_clients(self) -> None:
+        for client in [client for client, outbox in self._outboxes.items() if outbox.is_abandoned]:
+            del self._outboxes[client]
+            self._driver.post(AbortMatching(client=client))
+
+
+class PrefillActor(NodeActor):
+    role = "prefill"
+
+
+class DecodeActor(NodeActor):
+    role = "decode"
+
+    async def attach(self, client: str) -> None:
+        """Opens an outbox. A client does this once, before it submits."""
+        self._outboxes.setdefault(client, Outbox())
+
+    async def poll(self, client: str, cursor: int) -> tuple[int, list[Output | Refused]] | None:
+        """None means that this node holds nothing of the client's: it restarted, or the lease ran out."""
+        outbox = self._outboxes.get(client)
+        return await outbox.poll(cursor) if outbox else None

@@ -1,0 +1,76 @@
+"""The leading rank's handle on one of its node's further ranks."""
+
+import itertools
+import threading
+from concurrent.futures import Future
+from multiprocessing.connection import Client
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from pdray.actors.node.rank_actor import Beat, RankActor, RankCall, RankReply
+from pdray.protocol.cluster import NodeId, NodeResources
+from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import LaunchError
+from pdray.protocol.shard import Shard
+
+_START_TIMEOUT = 120.0
+
+
+class Follower:
+    """The leader owns the actor and it never restarts, so each incarnation of a node has ranks of its own."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.pid = 0
+        self.cpu_time = 0.0
+        self.failure: str | None = None
+        self.is_silent = False
+        self._numbers = itertools.count()
+        self._replies: dict[int, Future[Any]] = {}
+        group = ray.util.get_current_placement_group()
+        assert group is not None
+        remote_class: Any = ray.remote(RankActor)
+        self.actor = remote_class.options(
+            num_cpus=0,
+            num_gpus=group.bundle_specs[shard.rank].get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, shard.rank),
+            enable_task_events=False,
+        ).remote()
+
+    def start(self, node: NodeId, deployment: Deployment, resources: NodeResources, rendezvous: str) -> None:
+        following = self.actor.follow.remote(node, deployment, resources, self.shard, rendezvous)
+        try:
+            self.pid, address, key = following.future().result(_START_TIMEOUT)  # ray.get warns, on any thread
+        except TimeoutError:
+            raise LaunchError(f"Ray did not start rank {self.shard.rank} within {_START_TIMEOUT:g} s") from None
+        self._socket, self._lifeline = (Client(address, "AF_UNIX", authkey=key) for _ in range(2))
+        patience = deployment.settings.node_timeout
+        threading.Thread(target=self._listen, args=(patience,), name=f"rank-{self.shard.rank}", daemon=True).start()
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        self._socket.send(RankCall(None, method, arguments))
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        """A rank that is lost never answers. The node reports that, and is replaced."""
+        number = next(self._numbers)
+        reply = self._replies[number] = Future()
+        self._socket.send(RankCall(number, method, arguments))
+        return reply
+
+    def _listen(self, patience: float) -> None:
+        is_starting = True
+        try:
+            while True:
+                if is_starting and not self._socket.poll(_START_TIMEOUT):  # the leader may be in a collective with it
+                    self.failure = f"silent for over {_START_TIMEOUT:g} s while starting"
+                self.is_silent = not self._socket.poll(patience)
+                match self._socket.recv():
+                    case RankReply(number, value):
+                        is_starting = False
+                        self._replies.pop(number).set_result(value)
+                    case Beat(cpu_time, failure):
+                        self.cpu_time, self.failure = cpu_time, failure
+        except (EOFError, OSError):
+            self.failure = "its process has gone"

@@ -1,0 +1,1 @@
+"""Brings new weights to a node's ranks."""

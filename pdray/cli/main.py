@@ -1,0 +1,104 @@
+"""The `pdray` command."""
+
+import argparse
+import json
+import queue
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from msgspec.structs import fields, replace
+
+from pdray.bench import command as bench
+from pdray.cli.status_table import render
+from pdray.client.connect import connect
+from pdray.launcher.detached import start_detached
+from pdray.launcher.stop import finish_requests, stop
+from pdray.protocol.errors import PdrayError, SettingsError, unknown_name
+from pdray.protocol.settings import Settings, describe_setting, is_switch, make_settings
+
+DEFAULT_PORT = 30000
+_FLAGS = {f"--{field.name.replace('_', '-')}": field for field in fields(Settings) if field.name != "model"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        parsed = parse(arguments)
+        return {"serve": _serve, "status": _status, "stop": _stop, "bench": bench.run}[parsed.command](parsed)
+    except PdrayError as error:
+        print(f"pdray: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="pdray", description="An LLM inference engine for RL rollouts.")
+    parser.add_argument("--version", action="version", version=version("pdray"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
+    serve.add_argument("model", nargs="?", metavar="MODEL", help=describe_setting("model"))
+    serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings, which flags override")
+    serve.add_argument("--detach", action="store_true", help="return once it serves, and leave it on the cluster")
+    for flag, field in _FLAGS.items():
+        text = describe_setting(field.name) + ("" if field.default is None else f" (default: {field.default})")
+        if is_switch(field.name):
+            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            serve.add_argument(flag, metavar="VALUE", help=text)
+
+    status = commands.add_parser("status", help="show a running engine's nodes, queues and health")
+    stopping = commands.add_parser("stop", help="end an engine, and leave the rest of its Ray cluster running")
+    for command in status, stopping:
+        command.add_argument("--name", help="which engine, if there are several")
+        command.add_argument("--address", help="its Ray cluster, unless it started its own")
+    status.add_argument("--json", action="store_true", help="print JSON, not a table")
+    stopping.add_argument("--now", action="store_true", help="do not wait for requests to finish")
+
+    bench.add_arguments(commands.add_parser("bench", help="measure a server over HTTP", allow_abbrev=False))
+
+    parsed, extra = parser.parse_known_args(arguments)
+    if extra:
+        known = commands.choices[parsed.command]._option_string_actions
+        raise SettingsError(unknown_name("flag", extra[0].partition("=")[0], known))
+    return parsed
+
+
+def settings_of(parsed: argparse.Namespace) -> Settings:
+    settings = make_settings({field.name: getattr(parsed, field.name) for field in fields(Settings)}, parsed.config)
+    return replace(settings, port=DEFAULT_PORT) if settings.port is None else settings
+
+
+def _serve(parsed: argparse.Namespace) -> int:
+    settings = settings_of(parsed)
+    print(f"Starting {settings.model!r}: {settings.prefill} prefill, {settings.decode} decode", file=sys.stderr)
+    if parsed.detach:
+        name, url = start_detached(settings)
+        ending = shlex.join(["pdray", "stop", "--address", str(settings.address), "--name", name])
+        print(f"Serving at {url} as {name}; `{ending}` stops it")
+        return 0
+    from pdray.launcher.starting import start  # slow to import, and --help does not need it
+
+    events: queue.SimpleQueue[str] = queue.SimpleQueue()
+    with start(settings, on_end=lambda: events.put("stopped")) as engine:
+        signal.signal(signal.SIGTERM, lambda *_: events.put("terminated"))
+        print(f"Serving at {engine.url} as {engine.name}; Ctrl-C stops it", flush=True)
+        if events.get() == "terminated":
+            print("Draining", file=sys.stderr)
+            finish_requests(engine.name)
+    return 0
+
+
+def _stop(parsed: argparse.Namespace) -> int:
+    print(f"Stopped {stop(parsed.name, parsed.address, drain=not parsed.now)}")
+    return 0
+
+
+def _status(parsed: argparse.Namespace) -> int:
+    with connect(parsed.name, address=parsed.address) as engine:
+        status = engine.status()
+    print(json.dumps(status, indent=2) if parsed.json else render(status))
+    return 0 if status["healthy"] else 1

@@ -1,0 +1,91 @@
+"""Who holds each page of the KV pool."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from pdray.core.cache.free_pages import EXTENT_PAGES, FreePages
+
+
+class PagePool:
+    """A page is free, in use (it has references) or cached (it has none, but is in the prefix index)."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.num_vacated = 0  # times that a page has lost its last reference
+        self._references = [0] * num_pages
+        self._free = FreePages(num_pages)
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def num_in_use(self) -> int:
+        return self.num_pages - self.num_available
+
+    def allocate(self, count: int, after: int | None = None) -> list[int]:
+        """Pages that are adjacent as far as they can be, to each other and to the page `after`."""
+        pages = []
+        for _ in range(count):
+            if after is None or (after := self._free.take_after(after)) is None:
+                while self._should_evict():
+                    self._evict()
+                after = self._free.take()
+            self._references[after] = 1
+            pages.append(after)
+        return sorted(pages)
+
+    def retain(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if not self._references[page]:
+                del self._cached[page]
+            self._references[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that eviction shortens a prefix rather than beheading it.
+        for page in reversed(pages):
+            assert self._references[page] > 0
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            self.num_vacated += 1
+            if page in self._hash_of:
+                self._cached[page] = None
+            else:
+                self._free.give(page)
+
+    def count_unreferenced(self, pages: Iterable[int]) -> int:
+        return sum(page in self._cached for page in pages)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest indexed prefix."""
+        return [self._page_of[page_hash] for page_hash in takewhile(self._page_of.__contains__, hashes)]
+
+    def index(self, page_hash: bytes, page: int) -> None:
+        if page_hash not in self._page_of:
+            self._page_of[page_hash], self._hash_of[page] = page, page_hash
+
+    def clear_index(self) -> None:
+        """Forgets every prefix. Pages in use stay with their holders."""
+        for page in self._cached:
+            self._free.give(page)
+        self._cached.clear()
+        self._page_of.clear()
+        self._hash_of.clear()
+
+    def _should_evict(self) -> bool:
+        """Gives up to a third of a large cache early, oldest first, for the sake of an empty extent."""
+        return not self._free.has_empty_extent and len(self._free) < max(1, len(self._cached) // 2 - 2 * EXTENT_PAGES)
+
+    def _evict(self) -> None:
+        page, _ = self._cached.popitem(last=False)
+        del self._page_of[self._hash_of.pop(page)]
+        self._free.give(page)

@@ -1,0 +1,45 @@
+"""What the parts of a node know of the world outside it."""
+
+from dataclasses import dataclass, field
+
+from pdray.core.node.journal import Journal
+from pdray.policies.handoff import HandoffPolicy
+from pdray.protocol.cluster import ClusterState, Endpoint, Member, NodeId, Role
+from pdray.protocol.events import Effect
+from pdray.protocol.geometry import PoolGeometry
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig:
+    id: NodeId
+    role: Role
+    geometry: PoolGeometry  # of each lane
+    max_sequences: int  # in each lane
+    num_lanes: int = 1
+    chunk_tokens: int
+    max_steps_in_flight: int
+    handoff: HandoffPolicy = field(default_factory=HandoffPolicy)
+    max_queued_requests: int = 4096  # in the whole cluster
+    prefill_decode_interval: int = 0
+    interval_chunked_only: bool = False
+    stall_timeout: float = 8.0
+
+
+@dataclass
+class Context:
+    """Only the node writes these fields. Its parts read them, and add to the effects and the journal."""
+
+    config: NodeConfig
+    endpoint: Endpoint
+    cluster_state: ClusterState = field(default_factory=ClusterState)
+    now: float = 0.0
+    unpaused_time: float = 0.0  # stands still while the gate is closed
+    effects: list[Effect] = field(default_factory=list)
+    journal: Journal = field(default_factory=Journal)
+
+    def members(self, role: Role) -> list[Member]:
+        """Those that take new work."""
+        leaving = self.cluster_state.leaving
+        return [
+            member for member in self.cluster_state.members if member.role == role and member.id.name not in leaving
+        ]

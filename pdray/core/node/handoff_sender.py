@@ -1,0 +1,112 @@
+"""A prefill node's side of its handoffs."""
+
+from dataclasses import dataclass, field
+
+from pdray.core.cache.page_pool import PagePool
+from pdray.core.node.context import Context
+from pdray.protocol.cluster import Endpoint, NodeId
+from pdray.protocol.events import Connect, Connected, Disconnect, Send, WriteEnded, WritePages
+from pdray.protocol.handoff import Attempt, Stalled
+
+
+@dataclass
+class _Link:
+    peer: NodeId
+    endpoint: Endpoint
+    moved_at: float  # when a write last ended, or began after a rest
+    connecting: bool = True
+    broken: bool = False
+    stalled: bool = False
+    writes: list[WritePages] = field(default_factory=list)
+
+
+class HandoffSender:
+    """Keeps a link to each decode node, and holds source pages for as long as a write reads them."""
+
+    def __init__(self, context: Context, pools: list[PagePool]) -> None:
+        self.bytes_sent = 0
+        self._context, self._pools = context, pools
+        self._links: dict[str, _Link] = {}
+        self._generations: dict[NodeId, int] = {}  # of each member's agent, since every turn asks for every link
+
+    @property
+    def has_writes(self) -> bool:
+        return any(link.writes for link in self._links.values())
+
+    @property
+    def is_connecting(self) -> bool:
+        return any(map(self.is_pending, self._links))
+
+    def is_writing(self, attempt: Attempt, agent: str) -> bool:
+        return agent in self._links and any(write.attempt == attempt for write in self._links[agent].writes)
+
+    def is_pending(self, agent: str) -> bool:
+        """Whether jobs for this agent should wait for its link to come up, or to be closed and tried anew."""
+        link = self._links.get(agent)
+        return link is not None and (link.connecting or link.broken) and not link.stalled
+
+    def is_up(self, agent: str) -> bool:
+        link = self._links.get(agent)
+        return link is not None and not (link.connecting or link.broken or link.stalled)
+
+    def is_retired(self, peer: NodeId, endpoint: Endpoint) -> bool:
+        return self._generations.get(peer, 0) > endpoint.generation or self._context.cluster_state.is_evicted(peer)
+
+    def connect(self, peer: NodeId, endpoint: Endpoint) -> None:
+        if endpoint.agent not in self._links and not self.is_retired(peer, endpoint):
+            self._links[endpoint.agent] = _Link(peer, endpoint, self._context.now)
+            self._context.effects.append(Connect(endpoint))
+
+    def write(self, write: WritePages) -> None:
+        link = self._links[write.agent]
+        if not link.writes:
+            link.moved_at = self._context.now
+        link.writes.append(write)
+        self._pools[write.source_lane].retain(write.source)
+        self._context.effects.append(write)
+
+    def on_cluster_state(self) -> None:
+        self._generations = {member.id: member.endpoint.generation for member in self._context.cluster_state.members}
+        for member in self._context.members("decode"):
+            self.connect(member.id, member.endpoint)
+
+    def on_connected(self, event: Connected) -> None:
+        if link := self._links.get(event.agent):
+            link.connecting, link.stalled, link.broken = False, False, not event.ok
+
+    def on_write_ended(self, event: WriteEnded) -> None:
+        link = self._links.get(event.write.agent)
+        if link is None or event.write not in link.writes:
+            return
+        link.writes.remove(event.write)
+        link.moved_at, link.stalled = self._context.now, False
+        link.broken |= not event.ok
+        self._pools[event.write.source_lane].release(event.write.source)
+        if event.ok:
+            self.bytes_sent += len(event.write.source) * self._context.config.geometry.page_bytes
+
+    def supervise(self) -> set[str]:
+        """Closes the links that are done for, and returns the agents whose jobs must fail."""
+        context = self._context
+        failing = set()
+        for agent, link in list(self._links.items()):
+            overdue = context.now - link.moved_at > context.config.handoff.write_timeout
+            if overdue and (link.writes or link.connecting) and not link.stalled:
+                link.stalled = True
+                attempts = dict.fromkeys(write.attempt for write in link.writes)
+                context.effects += [Send(link.peer, Stalled(attempt)) for attempt in attempts]
+            link.broken |= self.is_retired(link.peer, link.endpoint)
+            if link.broken or link.stalled:
+                failing.add(agent)
+            if link.broken and (not link.writes or self._is_shut_out(link)):
+                for write in self._links.pop(agent).writes:
+                    self._pools[write.source_lane].release(write.source)
+                context.effects.append(Disconnect(agent))
+        return failing
+
+    def _is_shut_out(self, link: _Link) -> bool:
+        """Whether the writes that have not ended can no longer reach pages that anyone will read."""
+        if self._context.cluster_state.is_evicted(link.peer):
+            return True
+        direct = self._context.endpoint.can_copy_directly(link.endpoint)
+        return not direct and self.is_retired(link.peer, link.endpoint)

@@ -1,0 +1,53 @@
+"""A queue of sequences in order of arrival."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, TypeVar
+
+from pdray.core.scheduling.sequence import Sequence, arrival_of
+
+S = TypeVar("S", bound=Sequence)
+
+
+class RequestQueue(Generic[S]):
+    """A sequence that waits for some `key` to be ready steps aside, and later gets its old place back."""
+
+    def __init__(self) -> None:
+        self._ready: list[S] = []
+        self._parked: dict[Any, list[S]] = {}
+        self._waits_for: dict[S, Hashable] = {}
+
+    def __len__(self) -> int:
+        return len(self._ready) + len(self._waits_for)
+
+    def __iter__(self) -> Iterator[S]:
+        return iter([*self._ready, *self._waits_for])
+
+    @property
+    def num_parked(self) -> int:
+        return len(self._waits_for)
+
+    @property
+    def head(self) -> S | None:
+        return self._ready[0] if self._ready else None
+
+    def add(self, sequence: S) -> None:
+        insort(self._ready, sequence, key=arrival_of)
+
+    def remove(self, sequence: S) -> None:
+        if sequence in self._waits_for:
+            self._parked[self._waits_for.pop(sequence)].remove(sequence)
+        else:
+            removed = self._ready.pop(bisect_left(self._ready, sequence.arrival, key=arrival_of))
+            assert removed is sequence
+
+    def park(self, sequence: S, key: Hashable) -> None:
+        self.remove(sequence)
+        self._waits_for[sequence] = key
+        self._parked.setdefault(key, []).append(sequence)
+
+    def wake(self, is_pending: Callable[[Any], bool]) -> None:
+        for key in [key for key in self._parked if not is_pending(key)]:
+            for sequence in self._parked.pop(key):
+                del self._waits_for[sequence]
+                self.add(sequence)

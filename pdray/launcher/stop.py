@@ -1,0 +1,53 @@
+"""Ends an engine that another process launched."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import ray
+from ray.exceptions import RayError
+
+from pdray.client.connect import located
+from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER
+from pdray.protocol.errors import EngineUnavailableError
+from pdray.runtime import directory, local_engines
+
+_DRAIN_SECONDS = 60.0
+_PATIENCE = 30.0
+
+
+def stop(name: str | None, address: str | None, *, drain: bool) -> str:
+    """Returns the engine's name. The launching process, if it has one, gives up the hardware as the controller dies."""
+    with located(name, address, parts=(CONTROLLER, LAUNCHER)) as name:
+        if drain:
+            finish_requests(name)
+        parts = directory.parts_of(name)
+        is_listed = local_engines.addresses().get(name) == ray.get_runtime_context().gcs_address
+        for part in sorted(parts, key=lambda part: part == CONTROLLER):
+            with contextlib.suppress(EngineUnavailableError):
+                ray.kill(directory.find_actor(name, part))
+        if LAUNCHER in parts or not is_listed:  # a private cluster may be ending by now, and cannot be asked
+            _wait_for_end(name, lambda: not directory.parts_of(name))
+        if LAUNCHER in parts:
+            directory.clear(name)
+    if is_listed:
+        _wait_for_end(name, lambda: name not in local_engines.addresses())
+    return name
+
+
+def finish_requests(name: str) -> None:
+    """Admits no more, and gives those under way a minute. An engine that is too ill for that is not waited for."""
+    with contextlib.suppress(RayError, EngineUnavailableError):
+        if GATEWAY in directory.parts_of(name):
+            call = directory.find_actor(name, GATEWAY).drain.remote()
+        else:
+            call = directory.find_actor(name, CONTROLLER).pause.remote("drain", _DRAIN_SECONDS)
+        ray.get(call, timeout=_DRAIN_SECONDS + _PATIENCE)
+
+
+def _wait_for_end(name: str, has_ended: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not has_ended():
+        if time.monotonic() > deadline:
+            raise EngineUnavailableError(f"{name!r} was told to stop, but part of it is left after {_PATIENCE:g} s")
+        time.sleep(0.1)

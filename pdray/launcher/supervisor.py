@@ -1,0 +1,181 @@
+"""The launching process's part in a running engine: it owns every actor, so it alone adds or removes one."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
+
+from pdray.actors.node.actor import DecodeActor, PrefillActor
+from pdray.client.control import ControllerClient
+from pdray.launcher.placement import PlacementGroups
+from pdray.policies.resources import divide, ranks_by_host, redivide_cores
+from pdray.protocol.cluster import NodeResources, Role
+from pdray.protocol.deployment import NAMESPACE, EngineInfo, Survey, actor_name
+from pdray.protocol.errors import LaunchError, PdrayError
+from pdray.protocol.geometry import Device
+from pdray.protocol.settings import Settings
+from pdray.runtime.environment import runtime_env
+
+_START_TIMEOUT = 180.0
+_CONTROLLER_TIMEOUT = 30.0
+
+
+class Supervisor:
+    def __init__(self, engine: str, settings: Settings) -> None:
+        self._engine, self._settings = engine, settings
+        self._actors: dict[str, Any] = {}
+        self._runtime_env = runtime_env()
+        # A name is never used twice, as the cluster remembers which have gone.
+        self._numbers = {"prefill": itertools.count(), "decode": itertools.count()}
+        self._surveys: dict[str, Survey] = {}
+        self._node_resources: dict[str, NodeResources] = {}
+        self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pdray-scale")  # apart, so that the watch goes on
+        self._closed = threading.Event()
+        self._placement = PlacementGroups(self._closed, may_grow=settings.address is not None)
+        self._thread: threading.Thread | None = None
+
+    def create(self, actor_class: type, part: str, *arguments: object, **options: object) -> Any:
+        defaults = {
+            "name": actor_name(self._engine, part),
+            "namespace": NAMESPACE,
+            "num_cpus": 0,  # so that the program's own Ray tasks still run
+            "max_restarts": -1,
+            "max_concurrency": 100_000,  # every client keeps a poll open
+            "runtime_env": self._runtime_env,
+            "enable_task_events": False,
+        }
+        remote_class: Any = ray.remote(actor_class)
+        self._actors[part] = remote_class.options(**defaults | options).remote(*arguments)
+        return self._actors[part]
+
+    def add_nodes(
+        self, roles: list[Role], device: Device, gpus: int | None = None
+    ) -> tuple[dict[str, NodeResources], list[Survey]]:
+        """Places nodes, and divides the hardware that they find among them."""
+        names = {f"{role}-{next(self._numbers[role])}": role for role in roles}
+        demands = {name: self._settings.demand(role) for name, role in names.items()}
+        self._placement.add(demands, device, gpus, ranks_by_host(self._surveys[name] for name in self._node_resources))
+        for name, role in names.items():
+            actor_class = PrefillActor if role == "prefill" else DecodeActor
+            shards = self._settings.shards(role)
+            arguments = (self._engine, name, shards) if len(shards) > 1 else (self._engine, name)
+            self.create(actor_class, name, *arguments, **self._placement.options(name))
+        surveys = dict(zip(names, started([self._actors[name].survey.remote(device) for name in names]), strict=True))
+        self._surveys |= surveys
+        node_resources = divide(names, surveys)
+        self._node_resources |= node_resources
+        return node_resources, list(surveys.values())
+
+    def watch(self, control: ControllerClient) -> None:
+        self._thread = threading.Thread(target=self._serve, args=(control,), name="pdray-supervisor", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Returns when this is closed, or the controller has been killed for good."""
+        assert self._thread is not None
+        self._thread.join()
+
+    def close(self) -> None:
+        self._closed.set()
+        if ray.is_initialized():
+            for actor in list(self._actors.values()):
+                ray.kill(actor)
+            if self._thread:
+                self._thread.join(_CONTROLLER_TIMEOUT)  # Ray must not shut down under a call
+            self._scaler.shutdown(cancel_futures=True)
+            self._kill([*self._actors, *self._placement.nodes()])  # any that a scale had just added
+
+    def _serve(self, control: ControllerClient) -> None:
+        """Carries out `scale` for any client, and restarts a controller that has stopped answering."""
+        misses = 0
+        while not self._closed.is_set() and ray.is_initialized():
+            try:
+                wanted = ray.get(control.actor.next_scale.remote(), timeout=_CONTROLLER_TIMEOUT / 3)
+                misses = 0
+                if wanted:
+                    self._scaler.submit(self._scale, control, *wanted)
+            except GetTimeoutError:
+                misses += 1  # counted, so that a stop of this process is not taken for the controller's
+                if misses % 3 == 0:
+                    ray.kill(control.actor, no_restart=False)
+            except ActorDiedError:
+                return
+            except RayError:
+                self._closed.wait(0.2)
+
+    def _scale(self, control: ControllerClient, wish: str, wanted: dict[Role, int | None]) -> None:
+        failure = None
+        roles: list[Role] = []
+        leaving: list[str] = []
+        for role, count in wanted.items():
+            names = [name for name, resources in self._node_resources.items() if resources.role == role]
+            if count is not None:
+                roles += [role] * (count - len(names))
+                leaving += names[count:]
+        try:
+            if roles:  # first, so that those that leave are never the last holders of the weights
+                self._grow(control, roles)
+            if leaving:
+                control.call("drain_nodes", self._node_resources, frozenset(leaving))
+                self._remove(control, leaving)
+        except Exception as error:  # whatever it is, the caller is waiting to hear
+            failure = error if isinstance(error, PdrayError) else LaunchError(f"cannot scale: {error!r}")
+        with contextlib.suppress(PdrayError):
+            control.call("finish_scale", wish, failure)
+
+    def _grow(self, control: ControllerClient, roles: list[Role]) -> None:
+        info: EngineInfo = control.call("info")
+        with self._undone_on_error(control):
+            added, _ = self.add_nodes(roles, info.deployment.device)
+            # Clients have been told how long a request may be, so a new pool is as large as the smallest.
+            self._node_resources |= {
+                name: replace(resources, kv_tokens=info.pool_tokens) for name, resources in added.items()
+            }
+            self._resize(control)
+            while control.call("launch_progress", list(added)) is not None:
+                pass
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, control: ControllerClient) -> Iterator[None]:
+        before = set(self._placement.nodes())
+        try:
+            yield
+        except PdrayError:
+            self._remove(control, [name for name in self._placement.nodes() if name not in before])
+            raise
+
+    def _remove(self, control: ControllerClient, names: list[str]) -> None:
+        self._kill(names)
+        self._node_resources = {
+            name: resources for name, resources in self._node_resources.items() if name not in names
+        }
+        self._resize(control)
+
+    def _resize(self, control: ControllerClient) -> None:
+        self._node_resources = redivide_cores(self._node_resources, self._surveys)
+        control.call("resize", self._node_resources)
+
+    def _kill(self, names: list[str]) -> None:
+        for name in names:
+            if actor := self._actors.pop(name, None):
+                ray.kill(actor)
+            self._placement.remove(name)
+
+
+def started(calls: Any) -> Any:
+    """The results of first calls to new actors."""
+    try:
+        return ray.get(calls, timeout=_START_TIMEOUT)
+    except RayTaskError as error:
+        own = isinstance(error.cause, PdrayError)
+        raise LaunchError(str(error.cause) if own else f"an actor could not start: {error.cause!r}") from None
+    except GetTimeoutError:
+        raise LaunchError(f"Ray did not start the actors within {_START_TIMEOUT:g} s; see `ray status`") from None
+    except RayError as error:
+        raise LaunchError(f"an actor died as it started: {error}") from None

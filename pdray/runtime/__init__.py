@@ -1,0 +1,1 @@
+"""Ray's plumbing, for clients and actors alike."""

@@ -1,0 +1,64 @@
+"""Carries messages to one node."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any
+
+from ray.exceptions import RayError
+
+from pdray.protocol.cluster import NodeId
+from pdray.protocol.errors import EngineUnavailableError
+from pdray.protocol.events import Event
+from pdray.runtime.directory import find_actor
+
+_RETRY_SECONDS = 0.2
+
+
+class NodeChannel:
+    """In order and once each, until it is closed. What gathers during one call goes in the next."""
+
+    def __init__(self, engine: str, to: NodeId, *, hold_until: asyncio.Event | None = None) -> None:
+        self._engine, self._to, self._hold_until = engine, to, hold_until
+        self._id, self._num_batches = uuid.uuid4().hex, 0
+        self._pending: list[Event] = []
+        self._task: asyncio.Task[None] | None = None
+
+    @cached_property
+    def actor(self) -> Any:
+        """None if the node has been removed, which the controller will soon announce."""
+        with contextlib.suppress(EngineUnavailableError):
+            return find_actor(self._engine, self._to.name)
+        return None
+
+    def post(self, message: Event) -> None:
+        self._pending.append(message)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._send())
+
+    async def flush(self, timeout: float) -> None:
+        if self._task:
+            await asyncio.wait([self._task], timeout=timeout)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _send(self) -> None:
+        if self._hold_until:
+            await self._hold_until.wait()
+        while self._pending and self.actor is not None:
+            batch, self._pending = self._pending, []
+            self._num_batches += 1
+            await with_retries(self.actor.deliver.remote, self._to.incarnation, self._id, self._num_batches, batch)
+
+
+async def with_retries(method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+    """Only the controller decides that a node is dead, so a call is repeated until its task is cancelled."""
+    while True:
+        try:
+            return await method(*arguments)
+        except RayError:
+            await asyncio.sleep(_RETRY_SECONDS)

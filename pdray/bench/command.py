@@ -17,7 +17,7 @@ from pdray.bench.workloads import WORKLOADS, Workload
 from pdray.protocol.errors import PdrayError, SettingsError, quote, unknown_name
 
 if TYPE_CHECKING:
-    pass
+    from pdray.bench.report import BenchReport
 
 _SIZES = {
     "prompts": "different prompts, conversations or streams at once",

@@ -2,22 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-long test-install test-clients
+.PHONY: demo test programs lint test-long test-install test-clients
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev
-	$(BIN)/python -m pytest
+# A file's tests share an engine, so each file stays with one worker.
+test: programs
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-lint: .venv/dev
+lint: programs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # The tests for which CI has no time: larger versions, and some that wait out a timeout.
-test-long: .venv/dev
+test-long: programs
 	$(BIN)/python -m pytest -m long
 
 # Serves a request from a built wheel and from a git URL, each in a new environment.
@@ -28,15 +29,17 @@ test-install: .venv/dev
 test-clients: .venv/dev .venv-clients/installed
 	$(BIN)/python -m pytest -m 'not install' tests/clients tests/server/test_openai.py
 
+# Fetches what the tests run and this machine lacks (Prometheus, strace, ip, Triton's interpreter) into .programs.
+programs: .venv/dev
+	$(BIN)/python -m tests.programs
+
 .venv/runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
 
-# The kernel tests need this Triton's interpreter. It is installed apart, as a CUDA build of torch pins its own.
 .venv/dev: .venv/runtime
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps triton==3.9.0
 	touch $@
 
 .venv-clients/installed: tests/clients/requirements.txt tests/clients/requirements-no-deps.txt constraints.txt

@@ -2,11 +2,13 @@ import pytest
 import torch
 
 from pdray.runtime.ray_cluster import ray_cluster
+from tests import programs
 from tests.engines import SMOL, Checkpoint, assert_sound, launch, seed_prompts, wait_until
 from tests.models import save_random_model
 
 
 def pytest_configure():
+    programs.put_on_path()
     torch.set_num_threads(1)  # the oracle shares its cores with the nodes
 
 
@@ -14,6 +16,8 @@ def pytest_runtest_setup(item):
     seed_prompts(item.nodeid)  # so that a test has the same prompts alone as in the suite
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    for marker in item.iter_markers("programs"):
+        programs.require(*marker.args)
 
 
 @pytest.fixture(scope="session")

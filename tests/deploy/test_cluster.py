@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import time
 
@@ -13,7 +12,7 @@ from tests.deploy import on_head
 from tests.deploy.hosts import ADDRESSES, documented, three_hosts
 from tests.engines import assert_matches, in_background, wait_until
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+pytestmark = [pytest.mark.skipif(os.geteuid() != 0, reason="needs root"), pytest.mark.programs("ip")]
 
 ENGINE = "rollouts"
 NODE_TIMEOUT = 8

@@ -41,6 +41,7 @@ def settled_scrape(engine):
     return scrape(engine)
 
 
+@pytest.mark.programs("promtool")
 def test_every_series_is_there_from_launch_and_promtool_accepts_them(cluster):
     text = get(cluster, "/metrics").text
     check = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True)
@@ -49,6 +50,7 @@ def test_every_series_is_there_from_launch_and_promtool_accepts_them(cluster):
     assert {re.sub("_(bucket|count|sum)$", "", name) for name, _ in Scrape(text)} == set(METRICS)
 
 
+@pytest.mark.programs("prometheus")
 def test_prometheus_counts_what_clients_saw_through_an_update_and_a_killed_node(cluster, checkpoints, tmp_path, caplog):
     engine, before = cluster, scrape(cluster)
     with prometheus_scraping(engine.url, tmp_path) as prometheus:

@@ -21,6 +21,7 @@ def metrics_in(text):
     return {re.sub("_(bucket|count|sum)$", "", name) for name in re.findall(r"\bpdray_\w+", text)}
 
 
+@pytest.mark.programs("promtool")
 @pytest.mark.parametrize("command", ["check config prometheus.yaml", "test rules alerts.test.yaml"])
 def test_promtool_passes(command):
     run = subprocess.run(["promtool", *command.split()], cwd=DEPLOY / "prometheus", capture_output=True, text=True)

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs import interpreter_environment
+
 
 def run_module(*arguments: str, interpret: bool) -> str:
     process = subprocess.run(
         [sys.executable, "-m", *arguments],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": str(int(interpret))},
+        env=os.environ | (interpreter_environment() if interpret else {"TRITON_INTERPRET": "0"}),
         capture_output=True,
         text=True,
     )

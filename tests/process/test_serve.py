@@ -24,7 +24,7 @@ def request(server, max_new_tokens):
     return post(server, "/generate", input_ids=fresh_prompt(100), sampling_params=sampling).json()["output_ids"]
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.programs("strace")
 def test_a_private_cluster_stays_on_loopback_and_ends_on_ctrl_c(checkpoints, tmp_path):
     trace, name = tmp_path / "trace", uuid.uuid4().hex
     strace = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", trace]

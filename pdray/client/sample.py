@@ -5,8 +5,8 @@ import time
 
 from pdray.client.text.detokenizer import TextStream, Vocabulary
 from pdray.protocol.plan import TokenScore
-from pdray.protocol.requests import FinishReason, Output, Request, Span, extend_spans
-from pdray.protocol.results import Result, VersionSpan
+from pdray.protocol.requests import FinishReason, Output, Request, Span, clip_spans, extend_spans
+from pdray.protocol.results import KVVersions, Result, VersionSpan
 from pdray.protocol.validation import TextRules
 
 _EXPERT_ID_BYTES = 4
@@ -19,10 +19,15 @@ class Sample:
         self._text = TextStream(vocabulary, rules, after=request.prompt[-1]) if vocabulary else None
         self._num_tokens = self._num_route_bytes = 0
         self._spans: list[Span] = []
+        self._prompt_versions: list[VersionSpan] = []
+        self._kv_versions: list[KVVersions] = []
         self._began = time.monotonic()
 
     def piece_for(self, output: Output) -> Result:
         count, finish = self._read(output)
+        if output.kv_spans:
+            self._prompt_versions = _named(clip_spans(output.kv_spans, len(self.request.prompt)))
+            self._kv_versions = [*self._kv_versions, KVVersions(self._num_tokens, _named(output.kv_spans))]
         self._num_tokens += count
         if count:
             extend_spans(self._spans, output.version, self._num_tokens)
@@ -39,7 +44,8 @@ class Sample:
             finish_reason=finish,
             weight_version=(self._spans[-1] if self._spans else output).version.name,
             weight_versions=_named(self._spans),
-            prefill_weight_versions=_named(output.prompt_spans),
+            prefill_weight_versions=self._prompt_versions,
+            kv_versions=self._kv_versions,
             cached_tokens=output.num_cached_tokens,
             num_retractions=output.num_retractions,
             e2e_latency=time.monotonic() - self._began,

@@ -28,6 +28,13 @@ def extend_spans(spans: list[Span], version: Version, end: int) -> None:
         spans.append(Span(version, end))
 
 
+def clip_spans(spans: list[Span], end: int) -> list[Span]:
+    clipped: list[Span] = []
+    for span in spans:
+        extend_spans(clipped, span.version, min(span.end, end))
+    return clipped
+
+
 class RequestKey(NamedTuple):
     """One attempt at one sample. A retry gets a new key, so nothing late is mistaken for it."""
 
@@ -101,7 +108,8 @@ class Output(Struct, frozen=True):
     logprobs: list[float] = []
     output_scores: list[TokenScore] = []
     prompt_scores: list[TokenScore] | None = None  # sent once, with the first token
-    prompt_spans: list[Span] = []
+    # Sent with the first token that is sampled on newly computed KV: what made each position that it attended to.
+    kv_spans: list[Span] = []
     num_cached_tokens: int = 0
     num_retractions: int = 0
     finish: FinishReason | None = None

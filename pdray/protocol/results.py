@@ -18,6 +18,16 @@ class VersionSpan(NamedTuple):
     end: int
 
 
+class KVVersions(NamedTuple):
+    """The KV was computed anew before output token `first_token`. `spans` count positions from the prompt's start.
+
+    They cover all that this token attended to. Each later position was made by the version of the token after it.
+    """
+
+    first_token: int
+    spans: list[VersionSpan]
+
+
 @dataclass(slots=True, kw_only=True)
 class Result:
     """One sample of one prompt.
@@ -39,6 +49,7 @@ class Result:
     weight_version: str = "default"
     weight_versions: list[VersionSpan] = field(default_factory=list)
     prefill_weight_versions: list[VersionSpan] = field(default_factory=list)
+    kv_versions: list[KVVersions] = field(default_factory=list)
     cached_tokens: int = 0
     num_retractions: int = 0
     e2e_latency: float = 0.0

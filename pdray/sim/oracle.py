@@ -1,9 +1,6 @@
 """Judges what a caller receives against a model that has no pages, no cache and no neighbours."""
 
-from collections.abc import Iterator
-from itertools import combinations_with_replacement
-
-from pdray.protocol.requests import Output, Request, RequestKey
+from pdray.protocol.requests import Output, Request, Span
 from pdray.sim import model
 
 
@@ -24,7 +21,7 @@ class Oracle:
         self._oldest_epoch = history.confirmed_epoch
         self._tokens = list(request.prompt)
         self._kv: list[model.Cell] = []
-        self._run: tuple[RequestKey, int] | None = None
+        self._kv_epoch = -1  # the oldest in it
 
     def check(self, output: Output) -> None:
         if output.token_ids:
@@ -38,13 +35,13 @@ class Oracle:
 
     def _check_tokens(self, output: Output) -> None:
         epoch, history = output.version.epoch, self._history
+        if output.kv_spans:
+            assert output.kv_spans[-1].version == output.version, f"the last span is mislabelled: {output}"
+            self._kv, self._kv_epoch = self._recompute(output.kv_spans), output.kv_spans[0].version.epoch
         oldest = max(self._oldest_epoch, *(clean for clean in history.clean_epochs if clean <= epoch))
-        assert output.prompt_spans[0].version.epoch >= oldest, f"KV older than epoch {oldest} served {output}"
+        assert self._kv_epoch >= oldest, f"KV older than epoch {oldest} served {output}"
 
         weights, pairs = history.weights[epoch], list(zip(output.token_ids, output.logprobs, strict=True))
-        if self._run != (output.key, output.num_retractions):
-            self._run = output.key, output.num_retractions
-            self._kv = next((kv for kv in self._recomputations(output) if self._sample(kv, weights) == pairs[0]), [])
         first = 0 if len(self._tokens) == len(self._request.prompt) else len(self._kv)
         for token, logprob in pairs:
             assert self._sample(self._kv, weights) == (token, logprob), f"token {len(self._tokens)} is wrong: {output}"
@@ -57,14 +54,11 @@ class Oracle:
         context = [*kv, model.next_cell(kv, self._tokens[-1], weights)]
         return model.sample(context, weights, self._request.sampling.seed, self._request.sample_index)
 
-    def _recomputations(self, output: Output) -> Iterator[list[model.Cell]]:
-        """The prompt's spans are reported. Earlier output may have been recomputed across any later update."""
-        prompt_epochs: list[int] = []
-        for version, end in output.prompt_spans:
-            prompt_epochs += [version.epoch] * (end - len(prompt_epochs))
-        later = range(prompt_epochs[-1], output.version.epoch + 1)
-        for rest in combinations_with_replacement(later, max(0, len(self._tokens) - 1 - len(prompt_epochs))):
-            kv: list[model.Cell] = []
-            for token, epoch in zip(self._tokens[:-1], [*prompt_epochs, *rest], strict=False):
-                kv.append(model.next_cell(kv, token, self._history.weights[epoch]))
-            yield kv
+    def _recompute(self, spans: list[Span]) -> list[model.Cell]:
+        """The KV of every token but the last, which the step that samples computes."""
+        assert spans[-1].end == len(self._tokens), f"{spans} do not cover {len(self._tokens)} tokens"
+        kv: list[model.Cell] = []
+        for version, end in spans:
+            for token in self._tokens[len(kv) : end]:
+                kv.append(model.next_cell(kv, token, self._history.weights[version.epoch]))
+        return kv[:-1]

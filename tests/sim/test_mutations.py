@@ -3,11 +3,10 @@
 import pytest
 
 from pdray.core.cache.kv_cache_manager import KVCacheManager
-from pdray.core.node.decode_role import DecodeRole
 from pdray.core.node.handoff_receiver import HandoffReceiver
 from pdray.core.node.node import Node
+from pdray.core.node.output_batcher import OutputBatcher
 from pdray.policies.cadence import PrefillCadence
-from pdray.protocol.requests import Refused
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from tests.core import test_scheduler
@@ -30,12 +29,7 @@ def test_first_gate_after_the_queues_is_caught(monkeypatch):
 
 
 def test_full_queue_that_skips_the_final_reply_is_caught(monkeypatch):
-    def limit_queue(self):
-        replying_limit_queue(self)
-        self._context.effects[:] = [effect for effect in self._context.effects if not isinstance(effect, Refused)]
-
-    replying_limit_queue = DecodeRole.limit_queue
-    monkeypatch.setattr(DecodeRole, "limit_queue", limit_queue)
+    monkeypatch.setattr(OutputBatcher, "refuse", lambda self, generation: None)
     with pytest.raises(AssertionError, match="still waiting"):
         test_overload.test_overflow_ends_each_request_with_its_output_or_one_queue_full_error("queue", 4, True)
 

@@ -22,7 +22,7 @@ def test_popular_prefix_does_not_keep_old_kv_after_an_update_in_place(prefill):
     cluster.run_until(lambda: old.tokens)
     succeed(cluster, cluster.update(1, "in_place"))
     cluster.finish(old)
-    assert [span.version.name for span in old.outputs[-1].prompt_spans] == ["default"]
+    assert [span.version.name for output in old.outputs for span in output.kv_spans] == ["default"]
     finish_exactly(cluster, submit(cluster, 1, 70), weights=1)
     cluster.check_ending()
 
@@ -60,8 +60,8 @@ def test_tokens_made_on_old_kv_are_not_reported_with_the_kv_that_replaced_it():
     succeed(cluster, cluster.update(1, "in_place"))
     cluster.check_ending()
     assert victim.outputs[-1].num_retractions == 1
-    reported = [(output.version.name, output.prompt_spans[0].version.name) for output in victim.outputs]
-    assert reported == [("default", "default"), ("1", "default"), ("1", "1")]
+    reported = [(output.version.name, [span.version.name for span in output.kv_spans]) for output in victim.outputs]
+    assert reported == [("default", ["default"]), ("1", []), ("1", ["1"])]
 
 
 @pytest.mark.parametrize("mode", PAUSE_MODES)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from pdray.core.node.journal import Journal
 from pdray.policies.handoff import HandoffPolicy
-from pdray.protocol.cluster import ClusterState, Endpoint, Member, NodeId, Role
+from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Endpoint, Member, NodeId, Role
 from pdray.protocol.events import Effect
 from pdray.protocol.geometry import PoolGeometry
+from pdray.protocol.requests import Version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +33,17 @@ class Context:
     config: NodeConfig
     endpoint: Endpoint
     cluster_state: ClusterState = field(default_factory=ClusterState)
+    version: Version = field(default_factory=Version)  # of the weights that the node holds
+    is_member: bool = False
     now: float = 0.0
     unpaused_time: float = 0.0  # stands still while the gate is closed
     effects: list[Effect] = field(default_factory=list)
     journal: Journal = field(default_factory=Journal)
+
+    @property
+    def gate_is_open(self) -> bool:
+        cluster_state = self.cluster_state
+        return self.is_member and cluster_state.gate not in PAUSE_MODES and self.version == cluster_state.version
 
     def members(self, role: Role) -> list[Member]:
         """Those that take new work."""

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.node.context import Context, NodeConfig
 from pdray.core.node.decode_role import DecodeRole
 from pdray.core.node.prefill_role import PrefillRole
+from pdray.core.node.role import NodeRole, Paused
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.policies.cadence import PrefillCadence
 from pdray.policies.health import has_runnable_work
 from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Counters, Endpoint, Status
-from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Note, Staged, StepEnded, WeightsInstalled
+from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Note, Staged, WeightsInstalled
 from pdray.protocol.requests import Version
 
 
@@ -20,7 +23,7 @@ class Node:
 
     def __init__(self, config: NodeConfig, endpoint: Endpoint, now: float) -> None:
         self._context = Context(config, endpoint, now=now)
-        geometry, self._version = config.geometry, Version()
+        geometry = config.geometry
         self._caches = [KVCacheManager(geometry.num_pages, geometry.num_host_pages) for _ in range(config.num_lanes)]
         chunked_only = config.interval_chunked_only and config.num_lanes == 1
         self._scheduler = Scheduler[Any](
@@ -29,8 +32,8 @@ class Node:
             chunk_tokens=config.chunk_tokens,
             cadence=PrefillCadence(config.prefill_decode_interval, chunked_only),
         )
-        self._role = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
-        self._has_weights = self._is_member = self._committing = False
+        self._role: NodeRole = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
+        self._has_weights = self._committing = False
         self._staged_update: str | None = None
         self._pause_applied = False
         self._stalled_for = 0.0
@@ -38,22 +41,22 @@ class Node:
     def turn(self, take_events: Callable[[], Iterable[Event]], now: float) -> list[Effect]:
         """Only advancing the queues and launching a step start anything, and the gate stands before each."""
         context, elapsed = self._context, now - self._context.now
-        if self._gate_is_open:
+        if context.gate_is_open:
             context.unpaused_time += elapsed
         context.now = now
 
-        self._settle(take_events())
-        if self._gate_is_open:
+        self._take_in(take_events())
+        if context.gate_is_open:
             self._role.advance_queues()
-        self._role.limit_queue()
-        self._settle(take_events())
-        if self._gate_is_open:
+        self._take_in(take_events())
+        if context.gate_is_open:
             self._launch_step()
 
+        activity = self._role.activity()
         runnable = has_runnable_work(
-            gate_is_open=self._gate_is_open,
-            num_admitted=self._role.num_admitted,
-            waits_for_peer=self._role.waits_for_peer,
+            gate_is_open=context.gate_is_open,
+            num_admitted=activity.num_admitted,
+            waits_for_peer=activity.waits_for_peer,
         )
         idle = not (context.effects or self._scheduler.num_steps_in_flight)
         self._stalled_for = self._stalled_for + min(elapsed, 1.0) if runnable and idle else 0.0
@@ -61,55 +64,42 @@ class Node:
         return effects
 
     def status(self) -> Status:
-        context, role = self._context, self._role
-        quiet = self._pause_applied and not role.has_writes
+        context, activity = self._context, self._role.activity()
+        quiet = self._pause_applied and not activity.has_writes
         leaving = context.config.id.name in context.cluster_state.leaving
         stalled = self._stalled_for > context.config.stall_timeout
         return Status(
-            state="joining" if not self._is_member else "draining" if leaving else "serving",
+            state="joining" if not context.is_member else "draining" if leaving else "serving",
             error="it has work that could run, and does not" if stalled else None,
             serial=context.cluster_state.serial,
-            version=self._version if self._has_weights else None,
+            version=context.version if self._has_weights else None,
             staged_update=self._staged_update,
             endpoint=context.endpoint,
             quiet=quiet,
-            drained=context.cluster_state.gate == "draining" and not role.num_admitted,
-            open_handoffs=role.open_handoffs if quiet else 0,
-            stuck_writers=role.stuck_writers,
+            drained=context.cluster_state.gate == "draining" and not activity.num_admitted,
+            open_handoffs=activity.open_handoffs if quiet else 0,
+            stuck_writers=activity.stuck_writers,
         )
 
     def counters(self) -> Counters:
-        role, sends = self._role, self._context.config.role == "prefill"
-        return Counters(
+        return replace(
+            self._role.counters(),
             steps=self._scheduler.num_steps,
+            cadence_holds=self._scheduler.num_cadence_holds,
+            oldest_since=self._context.journal.oldest_since,
             pages_in_use=sum(cache.pool.num_in_use for cache in self._caches),
             pages_total=sum(cache.pool.num_pages for cache in self._caches),
-            kv_bytes_sent=role.kv_bytes if sends else 0,
-            kv_bytes_received=0 if sends else role.kv_bytes,
-            preemptions=role.num_preemptions,
-            refusals=role.num_refusals,
-            failed_handoffs=role.num_failed_handoffs,
-            load=role.load,
-            queues=role.queues,
-            oldest_since=self._context.journal.oldest_since,
-            cadence_holds=self._scheduler.num_cadence_holds,
             pages_cached=sum(cache.pool.num_cached for cache in self._caches),
             host_pages_cached=sum(cache.host.pool.num_cached for cache in self._caches),
             host_pages_saved=sum(cache.host.num_saved for cache in self._caches),
             host_pages_loaded=sum(cache.host.num_loaded for cache in self._caches),
-            pages_quarantined=role.num_quarantined_pages,
         )
 
     def take_notes(self) -> list[Note]:
         return self._context.journal.take_notes()
 
-    @property
-    def _gate_is_open(self) -> bool:
-        cluster_state = self._context.cluster_state
-        return self._is_member and cluster_state.gate not in PAUSE_MODES and self._version == cluster_state.version
-
-    def _settle(self, events: Iterable[Event]) -> None:
-        """Takes in what has happened. This is never gated, or a pause would strand it."""
+    def _take_in(self, events: Iterable[Event]) -> None:
+        """This is never gated, or a pause would strand what has already happened."""
         for event in events:
             self._handle(event)
         self._role.supervise()
@@ -117,7 +107,7 @@ class Node:
             return
         cluster_state = self._context.cluster_state
         if cluster_state.gate in PAUSE_MODES and not self._pause_applied:
-            self._role.on_pause()
+            self._role.handle(Paused(cluster_state.gate))
             self._pause_applied = True
         if self._staged_update == cluster_state.update_id and not self._committing:
             self._committing = True
@@ -125,9 +115,6 @@ class Node:
 
     def _handle(self, event: Event) -> None:
         match event:
-            case StepEnded():
-                for progress in self._scheduler.finish_step(event):
-                    self._role.on_progress(progress)
             case ClusterState():
                 self._obey(event)
             case Staged(update_id):
@@ -145,14 +132,14 @@ class Node:
         if cluster_state.serial <= previous.serial:
             return
         context.cluster_state = cluster_state
-        self._is_member = any(member.id == context.config.id for member in cluster_state.members)
+        context.is_member = any(member.id == context.config.id for member in cluster_state.members)
         self._pause_applied = False
         if cluster_state.num_flushes != previous.num_flushes:
             for cache in self._caches:
                 cache.flush()
-        if self._has_weights and cluster_state.version.epoch == self._version.epoch:
+        if self._has_weights and cluster_state.version.epoch == context.version.epoch:
             self._set_version(cluster_state.version)  # at most a new name
-        self._role.on_cluster_state()
+        self._role.handle(cluster_state)
 
     def _install(self, version: Version) -> None:
         self._set_version(version)
@@ -161,12 +148,12 @@ class Node:
         self._committing, self._staged_update = False, None
 
     def _set_version(self, version: Version) -> None:
-        self._version = version
+        self._context.version = version
         for cache in self._caches:
             cache.set_version(version)
 
     def _launch_step(self) -> None:
         if self._scheduler.num_steps_in_flight < self._context.config.max_steps_in_flight and (
-            step := self._scheduler.plan_step(self._role.preempt)
+            step := self._role.plan_step()
         ):
             self._context.effects.append(step)

@@ -6,12 +6,13 @@ from enum import StrEnum, auto
 
 from pdray.core.node.context import Context
 from pdray.core.node.handoff_sender import HandoffSender
+from pdray.core.node.role import Activity, NodeRole, Paused
 from pdray.core.scheduling.rank_scheduler import Progress
 from pdray.core.scheduling.request_queue import RequestQueue
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.core.scheduling.sequence import Sequence
-from pdray.protocol.cluster import NodeId
-from pdray.protocol.events import Connected, Event, Send, WriteEnded, WritePages
+from pdray.protocol.cluster import ClusterState, Counters, NodeId
+from pdray.protocol.events import Connected, Event, Send, Step, StepEnded, WriteEnded, WritePages
 from pdray.protocol.geometry import PAGE_TOKENS, pages_for
 from pdray.protocol.handoff import Attempt, Cancel, Job, Settled
 
@@ -47,11 +48,11 @@ class _ClosedAttempts:
             self.below, self.numbers = number, {kept for kept in self.numbers if kept >= number}
 
 
-class PrefillRole:
-    """Each chunk is written while the next computes. Every job ends in `_settle_if_idle`."""
+class PrefillRole(NodeRole):
+    """Each chunk is written while the next computes. Every job ends in `_settle_if_idle`.
 
-    num_preemptions = num_failed_handoffs = num_refusals = num_quarantined_pages = 0
-    stuck_writers: frozenset[NodeId] = frozenset()
+    The decode nodes' credits bound its queue, and they cancel their jobs when a pause calls for that.
+    """
 
     def __init__(self, context: Context, scheduler: Scheduler[Prefill]) -> None:
         self._context, self._scheduler = context, scheduler
@@ -62,37 +63,13 @@ class PrefillRole:
         self._closed: defaultdict[NodeId, _ClosedAttempts] = defaultdict(_ClosedAttempts)
         self._num_arrivals = 0
 
-    @property
-    def queues(self) -> dict[str, int]:
-        running = self._scheduler.running
-        return {"bootstrap": len(self._bootstrap), "running": len(running), "inflight": len(self._inflight)}
-
-    @property
-    def load(self) -> int:
-        return len(self._live)
-
-    @property
-    def num_admitted(self) -> int:
-        return len(self._live)
-
-    @property
-    def waits_for_peer(self) -> bool:
-        return self._sender.has_writes or self._sender.is_connecting
-
-    @property
-    def open_handoffs(self) -> int:
-        return len(self._live)
-
-    @property
-    def has_writes(self) -> bool:
-        return self._sender.has_writes
-
-    @property
-    def kv_bytes(self) -> int:
-        return self._sender.bytes_sent
-
-    def handle(self, event: Event) -> None:
+    def handle(self, event: Event | Paused) -> None:
         match event:
+            case StepEnded():
+                for progress in self._scheduler.finish_step(event):
+                    self._on_progress(progress)
+            case ClusterState():
+                self._on_cluster_state()
             case Job():
                 self._accept(event)
             case Cancel(attempt) if attempt in self._live:
@@ -119,10 +96,26 @@ class PrefillRole:
         for prefill in [*self._inflight, *self._scheduler.running]:
             self._write_finished_pages(prefill)
 
-    def limit_queue(self) -> None:
-        """Nothing to do: the decode nodes' credits bound it."""
+    def plan_step(self) -> Step | None:
+        return self._scheduler.plan_step()
 
-    def on_progress(self, progress: Progress[Prefill]) -> None:
+    def activity(self) -> Activity:
+        return Activity(
+            num_admitted=len(self._live),
+            waits_for_peer=self._sender.has_writes or self._sender.is_connecting,
+            has_writes=self._sender.has_writes,
+            open_handoffs=len(self._live),
+        )
+
+    def counters(self) -> Counters:
+        running = self._scheduler.running
+        return Counters(
+            load=len(self._live),
+            queues={"bootstrap": len(self._bootstrap), "running": len(running), "inflight": len(self._inflight)},
+            kv_bytes_sent=self._sender.bytes_sent,
+        )
+
+    def _on_progress(self, progress: Progress[Prefill]) -> None:
         prefill = progress.sequence
         prefill.num_written = progress.num_written
         if progress.restored:
@@ -130,13 +123,7 @@ class PrefillRole:
         if prefill.num_written == len(prefill.tokens):
             self._move(prefill, JobStage.INFLIGHT)
 
-    def preempt(self, prefill: Prefill) -> None:
-        raise AssertionError("a job is given all of its pages when it starts")
-
-    def on_pause(self) -> None:
-        """Nothing to do: under `retract` and `abort`, the decode nodes cancel their jobs."""
-
-    def on_cluster_state(self) -> None:
+    def _on_cluster_state(self) -> None:
         cluster_state = self._context.cluster_state
         self._sender.on_cluster_state()
         for prefill in list(self._live.values()):

@@ -82,8 +82,8 @@ class Scheduler(Generic[S]):
             self.lanes[sequence.lane].release(sequence)
             self._num_released += 1
 
-    def plan_step(self, preempt: Callable[[S], None]) -> Step | None:
-        if not all(lane.grow(preempt) for lane in self.lanes):
+    def plan_step(self, preempt: Callable[[S], None] | None = None) -> Step | None:
+        if preempt and not all(lane.grow(preempt) for lane in self.lanes):
             return None
         wanted = [lane.open_step(_CHUNKS_COPIED * pages_for(self._chunk_tokens)) for lane in self.lanes]
         everywhere = [count for counts in wanted for count in counts.values()]

@@ -1,0 +1,69 @@
+"""Starts a decode node's waiting generations, here or at a prefill node."""
+
+from pdray.core.node.context import Context
+from pdray.core.node.generation import Generation, Stage
+from pdray.core.node.remote_prefill import RemotePrefill
+from pdray.core.node.stages import Stages
+from pdray.core.scheduling.scheduler import Scheduler
+from pdray.protocol.geometry import PAGE_TOKENS
+
+
+class Admitter:
+    def __init__(
+        self, context: Context, scheduler: Scheduler[Generation], stages: Stages, remote: RemotePrefill
+    ) -> None:
+        self._context, self._scheduler, self._stages, self._remote = context, scheduler, stages, remote
+
+    def advance(self) -> None:
+        while generation := next(iter(self._stages.restored), None):
+            is_remote = self._remote.is_worthwhile(generation, generation.num_computed)
+            if is_remote and not self._remote.has_credit:
+                break
+            self._start(generation, is_remote=is_remote)
+        for stage in (Stage.PREALLOC, Stage.WAITING):
+            queue = self._stages.queues[stage]
+            queue.wake(self._scheduler.is_claimed)
+            while (generation := queue.head) and self._place(generation):
+                pass
+            # Short prompts may pass one that lacks only a credit, but not one that lacks pages.
+            if generation and self._remote.has_credit:
+                return
+
+    def on_restored(self, generation: Generation, num_written: int) -> None:
+        """The host tier has given what it had, and the rest may be worth a handoff."""
+        generation.count_cached(num_written)
+        if self._remote.is_worthwhile(generation, num_written):
+            self._stages.move(generation, Stage.PREALLOC)
+            self._stages.restored[generation] = None
+
+    def _place(self, generation: Generation) -> bool:
+        """Moves the head of a queue on, unless it lacks room or a credit."""
+        context, remote, queues = self._context, self._remote, self._stages.queues
+        if generation.stage is Stage.PREALLOC and context.members("prefill") and not remote.has_credit:
+            return False
+        if (place := self._scheduler.find_place(generation)) is None:
+            return False
+        _, match, has_room = place
+        if match.wait_for:
+            queues[generation.stage].park(generation, match.wait_for)
+            return True
+        is_remote = remote.is_worthwhile(generation, match.num_tokens + match.num_on_host * PAGE_TOKENS)
+        has_turn = generation.stage is Stage.PREALLOC or not queues[Stage.PREALLOC].head
+        if is_remote and not (has_room and has_turn and remote.has_credit):
+            if generation.stage is Stage.PREALLOC or not has_room:
+                return False
+            self._stages.move(generation, Stage.PREALLOC)
+            return True
+        if not has_room:
+            return False
+        self._scheduler.admit(generation, place)
+        context.journal.admit(generation, context.now)
+        generation.count_cached(match.num_tokens)
+        self._start(generation, is_remote=is_remote and not match.num_on_host)
+        return True
+
+    def _start(self, generation: Generation, *, is_remote: bool) -> None:
+        if is_remote:
+            self._remote.start(generation)
+        else:
+            self._stages.move(generation, Stage.RUNNING)

@@ -1,0 +1,79 @@
+"""Gathers sampled tokens into the outputs that a decode node sends its clients."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from pdray.core.node.context import Context
+from pdray.core.node.generation import Generation
+from pdray.core.scheduling.rank_scheduler import Progress
+from pdray.protocol.plan import TokenScore
+from pdray.protocol.requests import FinishReason, Output, Refused, Span, Version, clip_spans
+
+_TOKENS_PER_OUTPUT = 32  # for requests that do not stream; also the most that a node's death costs them
+
+
+@dataclass(slots=True)
+class _Unsent:
+    version: Version | None = None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    routes: list[bytes] = field(default_factory=list)
+    prompt_scores: list[TokenScore] | None = None
+    kv_spans: list[Span] = field(default_factory=list)
+
+
+class OutputBatcher:
+    """An output names one version and one KV, so the role flushes a generation before either changes."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._unsent: defaultdict[Generation, _Unsent] = defaultdict(_Unsent)
+
+    def add(self, progress: Progress[Generation], finish: FinishReason | None) -> None:
+        """Takes a step's token. With `finish` it is the last, and a call of `finish` follows."""
+        generation, unsent = progress.sequence, self._unsent[progress.sequence]
+        assert progress.sampled is not None
+        unsent.version = progress.version
+        unsent.token_ids.append(progress.sampled[0])
+        unsent.logprobs.append(progress.sampled[1])
+        unsent.scores += [progress.score] if progress.score else []
+        unsent.routes += [progress.routes] if progress.routes else []
+        if generation.scoring:
+            unsent.prompt_scores, generation.scores, generation.scoring = generation.scores, [], None
+        if not generation.is_kv_reported:
+            unsent.kv_spans, generation.is_kv_reported = clip_spans(generation.spans, progress.num_written), True
+        if not finish and (generation.request.stream or len(unsent.token_ids) >= _TOKENS_PER_OUTPUT):
+            self._send(generation)
+
+    def acknowledge(self, generation: Generation) -> None:
+        """It will not be refused, which a stream's reader wants to know before the first token."""
+        if generation.request.stream:
+            self._send(generation)
+
+    def refuse(self, generation: Generation) -> None:
+        self._context.effects.append(Refused(generation.key))
+
+    def flush(self, generation: Generation) -> None:
+        if generation in self._unsent:
+            self._send(generation)
+
+    def finish(self, generation: Generation, finish: FinishReason) -> None:
+        self._send(generation, finish)
+
+    def _send(self, generation: Generation, finish: FinishReason | None = None) -> None:
+        unsent = self._unsent.pop(generation, None) or _Unsent()
+        output = Output(
+            key=generation.key,
+            version=unsent.version or self._context.version,
+            token_ids=unsent.token_ids,
+            logprobs=unsent.logprobs,
+            output_scores=unsent.scores,
+            prompt_scores=unsent.prompt_scores,
+            kv_spans=unsent.kv_spans,
+            num_cached_tokens=generation.num_cached_tokens,
+            num_retractions=generation.num_retractions,
+            finish=finish,
+            routes=b"".join(unsent.routes),
+        )
+        self._context.effects.append(output)

@@ -1,0 +1,48 @@
+"""Which stage each of a decode node's generations is in."""
+
+from pdray.core.node.context import Context
+from pdray.core.node.generation import Generation, Stage
+from pdray.core.node.handoff_receiver import HandoffReceiver
+from pdray.core.scheduling.request_queue import RequestQueue
+from pdray.core.scheduling.scheduler import Scheduler
+from pdray.protocol.requests import RequestKey
+
+
+class Stages:
+    """Every change of stage goes through `move`, which gives back whatever the new stage may not hold."""
+
+    def __init__(
+        self, context: Context, scheduler: Scheduler[Generation], receiver: HandoffReceiver[Generation]
+    ) -> None:
+        self.live: dict[RequestKey, Generation] = {}
+        self.queues: dict[Stage, RequestQueue[Generation]] = {
+            stage: RequestQueue() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
+        }
+        self.restored: dict[Generation, None] = {}  # in PREALLOC, holding pages that came from the host tier
+        self._context, self._scheduler, self._receiver = context, scheduler, receiver
+
+    def add(self, generation: Generation) -> None:
+        self.live[generation.key] = generation
+        self._enter(generation)
+
+    def move(self, generation: Generation, stage: Stage) -> None:
+        if generation.stage is Stage.RUNNING:
+            self._scheduler.stop(generation)
+        else:
+            self.queues[generation.stage].remove(generation)
+        self.restored.pop(generation, None)
+        if stage in (Stage.WAITING, Stage.ENDED):
+            self._receiver.give_up(generation)
+            self._scheduler.release(generation)
+        generation.stage = stage
+        self._enter(generation)
+
+    def _enter(self, generation: Generation) -> None:
+        stage = generation.stage
+        self._context.journal.move(generation, None if stage is Stage.ENDED else stage.value, self._context.now)
+        if stage is Stage.RUNNING:
+            self._scheduler.run(generation)
+        elif stage is Stage.ENDED:
+            del self.live[generation.key]
+        else:
+            self.queues[stage].add(generation)

@@ -19,6 +19,8 @@ _LABEL = r"[A-Za-z0-9][\w./-]* *= *[\w.-]+"
 _AMOUNT = r"(?!(CPU|GPU|memory|object_store_memory|bundle) *=)\w[\w.:/-]* *= *(?=[0.]*[1-9])[0-9]{1,9}(\.[0-9]{1,4})?"
 _Labels = Annotated[str, Meta(pattern=rf"\A{_LABEL}( *, *{_LABEL})*\Z")]
 _Amounts = Annotated[str, Meta(pattern=rf"\A{_AMOUNT}( *, *{_AMOUNT})*\Z")]
+_HOST = r"([\w.-]+|\[[0-9A-Fa-f:.]+\])"
+_Hosts = Annotated[str, Meta(pattern=rf"\A{_HOST}( *, *{_HOST})*\Z")]
 _SECRETS = ("api_key", "admin_key")
 
 
@@ -97,6 +99,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     admin_key: Annotated[
         _Key | None, Meta(description="guards control and weight routes; also read from PDRAY_ADMIN_KEY")
     ] = None
+    trusted_network: Annotated[
+        bool, Meta(description="everyone who can reach the host may use the engine, so it needs no key beyond loopback")
+    ] = False
+    allowed_hosts: Annotated[
+        _Hosts | None,
+        Meta(description="more names by which an engine with no API key is reached, as name,name with no ports"),
+    ] = None
+    gateways: Annotated[int, Meta(ge=1, le=64, description="processes that serve HTTP, all on the one port")] = 1
     chunk_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
         Meta(description="prompt tokens in one step; by default 8192 on a GPU, else 2048 (512 on prefill nodes)"),

@@ -22,16 +22,16 @@ def cadence() -> Figures:
 
     async def run(engine: pdray.Engine) -> Figures:
         (prefix,), arrivals = prompts(1, 512), dict[int, list[float]]()
-        await engine.generate_async(prefix, sampled(1))
+        await engine.aio.generate(prefix, sampled(1))
 
         async def stream() -> None:
-            async for piece in engine.stream_async(prompts(4, 16), sampled(8000)):
+            async for piece in engine.aio.stream(prompts(4, 16), sampled(8000)):
                 arrivals.setdefault(piece.prompt_index, []).append(time.perf_counter())
 
         async def first_token(index: int) -> float | None:
             await asyncio.sleep(1 + 2 * index)
             is_long = index % 8 == 7
-            (result,) = await engine.generate_async(
+            (result,) = await engine.aio.generate(
                 prompts(1, 600) if is_long else prefix + prompts(1, 24)[0], sampled(1)
             )
             return None if is_long else result.e2e_latency
@@ -79,7 +79,7 @@ async def _overload(engine: pdray.Engine) -> Figures:
     async def request() -> None:
         outcomes["sent"] += 1
         try:
-            (result,) = await engine.generate_async(prompts(1, 80), sampled(32))
+            (result,) = await engine.aio.generate(prompts(1, 80), sampled(32))
             outcomes[result.finish_reason.type] += 1
             finished_at.append(time.monotonic())
         except pdray.QueueFullError:

@@ -46,7 +46,7 @@ class _PythonClient:
 
     async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> Reply:
         sent, arrivals, token_ids = time.perf_counter(), [], []
-        async for piece in self._engine.stream_async(prompt, sampled(new_tokens)):
+        async for piece in self._engine.aio.stream(prompt, sampled(new_tokens)):
             arrivals += [time.perf_counter()] * len(piece.token_ids)
             token_ids += piece.token_ids
             if begun:

@@ -2,6 +2,7 @@
 
 import os
 
+from pdray.client.aio import AsyncEngine
 from pdray.client.connect import connect
 from pdray.client.engine import Engine
 from pdray.protocol import settings as _settings
@@ -19,6 +20,7 @@ from pdray.protocol.requests import FinishReason
 from pdray.protocol.results import Result, VersionSpan
 
 __all__ = [
+    "AsyncEngine",
     "Engine",
     "EngineUnavailableError",
     "FinishReason",

@@ -75,7 +75,7 @@ class Soak:
             history = (history if len(history) < 400 else []) + fresh_prompt(self.random.randint(1, 120))
             length, oldest, samples = self.random.randint(1, 40), self.committed, defaultdict(list)
             self.counts["samples sent"] += 2
-            async for piece in self.engine.stream_async(history, params(length, n=2)):
+            async for piece in self.engine.aio.stream(history, params(length, n=2)):
                 samples[piece.sample_index].append(piece)
             self.streams += [(history, pieces, length, oldest) for pieces in samples.values()]
             history = history + [token for piece in samples[0] for token in piece.token_ids]

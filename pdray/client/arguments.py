@@ -1,12 +1,16 @@
 """Checks the arguments of control calls before they leave the caller's process."""
 
+import operator
 import os
 from collections.abc import Sequence
+from typing import SupportsIndex
 
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.updates import Broadcast, Commit, TrainerGroup
 from pdray.protocol.validation import integer, short_text, valid_text
+
+Version = str | SupportsIndex
 
 
 def pause_mode(mode: PauseMode) -> PauseMode:
@@ -15,10 +19,14 @@ def pause_mode(mode: PauseMode) -> PauseMode:
     return mode
 
 
-def version_name(version: str | int | None) -> str | None:
-    if version is None:
-        return None
-    return short_text("weight_version", str(version) if isinstance(version, int) else version)
+def version_name(version: Version) -> str:
+    if isinstance(version, SupportsIndex):
+        version = str(operator.index(version))
+    return short_text("weight_version", version)
+
+
+def _optional_name(version: Version | None) -> str | None:
+    return None if version is None else version_name(version)
 
 
 def folder_path(folder: str | os.PathLike[str]) -> str:
@@ -28,8 +36,8 @@ def folder_path(folder: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def commit_for(version: str | int | None, partial: bool, mode: PauseMode | None, keep_pause: bool = False) -> Commit:
-    return Commit(version_name(version), partial, None if mode is None else pause_mode(mode), keep_pause)
+def commit_for(version: Version | None, partial: bool, mode: PauseMode | None, keep_pause: bool = False) -> Commit:
+    return Commit(_optional_name(version), partial, None if mode is None else pause_mode(mode), keep_pause)
 
 
 def group_for(address: str, port: int, rank: int, world_size: int, name: str, backend: str) -> TrainerGroup:
@@ -51,7 +59,7 @@ def broadcast_for(
     dtypes: Sequence[object],
     shapes: Sequence[Sequence[int]],
     load_format: str | None,
-    version: str | int | None,
+    version: Version | None,
 ) -> Broadcast:
     if not len(names) == len(dtypes) == len(shapes):
         raise InvalidRequestError(
@@ -64,7 +72,7 @@ def broadcast_for(
         dtypes=[str(dtype) for dtype in dtypes],
         shapes=[[integer("a size in shapes", size, 0, 2**40) for size in shape] for shape in shapes],
         flattened=load_format is not None,
-        weight_version=version_name(version),
+        weight_version=_optional_name(version),
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 import ray
 
 from pdray.client.engine import Engine
+from pdray.client.handle import Handle
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, unknown_name
 from pdray.runtime import local_engines
@@ -19,9 +20,9 @@ def connect(name: str | None = None, *, address: str | None = None) -> Engine:
     `name` is needed only if there are several engines. Closing the handle leaves the engine running.
     """
     with contextlib.ExitStack() as stack:
-        engine = Engine(stack.enter_context(located(name, address)))
-        engine._owned.push(stack.pop_all())
-        return engine
+        handle = Handle.open(stack.enter_context(located(name, address)))
+        handle.owned.push(stack.pop_all())
+        return Engine(handle)
 
 
 @contextlib.contextmanager

@@ -1,48 +1,103 @@
-"""Calls to an engine's controller."""
+"""Calls to an engine's controller, which outlast its restarts."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
-from pdray.runtime.directory import find_actor
-from pdray.runtime.node_channel import with_retries
+from pdray.runtime.controller_api import SENT_ONCE, ControllerApi
+from pdray.runtime.remote import Method, Remote
 
-_RESTART_PATIENCE = 60.0
+RESTART_PATIENCE = 60.0
+_POLL_SECONDS = 0.2  # Ray never answers a call that was under way when it shut down
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class ControllerClient:
+    """Any thread or event loop may use it. Every call waits `RESTART_PATIENCE` for a controller that is restarting."""
+
     def __init__(self, engine: str) -> None:
         self.engine = engine
-        self.actor = find_actor(engine, CONTROLLER)
+        self.remote = Remote[ControllerApi].find(engine, CONTROLLER)
+        self._closed = False
 
-    async def read(self, method: str, timeout: float = 10.0) -> Any:
-        """For a method that only reads. It takes no thread, so any number of these hold up nothing else."""
-        try:
-            return await asyncio.wait_for(with_retries(getattr(self.actor, method).remote), timeout)
-        except TimeoutError:
-            raise EngineUnavailableError(f"the controller did not answer within {timeout:g} s") from None
-
-    def call(self, method: str, *arguments: object, repeatable: bool = True) -> Any:
-        """A `repeatable` call outlasts a restart of the controller."""
-        deadline = time.monotonic() + _RESTART_PATIENCE
-        while ray.is_initialized():  # otherwise Ray would start a cluster of its own accord
+    async def call(self, method: Method[ControllerApi, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        if method in SENT_ONCE:
+            await self.call(ControllerApi.ping)
+        patience = _Patience(method)
+        while True:
+            self._require_open()
+            answer = self.remote.call(method, *arguments, **keywords)
             try:
-                return ray.get(getattr(self.actor, method).remote(*arguments))
-            except RayTaskError as error:
-                if isinstance(error.cause, PdrayError):
-                    raise error.cause from None
-                raise
-            except ActorDiedError:
-                break
-            except ActorUnavailableError:
-                if not repeatable or time.monotonic() > deadline:
-                    raise EngineUnavailableError(
-                        "the controller was lost during this call, which took effect on all nodes or on none"
-                    ) from None
-                time.sleep(0.2)
-        raise EngineUnavailableError(f"the engine {self.engine!r} has shut down")
+                while not (await asyncio.wait([answer], timeout=_POLL_SECONDS))[0]:
+                    self._require_open()
+            finally:
+                answer.cancel()
+            with self._translating(patience):
+                return answer.result()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def get(self, method: Method[ControllerApi, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        """Like `call`, but blocks this thread."""
+        if method in SENT_ONCE:
+            self.get(ControllerApi.ping)
+        patience = _Patience(method)
+        while True:
+            self._require_open()
+            answer: concurrent.futures.Future[R] = self.remote.send(method, *arguments, **keywords).future()
+            while not concurrent.futures.wait([answer], _POLL_SECONDS).done:
+                self._require_open()
+            with self._translating(patience):
+                return answer.result()
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        """Fails the calls that are under way, and all later ones."""
+        self._closed = True
+
+    def _require_open(self) -> None:
+        if self._closed or not ray.is_initialized():  # a call would then make Ray start a cluster of its own accord
+            raise unavailable(self.engine)
+
+    @contextlib.contextmanager
+    def _translating(self, patience: "_Patience") -> Iterator[None]:
+        """Turns Ray's errors into ours, and swallows one after which the call should be made again."""
+        try:
+            yield
+        except RayTaskError as error:
+            if isinstance(error.cause, PdrayError):
+                raise error.cause from None
+            raise
+        except ActorDiedError:
+            raise unavailable(self.engine) from None
+        except ActorUnavailableError:
+            patience.on_controller_lost()
+
+
+class _Patience:
+    """Counts from the loss of the controller, as a call may have run for long before that."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._may_repeat = method not in SENT_ONCE
+        self._deadline: float | None = None
+
+    def on_controller_lost(self) -> None:
+        if not self._may_repeat:
+            message = "the controller was lost during this call, which took effect on all nodes or on none"
+            raise EngineUnavailableError(message) from None
+        self._deadline = self._deadline or time.monotonic() + RESTART_PATIENCE
+        if time.monotonic() > self._deadline:
+            raise EngineUnavailableError(f"the controller did not come back within {RESTART_PATIENCE:g} s") from None
+
+
+def unavailable(engine: str) -> EngineUnavailableError:
+    return EngineUnavailableError(f"the engine {engine!r} has shut down, or this handle is closed")

@@ -9,6 +9,7 @@ from ray.exceptions import RayError
 from pdray.client.control import ControllerClient
 from pdray.metrics.tally import Tally
 from pdray.protocol.cluster import Readings
+from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.node_channel import with_retries
 
 _GATHER_SECONDS = 2.0  # a call through Ray takes milliseconds of processor time at each end
@@ -19,7 +20,7 @@ class Reporter:
 
     def __init__(self, control: ControllerClient, client: str) -> None:
         self.tally = Tally()
-        self._actor, self._client = control.actor, client
+        self._controller, self._client = control.remote, client
         self._unconfirmed: Readings = {}
         self._number = 0
         self._task: asyncio.Task[None] | None = None
@@ -35,7 +36,7 @@ class Reporter:
             async with asyncio.timeout(patience):
                 for number, batch in enumerate((self._unconfirmed, self.tally.readings), start=self._number):
                     if batch and ray.is_initialized():  # otherwise Ray would start a cluster of its own accord
-                        await self._actor.record.remote(self._client, number, batch, False)
+                        await self._controller.call(ControllerApi.record, self._client, number, batch, False)
 
     async def _send(self) -> None:
         while self.tally.readings:
@@ -44,5 +45,7 @@ class Reporter:
                 return
             self._number += 1
             self._unconfirmed, self.tally.readings = self.tally.readings, {}
-            await with_retries(self._actor.record.remote, self._client, self._number, self._unconfirmed, True)
+            await with_retries(
+                lambda: self._controller.call(ControllerApi.record, self._client, self._number, self._unconfirmed, True)
+            )
             self._unconfirmed = {}

@@ -7,26 +7,30 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from ray.exceptions import ActorDiedError, RayError
 
 from pdray.client.call import READ_TIMEOUT, GenerateCall
-from pdray.client.control import ControllerClient
+from pdray.client.control import ControllerClient, unavailable
 from pdray.client.reporter import Reporter
 from pdray.client.sample import Sample
 from pdray.core.dispatcher import Dispatcher
 from pdray.metrics.catalogue import Metric
 from pdray.metrics.request_recorder import RequestRecorder
-from pdray.protocol.cluster import NodeId, View
+from pdray.protocol.cluster import NodeId
 from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.protocol.results import Result
+from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.node_channel import NodeChannel, with_retries
 
 _FLUSH_PATIENCE = 1.0
 _EXIT_PATIENCE = 3.0
 _TICK_SECONDS = 0.1
+
+R = TypeVar("R")
 
 
 class Session:
@@ -34,7 +38,7 @@ class Session:
 
     def __init__(self, control: ControllerClient) -> None:
         self.id = uuid.uuid4().hex
-        self.view: View = control.call("view")
+        self.view = control.get(ControllerApi.view)
         self._control = control
         self._dispatcher = Dispatcher[Sample](self.id, time.monotonic())
         self._reporter = Reporter(control, self.id)
@@ -54,35 +58,45 @@ class Session:
     def running(self, call: GenerateCall) -> Iterator[GenerateCall]:
         """Submits the call's samples, and stops any that have not finished when the block is left."""
         if not self._soon(self._submit, call):
-            raise self._closed_error()
+            raise unavailable(self._control.engine)
         try:
             yield call
         finally:
             if call.unfinished:
                 self._soon(self._cancel, call.samples)
 
-    def abort(self, rid: str | None) -> None:
+    def start(self, work: Coroutine[Any, Any, R]) -> Future[R]:
+        """Runs it on the session's event loop. It fails with EngineUnavailableError if the session ends first."""
+
+        async def until_closed() -> R:
+            try:
+                return await work
+            except asyncio.CancelledError:
+                if self._closed:
+                    raise unavailable(self._control.engine) from None
+                raise
+
+        with self._lock:
+            if not self._closed:
+                return asyncio.run_coroutine_threadsafe(until_closed(), self._loop)
+        work.close()
+        raise unavailable(self._control.engine)
+
+    async def abort(self, rid: str | None) -> None:
         self._soon(self._dispatcher.abort_matching, rid)
-        self.flush()
+        await self.flush()
 
     def count(self, metric: Metric, label: str) -> None:
         self._soon(lambda: self._reporter.tally.add(metric, label=label))
 
-    def flush(self) -> None:
+    async def flush(self) -> None:
         """Waits until the nodes have what was submitted before, so that a pause cannot overtake it."""
-        flushed = threading.Event()
-
-        def begin() -> None:
-            self._pump()
-            channels = [channel.flush(_FLUSH_PATIENCE) for channel, _ in self._links.values()]
-            asyncio.gather(*channels).add_done_callback(lambda _: flushed.set())
-
-        if self._soon(begin):
-            flushed.wait(30 * _FLUSH_PATIENCE)
+        await asyncio.wrap_future(self.start(self._flush()))
 
     def close(self) -> None:
         self._soon(self._fail_all)
-        self.flush()
+        with contextlib.suppress(EngineUnavailableError):
+            self.start(self._flush()).result()
         self._soon(self._main.cancel)
         self._thread.join()
 
@@ -113,6 +127,7 @@ class Session:
             finally:
                 with self._lock:
                     self._closed = True
+                self._control.close()
                 runner.run(asyncio.sleep(0))  # whatever was asked for before the door shut
                 self._fail_all()
                 runner.run(self._reporter.finish(_FLUSH_PATIENCE))
@@ -125,7 +140,7 @@ class Session:
                 self._unlink(node)
             self._pump()
             try:
-                self.view = await self._control.actor.view.remote(self.view)
+                self.view = await self._control.remote.call(ControllerApi.view, self.view)
             except ActorDiedError:
                 return
             except RayError:
@@ -145,6 +160,10 @@ class Session:
         self._dispatcher.on_node_lost(node)
         self._pump()
 
+    async def _flush(self) -> None:
+        self._pump()
+        await asyncio.gather(*(channel.flush(_FLUSH_PATIENCE) for channel, _ in self._links.values()))
+
     def _submit(self, call: GenerateCall) -> None:
         self._call_of |= dict.fromkeys(call.samples, call)
         self._dispatcher.submit([(sample, sample.request) for sample in call.samples], time.monotonic())
@@ -161,7 +180,7 @@ class Session:
 
     def _fail_all(self) -> None:
         for call in set(self._call_of.values()):
-            self._fail(call, self._closed_error())
+            self._fail(call, unavailable(self._control.engine))
 
     def _tick(self) -> None:
         self._tick_due = False
@@ -212,9 +231,6 @@ class Session:
         channel, listener = self._links.pop(node)
         channel.close()
         listener.cancel()
-
-    def _closed_error(self) -> EngineUnavailableError:
-        return EngineUnavailableError(f"the engine {self._control.engine!r} has shut down, or this handle is closed")
 
 
 def _drain(items: list[Any]) -> list[Any]:

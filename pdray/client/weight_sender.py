@@ -13,6 +13,7 @@ from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
 from pdray.protocol.updates import Bucket, Writer
 from pdray.protocol.weight_layout import WeightLayout
+from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
 from pdray.transfer.tensor_writer import Patch, TensorWriter
 
@@ -31,21 +32,21 @@ class WeightSender:
         """Writes the tensors into every rank's staging buffer, and returns the update's id. A failure discards it."""
         names: list[str] = []
         with self._lock:
-            grant = self._control.call("update", "grant", bucket, Writer(this_machine(), os.getpid()))
+            grant = self._control.get(ControllerApi.grant, bucket, Writer(this_machine(), os.getpid()))
             try:
                 with self._renewing(grant.id, names):
                     self._writer.write(self._located(named_tensors, names), grant.endpoints)
             except TransferError as error:
                 # If the grant has lapsed, that is why the write failed, and this call raises to say so.
-                self._control.call("update", "abandon_grant", grant.id, error.unfinished)
+                self._control.get(ControllerApi.abandon_grant, grant.id, error.unfinished)
                 raise WeightUpdateError(
                     f"the update was discarded, as a node could not be written to: {error}"
                 ) from None
             except BaseException:
                 with contextlib.suppress(PdrayError):  # the first error is the one to report
-                    self._control.call("update", "abandon_grant", grant.id, [])
+                    self._control.get(ControllerApi.abandon_grant, grant.id, [])
                 raise
-        return str(self._control.call("update", "finish_grant", grant.id, bucket, names, repeatable=False))
+        return self._control.get(ControllerApi.finish_grant, grant.id, bucket, names)
 
     def _located(self, named_tensors: Iterable[tuple[str, Tensor]], names: list[str]) -> Iterator[Patch]:
         for item in named_tensors:
@@ -69,7 +70,7 @@ class WeightSender:
             while waited < _TENSOR_TIMEOUT and not finished.wait(_RENEW_SECONDS):
                 waited = waited + _RENEW_SECONDS if len(names) == num_sent else 0.0
                 num_sent = len(names)
-                self._control.actor.update.remote("renew", grant)
+                self._control.remote.send(ControllerApi.renew_grant, grant)
 
         threading.Thread(target=renew, name="pdray-grant", daemon=True).start()
         try:

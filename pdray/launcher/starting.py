@@ -14,6 +14,7 @@ from tqdm import tqdm
 from pdray.actors.controller.actor import ControllerActor
 from pdray.client.control import ControllerClient
 from pdray.client.engine import Engine
+from pdray.client.handle import Handle
 from pdray.launcher.supervisor import Supervisor, started
 from pdray.model.description import describe
 from pdray.policies.resources import default_dtype
@@ -23,6 +24,7 @@ from pdray.protocol.geometry import Device
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
 from pdray.runtime import directory, local_engines
+from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.environment import on_this_host
 from pdray.runtime.ray_cluster import ray_cluster
 from pdray.server.access import Keys
@@ -89,20 +91,21 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
             node_resources=node_resources,
             url=None if port is None else url_of(settings.host, port),
         )
-        controller = supervisor.create(ControllerActor, CONTROLLER, deployment, scheduling_strategy=here)
+        supervisor.create(ControllerActor, CONTROLLER, deployment, scheduling_strategy=here)
+        controller, names = ControllerClient(name), list(node_resources)
         with tqdm(total=100, desc="Loading", bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
-            while (progress := started(controller.launch_progress.remote(list(node_resources)))) is not None:
+            while (progress := started(controller.remote.send(ControllerApi.launch_progress, names))) is not None:
                 bar.update(round(100 * progress) - bar.n)
         if port is not None:
             started(gateway.ready.remote())
-        supervisor.watch(ControllerClient(name))
+        supervisor.watch(controller)
 
-        engine = Engine(name)
+        handle = Handle.open(name)
         threading.Thread(target=_await_end, args=(supervisor, parts, on_end), name="pdray-end", daemon=True).start()
-        engine._owned.push(stack.pop_all())
-        atexit.register(engine.close)
-        engine._owned.callback(atexit.unregister, engine.close)
-        return engine
+        handle.owned.push(stack.pop_all())
+        atexit.register(handle.close)
+        handle.owned.callback(atexit.unregister, handle.close)
+        return Engine(handle)
 
 
 def _await_end(supervisor: Supervisor, parts: _Parts, on_end: Callable[[], object]) -> None:

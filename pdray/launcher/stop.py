@@ -11,6 +11,8 @@ from pdray.client.connect import located
 from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.runtime import directory, local_engines
+from pdray.runtime.controller_api import ControllerApi
+from pdray.runtime.remote import Remote
 
 _DRAIN_SECONDS = 60.0
 _PATIENCE = 30.0
@@ -41,7 +43,7 @@ def finish_requests(name: str) -> None:
         if GATEWAY in directory.parts_of(name):
             call = directory.find_actor(name, GATEWAY).drain.remote()
         else:
-            call = directory.find_actor(name, CONTROLLER).pause.remote("drain", _DRAIN_SECONDS)
+            call = Remote[ControllerApi].find(name, CONTROLLER).send(ControllerApi.pause, "drain", _DRAIN_SECONDS)
         ray.get(call, timeout=_DRAIN_SECONDS + _PATIENCE)
 
 

@@ -16,10 +16,11 @@ from pdray.client.control import ControllerClient
 from pdray.launcher.placement import PlacementGroups
 from pdray.policies.resources import divide, ranks_by_host, redivide_cores
 from pdray.protocol.cluster import NodeResources, Role
-from pdray.protocol.deployment import NAMESPACE, EngineInfo, Survey, actor_name
+from pdray.protocol.deployment import NAMESPACE, Survey, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError
 from pdray.protocol.geometry import Device
 from pdray.protocol.settings import Settings
+from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.environment import runtime_env
 
 _START_TIMEOUT = 180.0
@@ -96,14 +97,14 @@ class Supervisor:
         misses = 0
         while not self._closed.is_set() and ray.is_initialized():
             try:
-                wanted = ray.get(control.actor.next_scale.remote(), timeout=_CONTROLLER_TIMEOUT / 3)
+                wanted = ray.get(control.remote.send(ControllerApi.next_scale), timeout=_CONTROLLER_TIMEOUT / 3)
                 misses = 0
                 if wanted:
                     self._scaler.submit(self._scale, control, *wanted)
             except GetTimeoutError:
                 misses += 1  # counted, so that a stop of this process is not taken for the controller's
                 if misses % 3 == 0:
-                    ray.kill(control.actor, no_restart=False)
+                    ray.kill(control.remote.handle, no_restart=False)
             except ActorDiedError:
                 return
             except RayError:
@@ -122,15 +123,15 @@ class Supervisor:
             if roles:  # first, so that those that leave are never the last holders of the weights
                 self._grow(control, roles)
             if leaving:
-                control.call("drain_nodes", self._node_resources, frozenset(leaving))
+                control.get(ControllerApi.drain_nodes, self._node_resources, frozenset(leaving))
                 self._remove(control, leaving)
         except Exception as error:  # whatever it is, the caller is waiting to hear
             failure = error if isinstance(error, PdrayError) else LaunchError(f"cannot scale: {error!r}")
         with contextlib.suppress(PdrayError):
-            control.call("finish_scale", wish, failure)
+            control.get(ControllerApi.finish_scale, wish, failure)
 
     def _grow(self, control: ControllerClient, roles: list[Role]) -> None:
-        info: EngineInfo = control.call("info")
+        info = control.get(ControllerApi.info)
         with self._undone_on_error(control):
             added, _ = self.add_nodes(roles, info.deployment.device)
             # Clients have been told how long a request may be, so a new pool is as large as the smallest.
@@ -138,7 +139,7 @@ class Supervisor:
                 name: replace(resources, kv_tokens=info.pool_tokens) for name, resources in added.items()
             }
             self._resize(control)
-            while control.call("launch_progress", list(added)) is not None:
+            while control.get(ControllerApi.launch_progress, list(added)) is not None:
                 pass
 
     @contextlib.contextmanager
@@ -159,7 +160,7 @@ class Supervisor:
 
     def _resize(self, control: ControllerClient) -> None:
         self._node_resources = redivide_cores(self._node_resources, self._surveys)
-        control.call("resize", self._node_resources)
+        control.get(ControllerApi.resize, self._node_resources)
 
     def _kill(self, names: list[str]) -> None:
         for name in names:

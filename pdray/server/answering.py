@@ -12,7 +12,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from pdray.client.prompts import Options
-from pdray.client.reading import collect_async, pieces_async
 from pdray.client.sample import Sample
 from pdray.protocol.budget import Budget
 from pdray.protocol.errors import PdrayError
@@ -29,18 +28,17 @@ Render = Callable[[int, Result], Iterable[object]]
 async def read_samples(
     request: Request, prompts: object, params: object, options: Options, stream: bool
 ) -> list[Sample]:
-    read = engine_of(request)._reader.read
-    return await asyncio.to_thread(read, prompts, params, options, stream=stream, budget=_BUDGET)
+    return await engine_of(request).prepare(prompts, params, options, stream=stream, budget=_BUDGET)
 
 
 async def whole_results(request: Request, samples: list[Sample]) -> list[Result]:
-    return await _unless_disconnected(request, collect_async(engine_of(request)._session, samples))
+    return await _unless_disconnected(request, engine_of(request).results(samples))
 
 
 async def event_stream(
     request: Request, samples: list[Sample], render: Render, last_events: Callable[[], Iterable[object]] = tuple
 ) -> Response:
-    pieces = pieces_async(engine_of(request)._session, samples, join_backlog=True)
+    pieces = engine_of(request).pieces(samples)
     index_of = {(sample.prompt_index, sample.request.sample_index): index for index, sample in enumerate(samples)}
     first: list[Result] = []
 

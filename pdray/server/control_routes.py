@@ -2,27 +2,26 @@
 
 import difflib
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, get_type_hints
 
-from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, HTTPException, Request, Response
 from msgspec import Struct
 
-from pdray.client.arguments import commit_for, version_name
-from pdray.client.engine import DEFAULT_GROUP, Engine
+from pdray.client.arguments import version_name
+from pdray.client.gateway_engine import GatewayEngine
+from pdray.client.weight_calls import DEFAULT_GROUP
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.errors import InvalidRequestError, PdrayError, unknown_name
-from pdray.protocol.updates import BROADCAST_OWNER
 from pdray.server.http import documented, engine_of, error_body, read_json, reply, typed
 
 router = APIRouter()
 
-Action = Callable[[Engine, Any], dict[str, Any] | None]
+Action = Callable[[GatewayEngine, Any], Awaitable[dict[str, Any] | None]]
 
 
 def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Callable[[Action], Action]:
-    """Serves a blocking action. Its reply has the fields that either family of SGLang's routes would."""
+    """Serves an action. Its reply has the fields that either family of SGLang's routes would."""
 
     def register(action: Action) -> Action:
         shape = get_type_hints(action)["body"]
@@ -31,8 +30,7 @@ def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Cal
             engine = engine_of(request)
             try:
                 body = _parse(dict(request.query_params) | await read_json(request), shape)
-                # Never queued for a thread: the call that would unblock the others may be this one.
-                extra = await to_thread.run_sync(action, engine, body, limiter=CapacityLimiter(1))
+                extra = await action(engine, body)
             except PdrayError as error:
                 failure = error_body(str(error), 400)
                 return reply(
@@ -125,47 +123,47 @@ class _Check(Struct):
 
 
 @_route("/pause_generation", "Generation is paused.")
-def pause_generation(engine: Engine, body: _Pause) -> None:
-    engine.pause_generation(body.mode)
+async def pause_generation(engine: GatewayEngine, body: _Pause) -> None:
+    await engine.pause_generation(body.mode)
 
 
 @_route("/continue_generation", "Generation continues.")
-def continue_generation(engine: Engine, body: _Empty) -> None:
-    engine.continue_generation()
+async def continue_generation(engine: GatewayEngine, body: _Empty) -> None:
+    await engine.continue_generation()
 
 
 @_route("/abort_request", "The matching requests are aborted.")
-def abort_request(engine: Engine, body: _Abort) -> None:
+async def abort_request(engine: GatewayEngine, body: _Abort) -> None:
     if body.abort_all:
-        engine.abort_all()
+        await engine.abort_all()
     elif body.rid:
-        engine.abort(body.rid)
+        await engine.abort(body.rid)
     else:
         raise InvalidRequestError("give a rid, or set abort_all")
 
 
 @_route("/flush_cache", "The prefix cache is empty.", ("GET", "POST"))
-def flush_cache(engine: Engine, body: _Empty) -> None:
-    engine.flush_cache()
+async def flush_cache(engine: GatewayEngine, body: _Empty) -> None:
+    await engine.flush_cache()
 
 
 @_route("/pause", "Generation is paused.")
-def pause(engine: Engine, body: _VllmPause) -> dict[str, Any]:
-    engine.pause_generation(_VLLM_MODES["wait" if body.wait_for_inflight_requests else body.mode])
+async def pause(engine: GatewayEngine, body: _VllmPause) -> dict[str, Any]:
+    await engine.pause_generation(_VLLM_MODES["wait" if body.wait_for_inflight_requests else body.mode])
     if body.clear_cache:
-        engine.flush_cache()
+        await engine.flush_cache()
     return {"status": "paused"}
 
 
 @_route("/resume", "Generation continues.")
-def resume(engine: Engine, body: _Empty) -> dict[str, Any]:
-    engine.continue_generation()
+async def resume(engine: GatewayEngine, body: _Empty) -> dict[str, Any]:
+    await engine.continue_generation()
     return {"status": "resumed"}
 
 
 @_route("/update_weights_from_disk", "Every node has the new weights.")
-def update_weights_from_disk(engine: Engine, body: _FromDisk) -> None:
-    engine.update_weights_from_disk(
+async def update_weights_from_disk(engine: GatewayEngine, body: _FromDisk) -> None:
+    await engine.update_weights_from_disk(
         body.model_path,
         body.weight_version,
         partial=body.partial,
@@ -175,8 +173,8 @@ def update_weights_from_disk(engine: Engine, body: _FromDisk) -> None:
 
 
 @_route("/init_weights_update_group", "The engine has joined the group.")
-def init_weights_update_group(engine: Engine, body: _Group) -> None:
-    engine.init_weights_update_group(
+async def init_weights_update_group(engine: GatewayEngine, body: _Group) -> None:
+    await engine.init_weights_update_group(
         body.master_address,
         body.master_port,
         body.rank_offset,
@@ -187,10 +185,10 @@ def init_weights_update_group(engine: Engine, body: _Group) -> None:
 
 
 @_route("/update_weights_from_distributed", "Every node has staged the bucket.")
-def update_weights_from_distributed(engine: Engine, body: _FromDistributed) -> None:
+async def update_weights_from_distributed(engine: GatewayEngine, body: _FromDistributed) -> None:
     if body.abort_all_requests:
-        _abort_unless_paused(engine)
-    engine.update_weights_from_distributed(
+        await _abort_unless_paused(engine)
+    await engine.update_weights_from_distributed(
         body.names,
         body.dtypes,
         body.shapes,
@@ -201,32 +199,32 @@ def update_weights_from_distributed(engine: Engine, body: _FromDistributed) -> N
 
 
 @_route("/destroy_weights_update_group", "The engine has left the group.")
-def destroy_weights_update_group(engine: Engine, body: _GroupName) -> None:
-    engine.destroy_weights_update_group(body.group_name)
+async def destroy_weights_update_group(engine: GatewayEngine, body: _GroupName) -> None:
+    await engine.destroy_weights_update_group(body.group_name)
 
 
 @_route("/begin_weight_update", "An update is open.")
-def begin_weight_update(engine: Engine, body: _Empty) -> None:
-    engine._update("begin", BROADCAST_OWNER)
+async def begin_weight_update(engine: GatewayEngine, body: _Empty) -> None:
+    await engine.begin_broadcast_update()
 
 
 @_route("/end_weight_update", "Every node has the new weights.")
-def end_weight_update(engine: Engine, body: _End) -> None:
-    engine._update("commit", BROADCAST_OWNER, commit_for(body.weight_version, body.partial, None))
+async def end_weight_update(engine: GatewayEngine, body: _End) -> None:
+    await engine.commit_broadcast_update(body.weight_version, partial=body.partial)
 
 
 @_route("/update_weight_version", "The weights have their new name.")
-def update_weight_version(engine: Engine, body: _Rename) -> dict[str, Any]:
+async def update_weight_version(engine: GatewayEngine, body: _Rename) -> dict[str, Any]:
     name = version_name(body.new_version)
     if body.abort_all_requests:
-        _abort_unless_paused(engine)
-    engine._control.call("rename", name)
+        await _abort_unless_paused(engine)
+    await engine.rename_weights(name)
     return {"new_version": name}
 
 
 @_route("/weights_checker", "These are the nodes' checksums.")
-def weights_checker(engine: Engine, body: _Check) -> dict[str, Any]:
-    checksums = engine.weights_checksums()
+async def weights_checker(engine: GatewayEngine, body: _Check) -> dict[str, Any]:
+    checksums = await engine.weights_checksums()
     if len(set(checksums.values())) != 1:
         raise PdrayError(f"the nodes do not hold one set of weights: {checksums}")
     checksum = next(iter(checksums.values()))
@@ -242,7 +240,7 @@ async def update_weights_from_tensor() -> None:
     )
 
 
-def _abort_unless_paused(engine: Engine) -> None:
+async def _abort_unless_paused(engine: GatewayEngine) -> None:
     """A pause's own mode has already decided what becomes of the requests that it caught."""
-    if engine._control.call("view").gate == "open":
-        engine.abort_all()
+    if (await engine.fresh_view()).gate == "open":
+        await engine.abort_all()

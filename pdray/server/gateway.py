@@ -9,6 +9,8 @@ import time
 import uvicorn
 
 from pdray.client.engine import Engine
+from pdray.client.gateway_engine import GatewayEngine
+from pdray.client.handle import Handle
 from pdray.metrics.catalogue import RESTARTS
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, quote
 from pdray.runtime.directory import load, store
@@ -45,24 +47,26 @@ class GatewayActor:
 
     def drain(self) -> None:
         """Stops listening, and lets every request finish. Those that outlast the wait return their tokens so far."""
-        engine: Engine = self._app.state.engine
+        engine = Engine(self._handle)
         deadline = time.monotonic() + _DRAIN_SECONDS
         self._server.should_exit = True
         self._thread.join(_DRAIN_SECONDS)
         with contextlib.suppress(EngineUnavailableError):  # for the requests of Python clients
             engine.pause_generation("drain", drain_timeout=max(0.0, deadline - time.monotonic()))
-        engine.abort_all()
+        with contextlib.suppress(EngineUnavailableError):
+            engine.abort_all()
         self._thread.join(5)
 
     def _attach(self, engine: str) -> None:
         while not self._attached.is_set():
             time.sleep(0.1)
             with contextlib.suppress(EngineUnavailableError):  # the controller starts after the gateway
-                self._app.state.engine = Engine(engine)
+                self._handle = Handle.open(engine)
+                self._app.state.engine = GatewayEngine(self._handle)
                 gc.freeze()
                 self._attached.set()
         if self._is_successor:
-            self._app.state.engine._session.count(RESTARTS, "gateway")
+            self._app.state.engine.count(RESTARTS, "gateway")
 
 
 def free_port(host: str, port: int) -> int:

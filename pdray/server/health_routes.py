@@ -5,7 +5,7 @@ import uuid
 
 from fastapi import APIRouter, Request, Response
 
-from pdray.client.engine import Engine
+from pdray.client.gateway_engine import GatewayEngine
 from pdray.policies.health import probe_may_generate
 from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.server.http import engine_of, reply
@@ -23,30 +23,30 @@ async def live() -> Response:
 @router.get("/health")
 async def health(request: Request) -> Response:
     """Answers from the gateway's view of the cluster, so it enters no queue and needs no batch."""
-    view = engine_of(request)._session.view
+    view = engine_of(request).view
     return reply({"healthy": view.healthy, "problems": view.problems}, 200 if view.healthy else 503)
 
 
 @router.get("/health_generate")
 async def health_generate(request: Request) -> Response:
     engine = engine_of(request)
-    if engine._session.view.healthy and await _is_idle(engine) and (failure := await _probe(engine)):
+    if engine.view.healthy and await _is_idle(engine) and (failure := await _probe(engine)):
         return reply({"healthy": False, "problems": [failure]}, 503)
     return await health(request)
 
 
-async def _is_idle(engine: Engine) -> bool:
+async def _is_idle(engine: GatewayEngine) -> bool:
     try:
-        nodes, view = await asyncio.gather(engine._control.read("nodes", 2), engine._control.read("view", 2))
-    except EngineUnavailableError:
+        nodes, view = await asyncio.wait_for(asyncio.gather(engine.nodes(), engine.fresh_view()), 2)
+    except (TimeoutError, EngineUnavailableError):
         return False  # requests do not need the controller, so its absence is no ill health
     return probe_may_generate(gate_is_open=view.gate == "open", load=sum(node["load"] for node in nodes))
 
 
-async def _probe(engine: Engine) -> str | None:
+async def _probe(engine: GatewayEngine) -> str | None:
     """Makes one token from a prompt that is long enough for a handoff. Returns why that failed, if it did."""
-    length = min(engine._deployment.settings.min_handoff_tokens + 1, engine._reader.limits.max_tokens - 1, 256)
-    probe = engine.generate_async([0] * length, {"max_new_tokens": 1}, cache_salt=uuid.uuid4().hex)
+    length = min(engine.deployment.settings.min_handoff_tokens + 1, engine.limits.max_tokens - 1, 256)
+    probe = engine.generate([0] * length, {"max_new_tokens": 1}, cache_salt=uuid.uuid4().hex)
     try:
         (result,) = await asyncio.wait_for(probe, _PROBE_SECONDS)
     except (TimeoutError, QueueFullError):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import HTTPException, Request, Response
 
-from pdray.client.engine import Engine
+from pdray.client.gateway_engine import GatewayEngine
 from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, quote, unknown_name
 
 MAX_BODY_BYTES = 32 << 20
@@ -23,8 +23,8 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 503: "serve
 T = TypeVar("T")
 
 
-def engine_of(request: Request) -> Engine:
-    engine: Engine | None = request.app.state.engine
+def engine_of(request: Request) -> GatewayEngine:
+    engine: GatewayEngine | None = request.app.state.engine
     if engine is None:
         raise EngineUnavailableError("the engine is starting")
     return engine

@@ -14,7 +14,7 @@ router = APIRouter()
 
 @router.get("/nodes")
 async def nodes(request: Request) -> Response:
-    return reply(await engine_of(request)._control.read("nodes"))
+    return reply(await engine_of(request).nodes())
 
 
 @router.get("/v1/loads")
@@ -30,7 +30,7 @@ async def workers(request: Request) -> Response:
         "id": engine.name,
         "url": str(request.base_url).rstrip("/"),  # as this caller reaches it, which a wildcard host would not say
         "worker_type": "regular",
-        "is_healthy": engine._session.view.healthy,
+        "is_healthy": engine.view.healthy,
         "load": sum(await _load(request)),
     }
     return reply({"workers": [worker], "total": 1})
@@ -40,7 +40,7 @@ async def workers(request: Request) -> Response:
 @router.get("/get_server_info")
 async def server_info(request: Request) -> Response:
     engine = engine_of(request)
-    deployment, limits = engine._deployment, engine._reader.limits
+    deployment, limits = engine.deployment, engine.limits
     settings = {
         name: value for name, value in msgspec.structs.asdict(deployment.settings).items() if "_key" not in name
     }
@@ -68,23 +68,23 @@ async def get_weight_version(request: Request) -> Response:
 
 @router.get("/is_paused")
 async def is_paused(request: Request) -> Response:
-    view = await engine_of(request)._control.read("view")
+    view = await engine_of(request).fresh_view()
     return reply({"is_paused": view.gate in PAUSE_MODES})
 
 
 async def _model_info(request: Request) -> dict[str, Any]:
     engine = engine_of(request)
     return {
-        "model_path": engine._deployment.settings.model,
-        "tokenizer_path": engine._deployment.settings.model,
-        "served_model_name": engine._deployment.served_name,
+        "model_path": engine.deployment.settings.model,
+        "tokenizer_path": engine.deployment.settings.model,
+        "served_model_name": engine.deployment.served_name,
         "is_generation": True,
-        "weight_version": (await engine._control.read("view")).version.name,
+        "weight_version": (await engine.fresh_view()).version.name,
     }
 
 
 async def _load(request: Request) -> tuple[int, int]:
     """The requests that run, and those that wait."""
-    decode_nodes = [node for node in await engine_of(request)._control.read("nodes") if node["role"] == "decode"]
+    decode_nodes = [node for node in await engine_of(request).nodes() if node["role"] == "decode"]
     running = sum(node["queues"].get("running", 0) for node in decode_nodes)
     return running, sum(node["load"] for node in decode_nodes) - running

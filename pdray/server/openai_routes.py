@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from pdray.client.engine import Engine
+from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.prompts import Options
 from pdray.client.sample import Sample
 from pdray.protocol.errors import InvalidRequestError, quote
@@ -37,8 +37,8 @@ _THEIR_NAMES = OUR_NAMES | {"top_logprobs_num": "logprobs", "input_ids": "prompt
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
     engine = engine_of(request)
-    card = {"id": engine._deployment.served_name, "object": "model", "created": 0, "owned_by": "pdray"}
-    return reply({"object": "list", "data": [card | {"max_model_len": engine._reader.limits.max_tokens}]})
+    card = {"id": engine.deployment.served_name, "object": "model", "created": 0, "owned_by": "pdray"}
+    return reply({"object": "list", "data": [card | {"max_model_len": engine.limits.max_tokens}]})
 
 
 @router.post("/v1/completions", openapi_extra=documented(Completion, prompt="Once upon a time"))
@@ -50,7 +50,7 @@ async def completions(request: Request) -> Response:
     if body.echo and body.logprobs is not None:
         options["logprob_start_len"] = 0
     samples = await _samples(request, body.prompt, body, options, default_max_tokens=16)
-    choices = CompletionChoices(body, samples, engine._reader.vocabulary)
+    choices = CompletionChoices(body, samples, engine.reader.vocabulary)
     return await _answer(request, body, samples, choices, "text_completion")
 
 
@@ -65,8 +65,8 @@ async def chat_completions(request: Request) -> Response:
     options = body.options(rid)
     options["top_logprobs_num"] = body.top_logprobs
     prompt = await asyncio.to_thread(_chat_prompt, engine, body)
-    samples = await _samples(request, prompt, body, options, engine._reader.limits.max_tokens)
-    choices = ChatChoices(body, samples, engine._reader.vocabulary)
+    samples = await _samples(request, prompt, body, options, engine.limits.max_tokens)
+    choices = ChatChoices(body, samples, engine.reader.vocabulary)
     return await _answer(request, body, samples, choices, "chat.completion.chunk" if body.stream else "chat.completion")
 
 
@@ -74,7 +74,7 @@ async def chat_completions(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     body = parse(await read_json(request), Tokenize)
     engine = _serving(request, body.model)
-    reader = engine._reader
+    reader = engine.reader
     if body.prompt is None:
         tokens = await asyncio.to_thread(_chat_prompt, engine, body)
     else:
@@ -88,22 +88,22 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize", openapi_extra=documented(Detokenize))
 async def detokenize(request: Request) -> Response:
     body = parse(await read_json(request), Detokenize)
-    reader = _serving(request, body.model)._reader
+    reader = _serving(request, body.model).reader
     tokens = token_list("tokens", body.tokens, reader.limits)
     return reply({"prompt": await asyncio.to_thread(reader.require_vocabulary().decode, tokens)})
 
 
-def _serving(request: Request, model: str | None) -> Engine:
+def _serving(request: Request, model: str | None) -> GatewayEngine:
     engine = engine_of(request)
-    deployment = engine._deployment
+    deployment = engine.deployment
     if model and model not in (deployment.served_name, deployment.settings.model):
         raise HTTPException(404, f"the model {quote(model)} is not served here; this is {deployment.served_name!r}")
     return engine
 
 
-def _chat_prompt(engine: Engine, body: ChatCompletion | Tokenize) -> list[int]:
+def _chat_prompt(engine: GatewayEngine, body: ChatCompletion | Tokenize) -> list[int]:
     variables = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
-    return engine._reader.encode_chat(plain_messages(body.messages), variables)
+    return engine.reader.encode_chat(plain_messages(body.messages), variables)
 
 
 async def _samples(
@@ -124,7 +124,7 @@ async def _answer(
         "id": samples[0].request.rid,
         "object": kind,
         "created": int(time.time()),
-        "model": engine_of(request)._deployment.served_name,
+        "model": engine_of(request).deployment.served_name,
     }
     chat_ids = {"prompt_token_ids": samples[0].request.prompt} if body.return_token_ids and "chat" in kind else {}
     if not body.stream:

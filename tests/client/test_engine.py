@@ -1,6 +1,7 @@
 """The Python API, on a real model."""
 
 import asyncio
+import inspect
 import sys
 from dataclasses import replace
 
@@ -46,9 +47,7 @@ def test_text_and_token_ids_give_one_answer(smol, tokenizer):
 
 def test_all_four_forms_agree(smol):
     async def awaited():
-        return await smol.generate_async(QUESTION, GREEDY), [
-            piece async for piece in smol.stream_async(QUESTION, GREEDY)
-        ]
+        return await smol.aio.generate(QUESTION, GREEDY), [piece async for piece in smol.aio.stream(QUESTION, GREEDY)]
 
     (result,), async_pieces = asyncio.run(awaited())
     assert result.text == ANSWER
@@ -134,7 +133,7 @@ def test_abort_ends_only_its_own_request(smol):
 def test_leaving_a_stream_or_cancelling_a_call_frees_the_request(smol):
     async def cancelled():
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(smol.generate_async(QUESTION, params(4000)), 0.5)
+            await asyncio.wait_for(smol.aio.generate(QUESTION, params(4000)), 0.5)
 
     steps = total(smol, "steps")
     next(smol.stream(QUESTION, params(4000)))
@@ -178,7 +177,7 @@ def test_closing_a_handle_ends_its_requests_and_not_the_engine(smol):
 
 def test_a_handle_that_is_dropped_ends_its_thread_once_its_stream_has(smol):
     handle = pdray.connect(smol.name)
-    thread, stream = handle._session._thread, handle.stream(QUESTION, GREEDY)
+    thread, stream = handle._handle.connect().session._thread, handle.stream(QUESTION, GREEDY)
     del handle
     assert "".join(piece.text for piece in stream) == ANSWER
     wait_until(lambda: not thread.is_alive())
@@ -191,3 +190,17 @@ def test_ray_tasks_reach_the_engine_while_it_leaves_them_every_cpu(smol):
         return texts, "torch" in sys.modules
 
     assert ray.get(task.remote(smol.name, smol), timeout=120) == ([ANSWER] * 2, False)
+
+
+def test_both_clients_have_the_same_methods_and_signatures():
+    def public(client):
+        members = {name: member for name, member in inspect.getmembers(client) if not name.startswith("_")}
+        return {
+            name: "property" if isinstance(member, property) else inspect.signature(member).parameters
+            for name, member in members.items()
+        }
+
+    assert public(pdray.Engine) == public(pdray.AsyncEngine)
+    for name in public(pdray.Engine).keys() - {"name", "url", "weight_version", "stream"}:
+        assert inspect.iscoroutinefunction(getattr(pdray.AsyncEngine, name)), name
+        assert not inspect.iscoroutinefunction(getattr(pdray.Engine, name)), name

@@ -158,7 +158,7 @@ def test_a_prefill_node_outlasts_restarts_of_its_peers(engine, restarts):
     for _ in range(restarts // 2):
         for name, pid in [(name, signal_node(engine, name, signal.SIGKILL)) for name in ("decode-0", "decode-1")]:
             wait_for_successor(engine, name, pid)
-        wait_until(lambda: len(engine._session.view.decode_nodes) == 2)
+        wait_until(lambda: len(engine._handle.connect().session.view.decode_nodes) == 2)
         engine.generate([fresh_prompt(100) for _ in range(4)], params(2))
         assert all(node["kv_bytes_received"] for node in engine.nodes() if node["role"] == "decode")
         assert total(engine, "failed_handoffs") == 0

@@ -192,7 +192,7 @@ def test_late_arrivals_do_not_keep_a_drain_from_ending(engine):
 
     async def submit():
         while not stop.is_set():
-            finished.extend(await engine.generate_async(fresh_prompt(70), params(3)))
+            finished.extend(await engine.aio.generate(fresh_prompt(70), params(3)))
 
     async def submit_without_rest():
         await asyncio.gather(*(submit() for _ in range(6)))
@@ -223,3 +223,40 @@ def test_a_drain_that_times_out_harms_nothing(engine):
 def test_an_unknown_mode_is_refused(engine):
     with pytest.raises(pdray.InvalidRequestError, match="did you mean 'in_place'"):
         engine.pause_generation("inplace")
+
+
+def test_an_event_loop_runs_through_a_pause_an_update_and_a_continue(engine, checkpoints):
+    aio, turns = engine.aio, 0
+
+    def tensors(loop):
+        for item in checkpoints[1].tensors().items():
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(30)
+            yield item
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            await asyncio.sleep(0)
+            turns += 1
+
+    async def train():
+        counter, versions = asyncio.create_task(count_turns()), []
+        for call in (
+            aio.pause_generation(),
+            aio.update_weights(tensors(asyncio.get_running_loop()), "tensors"),
+            aio.update_weights_from_disk(checkpoints[2].folder, "disk"),
+            aio.continue_generation(),
+            aio.rename_weights(7),
+        ):
+            before = turns
+            await call
+            assert turns > before
+            versions.append(await aio.weight_version)
+        counter.cancel()
+        return versions, await aio.generate(prompt, params(4))
+
+    prompt = fresh_prompt(70)
+    versions, (result,) = asyncio.run(train())
+    assert versions == ["start", "tensors", "disk", "disk", "7"]
+    assert result.weight_version == "7"
+    assert_matches(checkpoints[2].oracle, prompt, result)

@@ -45,7 +45,7 @@ def test_nodes_come_and_go_under_load(engine, checkpoints):
 
 def test_a_node_may_leave_during_a_pause(engine):
     engine.scale(decode=2)
-    wait_until(lambda: len(engine._session.view.decode_nodes) == 2)
+    wait_until(lambda: len(engine._handle.connect().session.view.decode_nodes) == 2)
     prompts, seeded = [fresh_prompt(20), fresh_prompt(20)], params(200, sampling_seed=3)
     undisturbed = [result.token_ids for result in engine.generate(prompts, seeded)]
     with slow_steps(engine, names(engine)[1], 0.05):

@@ -49,7 +49,7 @@ def test_keys_come_from_the_environment_and_are_shown_nowhere(shared_ray, checkp
         assert client.post("/flush_cache", headers={"Authorization": "Bearer secret-admin"}).status_code == 200
         shown = [client.get(path).text for path in ("/server_info", "/nodes", "/openapi.json")]
     assert "tp_size" in shown[0]
-    assert "secret" not in str([shown, engine._deployment, capfd.readouterr()])
+    assert "secret" not in str([shown, engine._handle.connect().deployment, capfd.readouterr()])
 
 
 def test_a_bad_key_is_not_repeated():

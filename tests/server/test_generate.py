@@ -119,10 +119,10 @@ def test_a_reader_that_falls_behind_gets_joined_pieces(smol, monkeypatch):
     monkeypatch.setattr(reading, "_BACKLOG", 2)
 
     async def read_late():
-        samples = smol._reader.read(QUESTION, GREEDY, {}, stream=True)
-        stream = reading.pieces_async(smol._session, samples, join_backlog=True)
+        samples = smol._handle.connect().reader.read(QUESTION, GREEDY, {}, stream=True)
+        stream = reading.pieces_async(smol._handle.connect().session, samples, join_backlog=True)
         pieces = [await anext(stream)]
-        await asyncio.to_thread(wait_until, lambda: not smol._session._call_of)
+        await asyncio.to_thread(wait_until, lambda: not smol._handle.connect().session._call_of)
         return pieces + [piece async for piece in stream]
 
     pieces = asyncio.run(read_late())

@@ -72,7 +72,7 @@ def test_requests_that_wait_for_room_can_be_aborted(engine):
 
 def test_a_pause_stops_deadlines(engine):
     engine.pause_generation()
-    wait_until(lambda: engine._session.view.gate == "retract")
+    wait_until(lambda: engine._handle.connect().session.view.gate == "retract")
     request = in_background(engine.generate, fresh_prompt(10), params(1), timeout=2)
     time.sleep(4)
     engine.continue_generation()
@@ -158,11 +158,11 @@ def test_a_probe_with_an_old_fault_would_be_caught(engine, tmp_path, fault):
         from pdray.server import health_routes as routes
 
         async def is_idle(engine):
-            def steps():
-                return engine.nodes()[1]["steps"]
+            async def steps():
+                return (await engine.nodes())[1]["steps"]
 
-            before = steps()
-            while fault == "it waits for a batch" and routes._is_idle is is_idle and steps() == before:
+            before = await steps()
+            while fault == "it waits for a batch" and routes._is_idle is is_idle and await steps() == before:
                 await asyncio.sleep(0.1)
             return fault == "it queues"
 

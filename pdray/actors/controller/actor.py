@@ -15,6 +15,8 @@ from pdray.protocol.cluster import PAUSE_MODES, Counters, NodeResources, PauseMo
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import EngineUnavailableError, LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, TrainerGroup, Writer
+from pdray.runtime.controller_api import ControllerApi
 
 _REPORT_PATIENCE = 0.5
 _SUPERVISOR_POLL_SECONDS = 5.0
@@ -57,6 +59,9 @@ class ControllerActor:
         return (
             None if all_serve() else sum(reports[name].load_progress for name in names if name in reports) / len(names)
         )
+
+    async def ping(self) -> None:
+        """Shows that this controller has started."""
 
     async def info(self) -> EngineInfo:
         cluster = self._cluster
@@ -151,13 +156,41 @@ class ControllerActor:
             await self.resize(node_resources)
             raise EngineUnavailableError("the nodes that would leave are the only ones that hold the weights")
 
-    async def update(self, task: str, *arguments: Any) -> Any:
-        """Runs a method of `Updates`."""
-        return await getattr(self._updates, task)(*arguments)
+    async def begin_update(self, owner: str) -> None:
+        await self._updates.begin(owner)
 
-    async def group(self, task: str, *arguments: Any) -> None:
-        """Runs a method of `Groups`."""
-        await getattr(self._groups, task)(*arguments)
+    async def stage_from_disk(self, bucket: Bucket, folder: str) -> str:
+        return await self._updates.stage_from_disk(bucket, folder)
+
+    async def grant(self, bucket: Bucket, writer: Writer) -> Grant:
+        return await self._updates.grant(bucket, writer)
+
+    async def renew_grant(self, grant: str) -> None:
+        await self._updates.renew(grant)
+
+    async def finish_grant(self, grant: str, bucket: Bucket, names: list[str]) -> str:
+        return await self._updates.finish_grant(grant, bucket, names)
+
+    async def abandon_grant(self, grant: str, unfinished: list[str]) -> None:
+        await self._updates.abandon_grant(grant, unfinished)
+
+    async def commit_update(self, owner: str, commit: Commit) -> None:
+        await self._updates.commit(owner, commit)
+
+    async def discard_update(self, owner: str) -> None:
+        await self._updates.discard(owner)
+
+    async def checksums(self) -> dict[str, str]:
+        return await self._updates.checksums()
+
+    async def join_group(self, group: TrainerGroup) -> None:
+        await self._groups.join(group)
+
+    async def receive_broadcast(self, group_name: str, broadcast: Broadcast) -> None:
+        await self._groups.receive(group_name, broadcast)
+
+    async def leave_group(self, group_name: str) -> None:
+        await self._groups.leave(group_name)
 
     async def _briefly_until(self, condition: Callable[[], object], seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -167,3 +200,6 @@ class ControllerActor:
         """In pages. Under data-parallel attention a node has a pool for each rank, and a request lives in one."""
         totals = (report.counters.pages_total for report in self._cluster.reports.values())
         return [pages // self._deployment.settings.dp_attention for pages in totals if pages]
+
+
+_IMPLEMENTS: type[ControllerApi] = ControllerActor  # so that mypy holds the two together

@@ -1,0 +1,124 @@
+"""The async client, through which a program generates, pauses and updates weights."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from typing import Any, Self, Unpack
+
+from pdray.client.arguments import node_counts, pause_mode
+from pdray.client.exporter import Exporter
+from pdray.client.prompts import Options, Params, Prompts
+from pdray.client.reading import collect_async, pieces_async
+from pdray.client.threads import in_thread
+from pdray.client.weight_calls import WeightCalls
+from pdray.core.controller.coordinator import DRAIN_TIMEOUT
+from pdray.protocol.cluster import PauseMode
+from pdray.protocol.results import Result, has_news
+from pdray.protocol.validation import short_text
+from pdray.runtime.controller_api import ControllerApi
+
+
+class AsyncEngine(WeightCalls):
+    """`engine.aio`: every method of `Engine`, to be awaited. Any event loop may use it, and none is ever blocked."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncEngine, (self._handle,)
+
+    async def close(self) -> None:
+        """Ends this handle's requests. The handle that `launch` returned also stops the engine."""
+        await in_thread(self._handle.close)
+
+    @property
+    def name(self) -> str:
+        return self._handle.name
+
+    @property
+    def url(self) -> str | None:
+        """Where HTTP is served, if the engine was launched with a port."""
+        return self._handle.url
+
+    @property
+    def weight_version(self) -> Awaitable[str]:
+        """It asks the controller, so write `await engine.aio.weight_version`."""
+        return self._weight_version()
+
+    async def _weight_version(self) -> str:
+        return (await (await self._handle.connected()).controller.call(ControllerApi.view)).version.name
+
+    async def nodes(self) -> list[dict[str, Any]]:
+        """A fresh snapshot of each live node."""
+        return await (await self._handle.connected()).controller.call(ControllerApi.nodes)
+
+    async def status(self) -> dict[str, Any]:
+        """The nodes, with the engine's health and the reason for any trouble."""
+        controller = (await self._handle.connected()).controller
+        nodes, view = await controller.call(ControllerApi.nodes), await controller.call(ControllerApi.view)
+        return {
+            "name": self.name,
+            "healthy": view.healthy,
+            "problems": list(view.problems),
+            "gate": view.gate,
+            "weight_version": view.version.name,
+            "nodes": nodes,
+        }
+
+    async def metrics(self) -> str:
+        """The whole cluster's metrics, as `/metrics` gives them. It waits for no node, nor for the controller."""
+        await self._handle.connected()
+        return await in_thread(lambda: Exporter(self.name).text())
+
+    async def serve_metrics(self, port: int, host: str = "127.0.0.1") -> str:
+        """Serves `metrics` from this process until this handle closes, and returns the URL. Port 0 picks one."""
+        await self._handle.connected()
+        return await in_thread(lambda: self._handle.owned.enter_context(Exporter(self.name).serving(host, port)))
+
+    async def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
+        """Returns when added nodes serve, and those that go have finished their work. None keeps a count."""
+        counts = node_counts(prefill, decode)
+        await (await self._handle.connected()).controller.call(ControllerApi.scale, *counts)
+
+    # Generating
+
+    async def generate(
+        self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
+    ) -> list[Result]:
+        """Returns `n` results for each prompt, in the prompts' order. Cancelling it aborts its requests."""
+        connection = await self._handle.connected()
+        samples = await asyncio.to_thread(connection.reader.read, prompts, params, options, stream=False)
+        return await collect_async(connection.session, samples)
+
+    async def stream(
+        self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Result, None]:
+        """Yields pieces of results as their tokens are made. Closing it aborts what is unfinished."""
+        connection = await self._handle.connected()
+        samples = await asyncio.to_thread(connection.reader.read, prompts, params, options, stream=True)
+        async with contextlib.aclosing(pieces_async(connection.session, samples)) as stream:
+            async for piece in stream:
+                if has_news(piece):
+                    yield piece
+
+    async def abort(self, rid: str) -> None:
+        """Ends the requests that have this `rid`, whoever sent them. They return their tokens so far."""
+        await (await self._handle.connected()).session.abort(short_text("rid", rid))
+
+    async def abort_all(self) -> None:
+        await (await self._handle.connected()).session.abort(None)
+
+    # Pausing
+
+    async def pause_generation(self, mode: PauseMode = "retract", *, drain_timeout: float = DRAIN_TIMEOUT) -> None:
+        """Returns when no node runs a step or writes KV. New requests then wait."""
+        connection = await self._handle.connected()
+        await connection.session.flush()
+        await connection.controller.call(ControllerApi.pause, pause_mode(mode), float(drain_timeout))
+
+    async def flush_cache(self) -> None:
+        """Empties every prefix cache. Running requests keep their KV."""
+        await (await self._handle.connected()).controller.call(ControllerApi.flush_cache)

@@ -1,0 +1,67 @@
+"""All that the gateway may ask of an engine."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from pdray.client.aio import AsyncEngine
+from pdray.client.arguments import Version, commit_for
+from pdray.client.control import RESTART_PATIENCE
+from pdray.client.handle import Handle
+from pdray.client.prompts import Options
+from pdray.client.reading import collect_async, pieces_async
+from pdray.client.sample import Sample
+from pdray.metrics.catalogue import Metric
+from pdray.protocol.budget import Budget
+from pdray.protocol.cluster import View
+from pdray.protocol.errors import EngineUnavailableError
+from pdray.protocol.results import Result
+from pdray.protocol.updates import BROADCAST_OWNER
+from pdray.runtime.controller_api import ControllerApi
+
+
+class GatewayEngine(AsyncEngine):
+    """The async client, with what routes need and users do not. Making one blocks until the engine serves."""
+
+    def __init__(self, handle: Handle) -> None:
+        super().__init__(handle)
+        connection = handle.connect()
+        self._controller, self._session = connection.controller, connection.session
+        self.deployment = connection.deployment
+        self.reader = connection.reader  # the tokenizer and the chat template
+        self.limits = connection.reader.limits
+
+    @property
+    def view(self) -> View:
+        """The cluster as the controller last described it, which may be a moment old. It never waits."""
+        return self._session.view
+
+    async def fresh_view(self) -> View:
+        try:
+            return await asyncio.wait_for(self._controller.call(ControllerApi.view), RESTART_PATIENCE)
+        except TimeoutError:
+            raise EngineUnavailableError(f"the controller did not answer within {RESTART_PATIENCE:g} s") from None
+
+    def count(self, metric: Metric, label: str) -> None:
+        self._session.count(metric, label)
+
+    async def prepare(
+        self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget
+    ) -> list[Sample]:
+        """Checks and tokenises a call. Nothing runs until its samples are given to `results` or `pieces`."""
+        return await asyncio.to_thread(self.reader.read, prompts, params, options, stream=stream, budget=budget)
+
+    async def results(self, samples: list[Sample]) -> list[Result]:
+        return await collect_async(self._session, samples)
+
+    def pieces(self, samples: list[Sample]) -> AsyncGenerator[Result, None]:
+        """Unlike `stream`, it yields the empty piece that says a sample is admitted, and joins a backlog."""
+        return pieces_async(self._session, samples, join_backlog=True)
+
+    async def begin_broadcast_update(self) -> None:
+        await self._for_update()
+        await self._controller.call(ControllerApi.begin_update, BROADCAST_OWNER)
+
+    async def commit_broadcast_update(self, weight_version: Version | None, *, partial: bool) -> None:
+        commit = commit_for(weight_version, partial, None)
+        await self._for_update()
+        await self._controller.call(ControllerApi.commit_update, BROADCAST_OWNER, commit)

@@ -1,0 +1,131 @@
+"""The async client's calls that change the weights."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
+from pdray.client.handle import Connection, Handle
+from pdray.client.threads import in_thread
+from pdray.protocol.cluster import PauseMode
+from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
+from pdray.runtime.controller_api import ControllerApi
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NamedTensors = Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
+Folder = str | os.PathLike[str]
+
+DEFAULT_GROUP = "weight_update_group"
+
+
+class WeightCalls:
+    """The base of `AsyncEngine`."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._staged: str | None = None  # the update that `stage_weights` adds to
+
+    async def update_weights(
+        self,
+        named_tensors: NamedTensors,
+        weight_version: Version | None = None,
+        *,
+        partial: bool = False,
+        mode: PauseMode | None = None,
+    ) -> None:
+        """Stages and commits. With no pause in force, it pauses in `mode` and continues by itself."""
+        await self._stage(named_tensors, commit_for(weight_version, partial, mode))
+
+    async def update_weights_from_disk(
+        self,
+        path: Folder,
+        weight_version: Version | None = None,
+        *,
+        partial: bool = False,
+        mode: PauseMode | None = None,
+        keep_pause: bool = False,
+    ) -> None:
+        """Like `update_weights`, from safetensors that every node can read. They may be deleted afterwards."""
+        await self._stage(path, commit_for(weight_version, partial, mode, keep_pause))
+
+    async def stage_weights(self, source: NamedTensors | Folder) -> None:
+        """Moves and checks some or all of the next weights while the engine generates. Calls add up."""
+        self._staged = await self._stage(source, adds_to=self._staged)
+
+    async def commit_weights(
+        self, mode: PauseMode | None = None, *, weight_version: Version | None = None, partial: bool = False
+    ) -> None:
+        """Switches every node to what this handle has staged, stopping them only for one local copy."""
+        commit = commit_for(weight_version, partial, mode)
+        connection = await self._for_update()
+        await connection.controller.call(ControllerApi.commit_update, connection.session.id, commit)
+
+    async def discard_weights(self) -> None:
+        """Drops what this handle has staged."""
+        connection = await self._for_update()
+        await connection.controller.call(ControllerApi.discard_update, connection.session.id)
+
+    async def continue_generation(self) -> None:
+        """Commits an update that has been staged, and resumes even if that fails."""
+        self._staged = None
+        await (await self._handle.connected()).controller.call(ControllerApi.resume)
+
+    async def rename_weights(self, weight_version: Version) -> None:
+        """Gives the weights that serve a new name, or names the update that is being staged. No request is aborted."""
+        name = version_name(weight_version)
+        await (await self._handle.connected()).controller.call(ControllerApi.rename, name)
+
+    async def weights_checksums(self) -> dict[str, str]:
+        """A digest of each serving node's weights, by node."""
+        return await (await self._handle.connected()).controller.call(ControllerApi.checksums)
+
+    async def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> None:
+        """Joins a trainer's process group as one rank. It returns once the group has formed."""
+        group = group_for(master_address, master_port, rank_offset, world_size, group_name, backend)
+        controller = (await self._for_update()).controller
+        await controller.call(ControllerApi.join_group, group)
+        await controller.call(ControllerApi.discard_update, BROADCAST_OWNER)  # what a trainer that died left behind
+
+    async def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[object],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        *,
+        weight_version: Version | None = None,
+        load_format: str | None = None,
+    ) -> None:
+        """Stages one bucket while rank 0 broadcasts it. A continue commits; with no pause, the last bucket does."""
+        broadcast = broadcast_for(names, dtypes, shapes, load_format, weight_version)
+        await (await self._handle.connected()).controller.call(ControllerApi.receive_broadcast, group_name, broadcast)
+
+    async def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
+        await (await self._handle.connected()).controller.call(ControllerApi.leave_group, group_name)
+
+    async def _stage(
+        self, source: NamedTensors | Folder, commit: Commit | None = None, adds_to: str | None = None
+    ) -> str:
+        connection = await self._for_update()
+        bucket = Bucket(connection.session.id, commit, adds_to)
+        if isinstance(source, str | os.PathLike):
+            return await connection.controller.call(ControllerApi.stage_from_disk, bucket, folder_path(source))
+        named_tensors = source.items() if isinstance(source, Mapping) else source
+        return await in_thread(lambda: connection.sender.send(named_tensors, bucket))
+
+    async def _for_update(self) -> Connection:
+        """The connection, once the nodes have the requests that were made before."""
+        self._staged = None
+        connection = await self._handle.connected()
+        await connection.session.flush()
+        return connection

@@ -33,6 +33,22 @@ def save_tokenizer(folder: str | Path, kind: str, **config) -> Path:
     return folder
 
 
+def random_text(rng) -> str:
+    """Words that were trained on, and characters of every length that were not."""
+    parts = [*" ".join(_CORPUS).split(), *"ñÿ¡鳥類🦩\ufffd\n"]
+    return "".join(rng.choice(parts) + rng.choice(["", " "]) for _ in range(rng.randint(1, 12)))
+
+
+def random_tokens(rng, vocabulary) -> list[int]:
+    """Texts cut anywhere, with stray bytes, special tokens and ids without a token among them."""
+    tokens = [100]
+    for _ in range(4):
+        text = vocabulary.encode(random_text(rng), add_special_tokens=False)
+        tokens += text[rng.randrange(len(text)) :][:8]
+        tokens += [rng.randrange(rng.choice([len(SPECIAL_TOKENS), 512, 512])) for _ in range(rng.randrange(4))]
+    return tokens
+
+
 @cache
 def _byte_level() -> str:
     tokenizer = Tokenizer(models.BPE())

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from pdray.client.sample import Sample
 from pdray.client.text.chat import ChatTemplate
-from pdray.client.text.detokenizer import Vocabulary
+from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.budget import Budget
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name

@@ -3,7 +3,8 @@
 import math
 import time
 
-from pdray.client.text.detokenizer import TextStream, Vocabulary
+from pdray.client.text.detokenizer import Detokenizer
+from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason, Output, Request, Span, clip_spans, extend_spans
 from pdray.protocol.results import KVVersions, Result, VersionSpan
@@ -16,7 +17,7 @@ class Sample:
     def __init__(self, request: Request, rules: TextRules, prompt_index: int, vocabulary: Vocabulary | None) -> None:
         self.request = request
         self._rules, self.prompt_index = rules, prompt_index
-        self._text = TextStream(vocabulary, rules, after=request.prompt[-1]) if vocabulary else None
+        self._text = Detokenizer(vocabulary, rules) if vocabulary else None
         self._num_tokens = self._num_route_bytes = 0
         self._spans: list[Span] = []
         self._prompt_versions: list[VersionSpan] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 from pdray.client.prompts import is_batch
 from pdray.client.sample import Sample
-from pdray.client.text.detokenizer import Vocabulary
+from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.plan import TokenScore
 from pdray.protocol.results import Result
 from pdray.server.openai_requests import ChatCompletion, Completion, GenerationBody

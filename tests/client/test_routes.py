@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from pdray import InvalidRequestError
 from pdray.client.sample import Sample
-from pdray.client.text.detokenizer import Vocabulary
+from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.budget import Budget
 from pdray.protocol.requests import FinishReason, Output, RequestKey, Version
 from pdray.protocol.results import join

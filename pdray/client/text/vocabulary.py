@@ -1,0 +1,66 @@
+"""A tokenizer, with the bytes that each of its tokens stands for."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from tokenizers import Tokenizer
+
+_BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class _Table(dict[int, bytes]):
+    """Filled as tokens are met, since spelling a whole vocabulary would slow every handle's start."""
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+
+    def __missing__(self, token: int) -> bytes:
+        spelt = self[token] = self._spell(token)
+        return spelt
+
+
+class Vocabulary:
+    """Text is its tokens' bytes read as UTF-8, with U+FFFD for what is invalid. An id without a token has none."""
+
+    def __init__(self, tokenizer_json: str) -> None:
+        self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.bytes_of = _Table(lambda token: _spell(tokenizer, token, opens_text=False)).__getitem__
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch form releases the interpreter's lock.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def names(self, token_ids: list[int]) -> list[str | None]:
+        return [self._tokenizer.id_to_token(token) for token in token_ids]
+
+    def text_bytes(self, token_ids: Sequence[int]) -> list[bytes]:
+        """Each token's bytes in a text that they open, where SentencePiece drops the first space."""
+        opening = [_spell(self._tokenizer, token, opens_text=True) for token in token_ids[:1]]
+        return [*opening, *map(self.bytes_of, token_ids[1:])]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return b"".join(self.text_bytes(token_ids)).decode(errors="replace")
+
+
+def _spell(tokenizer: Tokenizer, token: int, *, opens_text: bool) -> bytes:
+    name: str | None = tokenizer.id_to_token(token)
+    if name is None:
+        return b""
+    # Decoders treat a text's two ends apart, so the token is read between neighbours, which are then cut off.
+    decode: Callable[[list[str]], str] = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+    first = decode(["a"])
+    last = decode(["a", "a"]).removeprefix(first)
+    text = decode([name, "a"]) if opens_text else decode(["a", name, "a"]).removeprefix(first)
+    if "\ufffd" not in text or "\ufffd" in name:
+        return text.removesuffix(last).encode()
+    # The decoder gives no bytes, and has replaced those that are not whole characters.
+    if fallback := _BYTE_FALLBACK.fullmatch(name):
+        return bytes.fromhex(fallback[1])
+    return bytes(map(_BYTE_LEVEL.__getitem__, name))

@@ -12,7 +12,7 @@ from pdray.protocol.cluster import Readings, Report
 
 SNAPSHOT_KEY = "metrics"
 
-_MAX_RECEIPTS = 1024
+_MAX_CLIENTS = 1024
 
 
 class MetricsSnapshot(Struct):
@@ -23,11 +23,11 @@ class MetricsSnapshot(Struct):
 
     places: dict[str, str] = {}  # the name of each one's latest node
     vacant: set[str] = set()
-    settled: Readings = {}  # by place: the counts of clients, of the controller, and of processes that have gone
+    accumulated: Readings = {}  # by place: the counts of clients, of the controller, and of processes that have gone
     reported: dict[str, tuple[int, Readings]] = {}  # by name: an incarnation, and what it last said
     gauges: Readings = {}  # the controller's, by name
     lost: set[str] = set()  # names whose last report no longer describes a process
-    receipts: dict[str, int] = {}  # the last batch of each recent client
+    last_batches: dict[str, int] = {}  # by recent client: the number of its last batch
     paused_for: float | None = None  # None while the gate is open
     as_of: float = 0.0  # by the wall clock
 
@@ -43,14 +43,14 @@ class MetricsSnapshot(Struct):
         for name, (_, readings) in self.reported.items():
             latest |= _counts(readings) if name in self.lost else readings
         tally = Tally(self.by_place(latest))
-        tally.merge(self.settled)
+        tally.merge(self.accumulated)
         return tally.readings
 
 
 class MetricsStore:
     def __init__(self, snapshot: MetricsSnapshot) -> None:
         self.snapshot = snapshot
-        self.tally = Tally(snapshot.settled)  # for figures of the whole cluster
+        self.tally = Tally(snapshot.accumulated)  # for figures of the whole cluster
 
     def set_nodes(self, names: Iterable[str]) -> None:
         """Takes the names of all the nodes that there should be."""
@@ -70,18 +70,18 @@ class MetricsStore:
         name, incarnation = report.id
         if name in self.snapshot.reported and self.snapshot.reported[name][0] != incarnation:
             self._retire(name)
-            self._settle({(catalogue.NODE_RESTARTS.name, name, ""): [1]})
+            self._accumulate({(catalogue.NODE_RESTARTS.name, name, ""): [1]})
         self.snapshot.reported[name] = incarnation, report.readings
 
     def on_batch(self, client: str, number: int, readings: Readings) -> None:
         """Adds what a client has counted since its last batch. One that comes again is ignored."""
-        receipts = self.snapshot.receipts
-        last = receipts.pop(client, 0)
-        receipts[client] = max(last, number)
-        if len(receipts) > _MAX_RECEIPTS:
-            del receipts[next(iter(receipts))]
+        last_batches = self.snapshot.last_batches
+        last = last_batches.pop(client, 0)
+        last_batches[client] = max(last, number)
+        if len(last_batches) > _MAX_CLIENTS:
+            del last_batches[next(iter(last_batches))]
         if number > last:
-            self._settle(readings)
+            self._accumulate(readings)
 
     def pass_time(self, now: float, *, gate_is_open: bool) -> None:
         snapshot = self.snapshot
@@ -95,9 +95,9 @@ class MetricsStore:
 
     def _retire(self, name: str) -> None:
         if reported := self.snapshot.reported.pop(name, None):
-            self._settle(_counts(reported[1]))
+            self._accumulate(_counts(reported[1]))
 
-    def _settle(self, readings: Readings) -> None:
+    def _accumulate(self, readings: Readings) -> None:
         self.tally.merge(self.snapshot.by_place(readings))
 
 

@@ -32,7 +32,7 @@ def tokens(count, node):
     return tally.readings
 
 
-def ledger_of(*names):
+def store_of(*names):
     metrics_store = MetricsStore(MetricsSnapshot())
     metrics_store.set_nodes(names)
     return metrics_store
@@ -43,7 +43,7 @@ def successor(metrics_store):
 
 
 def test_a_lost_node_keeps_its_counts_but_not_its_load_and_its_successor_adds_to_them():
-    metrics_store = ledger_of("decode-0")
+    metrics_store = store_of("decode-0")
     metrics_store.on_report(report("decode-0", 1, preemptions=5, running=3))
     assert scrape(metrics_store).total("queue_depth") == 3
     metrics_store.snapshot.lost = {"decode-0"}
@@ -58,7 +58,7 @@ def test_a_lost_node_keeps_its_counts_but_not_its_load_and_its_successor_adds_to
 
 
 def test_scaling_again_and_again_adds_no_series_and_lowers_no_counter():
-    metrics_store = ledger_of("decode-0", "decode-1")
+    metrics_store = store_of("decode-0", "decode-1")
     first = previous = scrape(metrics_store)
     for number in range(2, 6):
         metrics_store.set_nodes(["decode-0"])
@@ -78,11 +78,11 @@ def test_scaling_again_and_again_adds_no_series_and_lowers_no_counter():
 
 def test_nodes_at_launch_are_labelled_with_their_own_names():
     names = [f"decode-{number}" for number in range(12)]
-    assert ledger_of(*sorted(names)).snapshot.places == dict(zip(names, names, strict=True))
+    assert store_of(*sorted(names)).snapshot.places == dict(zip(names, names, strict=True))
 
 
 def test_a_batch_that_comes_again_counts_once_even_with_the_next_controller():
-    metrics_store = ledger_of("decode-0")
+    metrics_store = store_of("decode-0")
     metrics_store.on_batch("a", 1, tokens(1, "decode-0"))
     metrics_store = successor(metrics_store)
     for client, number, count in ("a", 1, 1), ("b", 1, 10), ("a", 2, 100), ("a", 1, 1), ("a", 2, 100):
@@ -91,7 +91,7 @@ def test_a_batch_that_comes_again_counts_once_even_with_the_next_controller():
 
 
 def test_a_pause_is_timed_across_the_loss_of_a_controller():
-    metrics_store = ledger_of("decode-0")
+    metrics_store = store_of("decode-0")
     for now, gate_is_open in (10, True), (11, False), (13, False):
         metrics_store.pass_time(now, gate_is_open=gate_is_open)
     metrics_store = successor(metrics_store)
@@ -101,7 +101,7 @@ def test_a_pause_is_timed_across_the_loss_of_a_controller():
 
 
 def test_a_value_on_a_bound_falls_in_that_bucket():
-    metrics_store, tally = ledger_of("decode-0"), Tally()
+    metrics_store, tally = store_of("decode-0"), Tally()
     for versions in 1, 2, 2, 100:
         tally.observe(catalogue.VERSIONS, versions, node="decode-0")
     metrics_store.on_batch("a", 1, tally.readings)

@@ -1,4 +1,4 @@
-"""Keeps the controller's ledger of metrics, and leaves it with Ray's head for scrapes and for a successor."""
+"""Publishes snapshots of the controller's `MetricsStore` to Ray's head, for scrapes and for a successor."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class MetricsPublisher:
         self._due, self._stored = asyncio.Event(), asyncio.Event()
         self._due_at = 0.0
         self._stored_state: ClusterState | None = None
-        self._headlines: dict[str, tuple[Status, bool]] = {}  # by node: its status, and whether it is idle
+        self._summaries: dict[str, tuple[Status, bool]] = {}  # by node: its status, and whether it is idle
         inherited = load(self._engine, SNAPSHOT_KEY, MetricsSnapshot)
         self.metrics_store = MetricsStore(inherited or MetricsSnapshot(as_of=time.time()))
         if inherited:
@@ -35,8 +35,8 @@ class MetricsPublisher:
     def on_report(self, report: Report) -> None:
         if self._coordinator.recovered:  # until then, it is not known which nodes belong
             self.metrics_store.on_report(report)
-            if (headline := (report.status, report.counters.is_idle)) != self._headlines.get(report.id.name):
-                self._headlines[report.id.name], self._due_at = headline, 0.0
+            if (summary := (report.status, report.counters.is_idle)) != self._summaries.get(report.id.name):
+                self._summaries[report.id.name], self._due_at = summary, 0.0
 
     def on_batch(self, client: str, number: int, readings: Readings) -> None:
         self.metrics_store.on_batch(client, number, readings)
@@ -70,7 +70,7 @@ class MetricsPublisher:
         gauges.add(catalogue.PAUSE_AGE, snapshot.paused_for or 0)
         gauges.add(catalogue.COMMITTED_EPOCH, cluster_state.version.epoch)
         gauges.add(catalogue.HEALTHY, coordinator.view({}).healthy)
-        self._headlines = {name: headline for name, headline in self._headlines.items() if name in records}
+        self._summaries = {name: summary for name, summary in self._summaries.items() if name in records}
         snapshot.lost = {name for name, record in records.items() if record.gone or cluster_state.is_evicted(record.id)}
         for name, record in records.items():
             version = None if name in snapshot.lost else record.status.version

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all but rl)")
     add("--url", default="http://127.0.0.1:30000", help="the server (default: %(default)s)")
+    add("--send-keys", action="store_true", help="send that server PDRAY_API_KEY, and for rl PDRAY_ADMIN_KEY")
     add("--model", help="its name for the model (default: the one that it lists)")
     add("--checkpoint", metavar="FOLDER", help="for rl: a folder on the server, whose weights replace those it serves")
     add("--repeats", type=_integer(1), default=3, metavar="N", help="timed runs of each workload (default: 3)")
@@ -77,8 +78,8 @@ async def _measure(workloads: dict[str, Workload], parsed: argparse.Namespace) -
         model=parsed.model,
         checkpoint=parsed.checkpoint,
         timeout=parsed.timeout,
-        api_key=_key("PDRAY_API_KEY"),
-        admin_key=_key("PDRAY_ADMIN_KEY"),
+        api_key=_key("PDRAY_API_KEY") if parsed.send_keys else "",
+        admin_key=_key("PDRAY_ADMIN_KEY") if parsed.send_keys else "",
     ) as server:
         for name, workload in workloads.items():
             print(f"Running {name}", file=sys.stderr)
@@ -125,7 +126,7 @@ def _root_url(url: str) -> str:
     import httpx
 
     if "@" in url:
-        raise SettingsError("--url may not hold credentials, as it is printed; set PDRAY_API_KEY")
+        raise SettingsError("--url may not hold credentials, as it is printed; set PDRAY_API_KEY and --send-keys")
     try:
         parts, _ = urlsplit(url), httpx.URL(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

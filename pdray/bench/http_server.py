@@ -181,7 +181,8 @@ def _decode(data: bytes, shape: type[T], path: str) -> T:
 
 def _refusal(path: str, response: httpx.Response) -> str:
     if response.status_code in (401, 403):
-        return f"{path} needs a key, or another one; set {'PDRAY_ADMIN_KEY' if path == _UPDATE else 'PDRAY_API_KEY'}"
+        variable = "PDRAY_ADMIN_KEY" if path == _UPDATE else "PDRAY_API_KEY"
+        return f"{path} answered {quote(response.text)}; to send a key, set {variable} and pass --send-keys"
     if response.status_code in (404, 405) and path == _UPDATE:
         return f"the server lacks {_UPDATE}, which pdray and SGLang have; run the other workloads against it"
     return f"{path} answered {response.status_code}: {quote(response.text)}"

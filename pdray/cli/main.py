@@ -12,6 +12,7 @@ from importlib.metadata import version
 from msgspec.structs import fields, replace
 
 from pdray.bench import command as bench
+from pdray.cli.hidden_keys import restart_without_keys
 from pdray.cli.status_table import render
 from pdray.client.connect import connect
 from pdray.launcher.detached import start_detached
@@ -26,6 +27,10 @@ _FLAGS = {f"--{field.name.replace('_', '-')}": field for field in fields(Setting
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed = parse(arguments)
+        if arguments is None and parsed.command == "serve":
+            keys = {"api_key": parsed.api_key, "admin_key": parsed.admin_key}
+            make_settings(keys | {"model": "any"})  # the environment would take an empty key for none
+            restart_without_keys(keys)
         return {"serve": _serve, "status": _status, "stop": _stop, "bench": bench.run}[parsed.command](parsed)
     except PdrayError as error:
         print(f"pdray: {error}", file=sys.stderr)

@@ -100,7 +100,7 @@ def test_an_engines_refusal_is_passed_on(smol, tmp_path):
 def test_each_repeat_samples_fresh_prompts_and_the_warm_up_does_not_count(plain, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PDRAY_API_KEY", "secret")
     files = ("--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg")
-    bench("groups", *plain.flags, "--prompts", 1, "--copies", 2, *files)
+    bench("groups", *plain.flags, "--prompts", 1, "--copies", 2, "--send-keys", *files)
 
     written, printed = (tmp_path / "out.json").read_text(), capsys.readouterr().out
     assert {(key, body["temperature"], body["ignore_eos"]) for key, body in plain.requests} == {
@@ -110,6 +110,12 @@ def test_each_repeat_samples_fresh_prompts_and_the_warm_up_does_not_count(plain,
     assert json.loads(written)["workloads"]["groups"]["latency_ms"]["token_gap"]["count"] == 6
     assert "cached: the server does not say" in printed
     assert "secret" not in written + printed
+
+
+def test_a_key_in_the_environment_is_not_sent_unasked(plain, monkeypatch):
+    monkeypatch.setenv("PDRAY_API_KEY", "secret")
+    bench("groups", *plain.flags, "--prompts", 1, "--copies", 1)
+    assert {key for key, _ in plain.requests} == {None}
 
 
 @pytest.mark.parametrize(

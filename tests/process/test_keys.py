@@ -1,0 +1,21 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import psutil
+from pdray.cli import main
+
+def serve(parsed):
+    settings = main.settings_of(parsed)
+    print(settings.api_key, settings.admin_key, settings.decode, *psutil.Process().cmdline()[3:])
+
+main._serve = serve
+main.main()
+"""
+
+
+def test_keys_given_as_flags_take_effect_but_leave_the_command_line(monkeypatch):
+    monkeypatch.setenv("PDRAY_API_KEY", "overridden")
+    flags = ["--api-key", "first", "--decode", "3", "--admin-key=second"]
+    shown = subprocess.check_output([sys.executable, "-c", PROGRAM, "serve", "org/model", *flags], text=True)
+    assert shown.split() == ["first", "second", "3", "serve", "org/model", "--decode", "3"]

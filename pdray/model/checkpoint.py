@@ -1,18 +1,21 @@
 """Access to safetensors checkpoints, in a folder or on the Hub."""
 
+import hashlib
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pdray.model.safetensors_file import SafetensorsFile, StoredTensor, open_safetensors
+from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import LaunchError, WeightUpdateError, quote
-from pdray.protocol.weight_layout import WeightLayout
+from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -48,22 +51,40 @@ def find_checkpoint(model: str) -> Path:
     return folder
 
 
-def read_tensors(folder: Path, layout: WeightLayout) -> Iterator[tuple[str, Tensor | None]]:
-    """The name of each tensor that the model uses, with what this rank holds of it. Shapes and kinds are checked.
+class Checkpoint:
+    """A folder's tensors under the model's own names, with their shapes checked."""
 
-    The values are views of a mapped file, so the rest of it is not read.
-    """
+    def __init__(self, files: list[SafetensorsFile], layout: WeightLayout) -> None:
+        self._files = files
+        self.tensors: dict[str, StoredTensor] = {}
+        self.tied_head: StoredTensor | None = None
+        for file in files:  # of two tensors with one name the later counts, as in transformers
+            for name, stored in file.tensors.items():
+                # A model that was saved without its head has no prefix.
+                name = f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+                self.tensors |= {part: stored[index] for part, index in layout.locate(name, stored.shape).items()}
+                if name == LM_HEAD and layout.spec.tied_embeddings:
+                    self.tied_head = stored
+        # Of two tensors that share their memory, some savers keep only the head.
+        if self.tied_head and layout.missing(self.tensors) == [EMBEDDING]:
+            self.tensors[EMBEDDING], self.tied_head = self.tied_head, None
+
+    def digest(self, checksum: str) -> RankDigest:
+        files, names = [file.stamp for file in self._files], sorted(self.tensors)
+        return RankDigest(_hash(files), _hash(names), int(checksum, 16))
+
+
+@contextmanager
+def open_checkpoint(folder: Path, layout: WeightLayout) -> Iterator[Checkpoint]:
+    """Raises as it ends if any file has changed meanwhile."""
     _require_files(folder)
-    for file, names in _shards(folder).items():
-        for name, tensor in _read_shard(folder / file, names):
-            parts = layout.locate(name, tensor.shape)
-            if parts and not tensor.is_floating_point():
-                raise WeightUpdateError(f"tensor {name!r} is {tensor.dtype}, not a floating-point type")
-            for part, index in parts.items():
-                if entry := layout.entries.get(part):
-                    yield part, tensor[index][entry.window.within(layout.whole(part))[: len(entry.shape)]]
-                else:
-                    yield part, None
+    with ExitStack() as stack:
+        files = []
+        for shard, names in _shards(folder).items():
+            files.append(file := stack.enter_context(open_safetensors(folder / shard)))
+            if absent := [name for name in names if name not in file.tensors]:
+                raise WeightUpdateError(f"{file.path} lacks tensor {quote(absent[0])}, which {_INDEX_FILE} puts there")
+        yield Checkpoint(files, layout)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -86,12 +107,12 @@ def _download(model: str, patterns: list[str]) -> Path:
         ) from error
 
 
-def _shards(folder: Path) -> dict[str, list[str] | None]:
-    """The files of a checkpoint, each with the tensors to take from it, or None for all."""
+def _shards(folder: Path) -> dict[str, list[str]]:
+    """The files of a checkpoint, each with the tensors that its index expects there."""
     index = folder / _INDEX_FILE
     # Saving one file over a sharded checkpoint can leave the index behind. transformers ignores it too.
     if (folder / _SINGLE_FILE).is_file() or not index.is_file():
-        return {_SINGLE_FILE: None}
+        return {_SINGLE_FILE: []}
     try:
         files = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
     except (OSError, msgspec.DecodeError) as error:
@@ -107,10 +128,5 @@ def _require_files(folder: Path) -> None:
             raise WeightUpdateError(f"{folder} has no {file}; weights are read only from safetensors files")
 
 
-def _read_shard(path: Path, names: list[str] | None) -> Iterator[tuple[str, Tensor]]:
-    try:
-        with safe_open(path, framework="pt") as shard:
-            for name in names or shard.keys():
-                yield name, shard.get_tensor(name)
-    except (OSError, SafetensorError) as error:
-        raise WeightUpdateError(f"cannot read {path}: {error}") from error
+def _hash(value: object) -> bytes:
+    return hashlib.blake2b(msgspec.json.encode(value), digest_size=16).digest()

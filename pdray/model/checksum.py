@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdray.protocol.weight_layout import Entry, WeightLayout
 
-_CHUNK = 1 << 20  # elements
+_CHUNK = 1 << 22  # elements
 
 
 def checksum(layout: WeightLayout, held: Iterable[tuple[Entry, Tensor]], device: torch.device) -> str:
@@ -22,16 +22,27 @@ def checksum(layout: WeightLayout, held: Iterable[tuple[Entry, Tensor]], device:
     by_row, by_column = (_odd_numbers(seed, longest).to(device) for seed in (0, 1))
     factors, sums = [], []
     for entry, values in held:
-        bits = values.view(torch.int32 if values.itemsize == 4 else torch.int16)
         rows, columns = entry.window
-        multipliers = by_column[columns.start : columns.stop]
-        row_sums = [(chunk * multipliers).sum(1) for chunk in torch.split(bits, max(1, _CHUNK // len(columns)))]
-        sums.append((torch.cat(row_sums) * by_row[rows.start : rows.stop]).sum())
+        row_sums = _row_sums(values, by_column[columns.start : columns.stop])
+        sums.append((row_sums * by_row[rows.start : rows.stop]).sum())
         # Equal copies add up to one, and yet a fault in any of them shows.
         times = -1 if layout.shard.rank % entry.copies else entry.copies
         factors.append(times * (int.from_bytes(hashlib.blake2b(entry.name.encode(), digest_size=8).digest()) | 1))
-    total = sum(factor * each for factor, each in zip(factors, torch.stack(sums).tolist(), strict=True))
-    return f"{total % 2**64:016x}"
+    terms = torch.stack(sums).tolist() if sums else []
+    return f"{sum(factor * term for factor, term in zip(factors, terms, strict=True)) % 2**64:016x}"
+
+
+def row_checksums(matrix: Tensor) -> Tensor:
+    """One number for each row, on the host."""
+    return _row_sums(matrix, _odd_numbers(1, matrix.shape[1]).to(matrix.device)).cpu()
+
+
+def _row_sums(values: Tensor, multipliers: Tensor) -> Tensor:
+    bits = values.view(torch.int32 if values.itemsize == 4 else torch.int16).reshape(-1, len(multipliers))
+    if multipliers.is_cpu:  # NumPy widens the values as it goes, which is several times quicker
+        return torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), multipliers.numpy()))
+    chunks = torch.split(bits, max(1, _CHUNK // len(multipliers)))
+    return torch.cat([(chunk.to(multipliers.device) * multipliers).sum(1) for chunk in chunks])
 
 
 def _odd_numbers(seed: int, count: int) -> Tensor:

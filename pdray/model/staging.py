@@ -1,23 +1,25 @@
 """A checked copy of new weights that waits beside those being served."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pdray.model.checkpoint import is_finite, read_tensors, require_finite
+from pdray.model.checkpoint import Checkpoint, is_finite, open_checkpoint, require_finite
+from pdray.model.checksum import checksum
 from pdray.model.pinned import pinned_empty
+from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
-from pdray.protocol.weight_layout import WeightLayout
+from pdray.protocol.weight_layout import Entry, WeightLayout
 
 
 class Staging:
     """One flat buffer in the layout's order. It may be built and filled on any one thread while steps run."""
 
     def __init__(self, layout: WeightLayout, dtype: DType, device: Device, room_on_device: bool = True) -> None:
-        self._layout = layout
+        self._layout, self._device = layout, torch.device(device)
         self.names: set[str] = set()  # with those of experts that other ranks hold
         self._own_stream: AbstractContextManager[None]
         if device == "cuda":
@@ -27,15 +29,13 @@ class Staging:
             self.buffer = torch.empty(layout.numel, dtype=getattr(torch, dtype))
             self._own_stream = nullcontext()
 
-    def read_checkpoint(self, folder: str | Path) -> None:
-        for name, stored in read_tensors(Path(folder), self._layout):
-            self.names.discard(name)
-            if stored is not None:
-                values = self.buffer[self._layout.entries[name].span]
-                with self._own_stream:
-                    values.view(stored.shape).copy_(stored)
-                    require_finite(name, values)
-            self.names.add(name)
+    def read_checkpoint(self, folder: str | Path) -> RankDigest:
+        """If it fails, nothing that it may have written counts as staged."""
+        with self._own_stream, open_checkpoint(Path(folder), self._layout) as checkpoint:
+            self.names -= checkpoint.tensors.keys()
+            digest = checkpoint.digest(checksum(self._layout, self._read(checkpoint), self._device))
+        self.names |= checkpoint.tensors.keys()
+        return digest
 
     def accept(self, names: Iterable[str]) -> None:
         """Marks tensors that have been written into the buffer as staged, if all that is held of them is finite."""
@@ -49,6 +49,14 @@ class Staging:
                     for part in parts:
                         require_finite(part.name, self.buffer[part.span])
         self.names |= written
+
+    def _read(self, checkpoint: Checkpoint) -> Iterator[tuple[Entry, Tensor]]:
+        for name, stored in checkpoint.tensors.items():
+            if entry := self._layout.entries.get(name):
+                values = self.buffer[entry.span]
+                stored.read_into(values, entry.window)
+                require_finite(name, values)
+                yield entry, values
 
 
 def _allocate_for_gpu(numel: int, dtype: torch.dtype, room_on_device: bool) -> Tensor:

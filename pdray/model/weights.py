@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pdray.model.checkpoint import read_tensors, require_finite
+from pdray.model.checkpoint import Checkpoint, open_checkpoint, require_finite
 from pdray.model.checksum import checksum
 from pdray.model.linear import can_pack, pack
 from pdray.model.staging import Staging
+from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, Entry, Extent, Parameter, WeightLayout
 
@@ -32,23 +33,14 @@ class Weights:
         embedding = self.tensors[EMBEDDING]
         self.tensors.setdefault(LM_HEAD, pack(embedding) if self._head_is_copy else embedding)
 
-    def load(self, folder: Path, on_progress: Callable[[float], None]) -> None:
+    def load(self, folder: Path, on_progress: Callable[[float], None]) -> RankDigest:
         """Reads a whole checkpoint straight into place. A failure leaves weights that must not be served."""
-        owners = {part.name: owner for owner in self.layout.parameters.values() for part in owner.parts}
-        total = sum(entry.numel for entry in self.layout.entries.values())
-        names, done = [], 0
-        for name, stored in read_tensors(folder, self.layout):
-            names.append(name)
-            if stored is None:
-                continue
-            entry, values = self.layout.entries[name], stored.to(self._device, self._dtype).contiguous()
-            require_finite(name, values)
-            self._write(owners[name], entry, values)
-            done += entry.numel
-            on_progress(min(1, done / total))
-        if missing := self.layout.missing(names):
-            raise WeightUpdateError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}")
+        with open_checkpoint(folder, self.layout) as checkpoint:
+            if missing := self.layout.missing(checkpoint.tensors):
+                raise WeightUpdateError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}")
+            digest = checkpoint.digest(checksum(self.layout, self._load(checkpoint, on_progress), self._device))
         self._synchronize()
+        return digest
 
     def commit(self, staging: Staging) -> None:
         """Copies in whatever has been staged, and leaves the other tensors as they are."""
@@ -67,6 +59,19 @@ class Weights:
 
     def checksum(self) -> str:
         return checksum(self.layout, self.export(), self._device)
+
+    def _load(self, checkpoint: Checkpoint, on_progress: Callable[[float], None]) -> Iterator[tuple[Entry, Tensor]]:
+        owners = {part.name: owner for owner in self.layout.parameters.values() for part in owner.parts}
+        done, total = 0, sum(entry.numel for entry in self.layout.entries.values())
+        for name, stored in checkpoint.tensors.items():
+            if entry := self.layout.entries.get(name):
+                values = torch.empty(entry.shape, dtype=self._dtype, device=self._device)
+                stored.read_into(values, entry.window)
+                require_finite(name, values)
+                self._write(owners[name], entry, values)
+                yield entry, values
+                done += entry.numel
+                on_progress(done / total)
 
     def _write(self, parameter: Parameter, piece: Extent, values: Tensor) -> None:
         target = self.tensors[parameter.name]

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from pdray.protocol.shard import WHOLE, Shard
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 ALIGNMENT = 128  # elements
+# Tables that older versions of transformers saved, and the value head that PPO trainers put beside the policy.
+_UNUSED = re.compile(r"(.+\.)?rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|v_head\..+")
 
 Shape = tuple[int, ...]
 Index = tuple[int | slice, ...]
@@ -100,7 +103,7 @@ class WeightLayout:
             return {name: ()}
         if name in self._fused:
             return self._fused[name][1]
-        if name == LM_HEAD or name.endswith(".rotary_emb.inv_freq"):
+        if name == LM_HEAD or _UNUSED.fullmatch(name):
             return {}
         (nearest,) = difflib.get_close_matches(name[:200], [*self.shapes, *self._fused], n=1, cutoff=0)
         raise WeightUpdateError(f"the model has no tensor {quote(name)}; the nearest name is {nearest!r}")

@@ -126,7 +126,7 @@ def shard(folder, weight_map) -> None:
 DAMAGE = {
     "misnamed": (lambda f: rewrite(f, {KEYS.replace("proj", "prj"): torch.ones(32, 64)}), f"is '{KEYS}'"),
     "misshapen": (lambda f: rewrite(f, {KEYS: torch.ones(64, 32)}), f"'{KEYS}' has shape (64, 32)"),
-    "integer": (lambda f: rewrite(f, {KEYS: torch.ones(32, 64).int()}), f"'{KEYS}' is torch.int32"),
+    "integer": (lambda f: rewrite(f, {KEYS: torch.ones(32, 64).int()}), f"'{KEYS}' is 'I32'"),
     "nan": (
         lambda f: rewrite(f, {KEYS: torch.ones(32, 64).fill_diagonal_(math.nan)}),
         f"'{KEYS}' has values",

@@ -117,8 +117,19 @@ class Output(Struct, frozen=True):
     # position, which has not been through the model and is left out.
     routes: bytes = b""
 
+    @property
+    def client(self) -> str:
+        return self.key.client
+
 
 class Refused(Struct, frozen=True):
     """The node's queue is full, and the request never ran."""
 
     key: RequestKey
+
+    @property
+    def client(self) -> str:
+        return self.key.client
+
+
+NodeReply = Output | Refused

@@ -1,28 +1,34 @@
 """Checks the arguments of control calls before they leave the caller's process."""
 
-import operator
+import math
 import os
 from collections.abc import Sequence
 from typing import SupportsIndex
 
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
+from pdray.protocol.foreign_names import PAUSE_MODE_HINTS
 from pdray.protocol.updates import Broadcast, Commit, TrainerGroup
-from pdray.protocol.validation import integer, short_text, valid_text
+from pdray.protocol.values import flag, integer, number, plain, short_text, valid_text
 
 Version = str | SupportsIndex
 
 
 def pause_mode(mode: PauseMode) -> PauseMode:
     if mode not in PAUSE_MODES:
-        raise InvalidRequestError(unknown_name("pause mode", mode, PAUSE_MODES))
+        raise InvalidRequestError(unknown_name("pause mode", mode, PAUSE_MODES, PAUSE_MODE_HINTS))
     return mode
 
 
+def drain_seconds(drain_timeout: float) -> float:
+    return number("drain_timeout", drain_timeout, 0, math.inf)
+
+
 def version_name(version: Version) -> str:
-    if isinstance(version, SupportsIndex):
-        version = str(operator.index(version))
-    return short_text("weight_version", version)
+    name = plain(version)
+    if isinstance(name, bool) or not isinstance(name, str | int):
+        raise InvalidRequestError(f"weight_version must be a string or an integer, not {quote(version)}")
+    return short_text("weight_version", name if isinstance(name, str) else str(name))
 
 
 def _optional_name(version: Version | None) -> str | None:
@@ -30,6 +36,8 @@ def _optional_name(version: Version | None) -> str | None:
 
 
 def folder_path(folder: str | os.PathLike[str]) -> str:
+    if not isinstance(folder, str | os.PathLike):
+        raise InvalidRequestError(f"the checkpoint's path must be a string or a Path, not {quote(folder)}")
     path = valid_text("the checkpoint's path", os.fspath(folder))
     if "\0" in path:
         raise InvalidRequestError(f"the checkpoint's path holds a NUL character: {quote(path)}")
@@ -37,7 +45,12 @@ def folder_path(folder: str | os.PathLike[str]) -> str:
 
 
 def commit_for(version: Version | None, partial: bool, mode: PauseMode | None, keep_pause: bool = False) -> Commit:
-    return Commit(_optional_name(version), partial, None if mode is None else pause_mode(mode), keep_pause)
+    return Commit(
+        _optional_name(version),
+        flag("partial", partial),
+        None if mode is None else pause_mode(mode),
+        flag("keep_pause", keep_pause),
+    )
 
 
 def group_for(address: str, port: int, rank: int, world_size: int, name: str, backend: str) -> TrainerGroup:

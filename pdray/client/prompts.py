@@ -1,42 +1,31 @@
 """Turns a caller's prompts into samples that are ready to submit."""
 
+import contextlib
 import secrets
 import uuid
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any
+
+from msgspec.structs import replace
 
 from pdray.client.sample import Sample
 from pdray.client.text.chat import ChatTemplate
 from pdray.client.text.vocabulary import Vocabulary
-from pdray.protocol.budget import Budget
+from pdray.protocol.budget import PYTHON_BUDGET, Budget, cost_of_params, cost_of_prompt
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
-from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
+from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.options import Options as Options
 from pdray.protocol.params import SamplingParams
-from pdray.protocol.validation import Limits, valid_text, validate
+from pdray.protocol.validation import CheckedParams, Limits, Validator
+from pdray.protocol.values import plain, valid_text
 
 Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Mapping[str, object]
 
-_AMPLE = Budget(samples=1 << 20, prompt_tokens=1 << 40, entries=1 << 40, expert_ids=1 << 50)
 _MAX_CHARS_PER_TOKEN = 64  # above any real average, so a longer text can be refused without tokenising it
-
-
-class Options(TypedDict, total=False):
-    """Like the sampling parameters, `rid` and `cache_salt` may be one for all prompts or a list of one for each."""
-
-    rid: str | Sequence[str | None] | None  # a handle for `abort`
-    cache_salt: str | Sequence[str | None] | None  # a namespace in the prefix cache
-    add_special_tokens: bool  # to text, as the tokenizer does by default
-    timeout: float | None  # seconds, not counting pauses, after which a sample is aborted
-    wait_for_room: bool  # rather than raise QueueFullError; by default, only a batch waits
-    logprob_start_len: int | None  # score the prompt from this position
-    top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
-    token_ids_logprob: Sequence[int] | None  # and these
-    return_routed_experts: bool  # fill `Result.routed_experts`
-    routed_experts_start_len: int | None  # from this position of the prompt
-    routed_dp_rank: int | None  # the data-parallel rank to prefer
 
 
 class PromptReader:
@@ -54,45 +43,53 @@ class PromptReader:
         options: Options,
         *,
         stream: bool,
-        budget: Budget = _AMPLE,
+        budget: Budget = PYTHON_BUDGET,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> list[Sample]:
-        """Checks the whole call before any of it runs."""
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise InvalidRequestError(unknown_name("option", unknown.pop(), Options.__annotations__))
+        """Checks the whole call before any of it runs, and what is cheap to refuse before any text is tokenised."""
         batch = _as_batch(prompts)
-        budget.require(Budget(samples=len(batch)))
-        spent = Budget()
-        varying = {"sampling_params": params, "rid": options.get("rid"), "cache_salt": options.get("cache_salt")}
-        columns = [_for_each(name, value, len(batch)) for name, value in varying.items()]
-        special = options.get("add_special_tokens", True)
-        samples: list[Sample] = []
-        for index, (prompt, own_params, own_rid, salt) in enumerate(zip(batch, *columns, strict=True)):
-            try:
-                requests, rules = validate(
+        budget.spend(Budget(), Budget(samples=len(batch)))
+        validator = Validator(options, self.limits, stream=stream, num_prompts=len(batch))
+        rids = _for_each("rid", options.get("rid"), len(batch))
+        salts = _for_each("cache_salt", options.get("cache_salt"), len(batch))
+        all_params, spent = self._check_params(validator, _for_each("sampling_params", params, len(batch)), budget)
+
+        firsts = []
+        for index, (prompt, own_params, rid, salt) in enumerate(zip(batch, all_params, rids, salts, strict=True)):
+            if not is_wanted():
+                return []
+            with _naming(index if len(batch) > 1 else None):
+                special = validator.add_special_tokens
+                request, rules = validator.request(
                     self.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt,
-                    SamplingParams() if own_params is None else own_params,
-                    self.limits,
+                    own_params,
                     fresh_seed=secrets.randbits(64),
-                    rid=uuid.uuid4().hex if own_rid is None else own_rid,
+                    rid=uuid.uuid4().hex if rid is None else rid,
                     cache_salt="" if salt is None else salt,
-                    stream=stream,
-                    wait_for_room=bool(options.get("wait_for_room", len(batch) > 1)),
-                    timeout=options.get("timeout"),
-                    logprob_start_len=options.get("logprob_start_len"),
-                    top_logprobs_num=options.get("top_logprobs_num"),
-                    token_ids_logprob=options.get("token_ids_logprob"),
-                    return_routed_experts=options.get("return_routed_experts"),
-                    routed_experts_start_len=options.get("routed_experts_start_len"),
-                    routed_dp_rank=options.get("routed_dp_rank"),
                 )
-                if rules.stop and self.vocabulary is None:
-                    raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
-                spent = spent.plus(requests, rules.route_shape)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"prompt {index}: {error}" if len(batch) > 1 else str(error)) from None
-            budget.require(spent)
-            samples += [Sample(request, rules, index, self.vocabulary) for request in requests]
-        return samples
+                cost = cost_of_prompt(request, own_params.n, rules.route_shape)
+            spent = budget.spend(spent, cost)
+            firsts.append((request, rules, own_params.n))
+        return [
+            Sample(replace(request, sample_index=sample_index), rules, index, self.vocabulary)
+            for index, (request, rules, n) in enumerate(firsts)
+            for sample_index in range(n)
+        ]
+
+    def _check_params(
+        self, validator: Validator, given: list[object], budget: Budget
+    ) -> tuple[list[CheckedParams], Budget]:
+        """Parameters that several prompts share are checked once."""
+        num_prompts, spent = Counter(map(id, given)), Budget()
+        checked: dict[int, CheckedParams] = {}
+        for index, params in enumerate(given):
+            if id(params) not in checked:
+                with _naming(index if len(num_prompts) > 1 else None):
+                    own = checked[id(params)] = validator.params(params)
+                    if own.rules.stop and self.vocabulary is None:
+                        raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
+                spent = budget.spend(spent, cost_of_params(own, num_prompts[id(params)]))
+        return [checked[id(params)] for params in given], spent
 
     def require_vocabulary(self) -> Vocabulary:
         if self.vocabulary is None:
@@ -117,14 +114,27 @@ class PromptReader:
 
 
 def is_batch(prompts: Sequence[Any]) -> bool:
-    return not isinstance(prompts, str) and len(prompts) > 0 and hasattr(prompts[0], "__len__")
+    first = None if isinstance(prompts, str) or not prompts else prompts[0]
+    return hasattr(first, "__len__") and getattr(first, "ndim", 1) > 0  # a tensor's scalar has `__len__` too
 
 
-def _as_batch(prompts: Any) -> list[Any]:
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+def _as_batch(given: object) -> Sequence[Any]:
+    prompts = plain(given)
     if not isinstance(prompts, Sequence):
         raise InvalidRequestError(f"prompts must be text, token ids or a list of either, not {quote(prompts)}")
-    return list(prompts) if is_batch(prompts) else [prompts]
+    if prompts and isinstance(prompts[0], Mapping):
+        raise InvalidRequestError(
+            "prompts must be text or token ids, not dicts; apply a chat template to messages first"
+        )
+    return prompts if is_batch(prompts) else [prompts]
+
+
+@contextlib.contextmanager
+def _naming(index: int | None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(str(error) if index is None else f"prompt {index}: {error}") from None
 
 
 def _for_each(name: str, value: object, count: int) -> list[Any]:

@@ -1,10 +1,13 @@
 """What one call may cost in all, since the limits on its parts multiply."""
 
 import math
+import operator
 from typing import NamedTuple
 
 from pdray.protocol.errors import InvalidRequestError
+from pdray.protocol.plan import LogprobSpec
 from pdray.protocol.requests import Request
+from pdray.protocol.validation import CheckedParams
 
 MAX_PROMPT_LOGPROBS = 1 << 22  # of one prompt, whatever the budget, as a node sends them in one message
 
@@ -13,6 +16,8 @@ _NAMES = (
     "prompt tokens times n",
     "prompt logprobs, logit biases and stop tokens times n",
     "the most expert ids that return_routed_experts could give",
+    "max_new_tokens times n times the logprobs for each token",
+    "the length of all stop strings",
 )
 
 
@@ -21,28 +26,44 @@ class Budget(NamedTuple):
     prompt_tokens: int = 0
     entries: int = 0
     expert_ids: int = 0
+    output_logprobs: int = 0
+    stop_chars: int = 0
 
-    def plus(self, siblings: list[Request], route_shape: tuple[int, int] | None) -> "Budget":
-        """Adds the samples of one prompt."""
-        request = siblings[0]
-        entries = len(request.sampling.logit_bias) + len(request.sampling.stop_token_ids) + _prompt_logprobs(request)
-        expert_ids = request.num_routes(request.max_new_tokens) * math.prod(route_shape or ())
-        each = Budget(1, len(request.prompt), entries, expert_ids)
-        return Budget(*(spent + len(siblings) * cost for spent, cost in zip(self, each, strict=True)))
-
-    def require(self, spent: "Budget") -> None:
-        for name, limit, count in zip(_NAMES, self, spent, strict=True):
+    def spend(self, spent: "Budget", cost: "Budget") -> "Budget":
+        """Adds a cost to what has been spent, unless that would pass this budget."""
+        total = Budget(*map(operator.add, spent, cost))
+        for name, limit, count in zip(_NAMES, self, total, strict=True):
             if count > limit:
-                raise InvalidRequestError(f"{name} is over {limit:,}, the limit for one call")
+                raise InvalidRequestError(f"{name} is over {limit:,}, the limit for one call; ask for less in each")
+        return total
 
 
-def _prompt_logprobs(request: Request) -> int:
-    scoring = request.scoring
-    count = (
-        len(scoring.targets) * (1 + scoring.logprob_spec.top + len(scoring.logprob_spec.token_ids)) if scoring else 0
-    )
-    if count > MAX_PROMPT_LOGPROBS:
+HTTP_BUDGET = Budget(1 << 14, 1 << 26, 1 << 22, 1 << 28, output_logprobs=1 << 25, stop_chars=1 << 21)
+PYTHON_BUDGET = Budget(1 << 20, *[1 << 50] * 5)  # the memory is the caller's own
+
+
+def cost_of_params(params: CheckedParams, num_prompts: int) -> Budget:
+    """What is known before the prompts that share these parameters have been read."""
+    samples, sampling = num_prompts * params.n, params.sampling
+    entries = samples * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
+    return Budget(samples, entries=entries, stop_chars=sum(map(len, params.rules.stop)))
+
+
+def cost_of_prompt(request: Request, n: int, route_shape: tuple[int, int] | None) -> Budget:
+    """The rest, for `n` samples like this one."""
+    scoring, output_spec = request.scoring, request.sampling.logprob_spec
+    prompt_logprobs = len(scoring.targets) * _width(scoring.logprob_spec) if scoring else 0
+    if prompt_logprobs > MAX_PROMPT_LOGPROBS:
         raise InvalidRequestError(
-            f"logprob_start_len asks for {count:,} logprobs; the limit is {MAX_PROMPT_LOGPROBS:,}"
+            f"logprob_start_len asks for {prompt_logprobs:,} logprobs; the limit is {MAX_PROMPT_LOGPROBS:,}"
         )
-    return count
+    return Budget(
+        prompt_tokens=n * len(request.prompt),
+        entries=n * prompt_logprobs,
+        expert_ids=n * request.num_routes(request.max_new_tokens) * math.prod(route_shape or (0,)),
+        output_logprobs=n * request.max_new_tokens * _width(output_spec) if output_spec else 0,
+    )
+
+
+def _width(spec: LogprobSpec) -> int:
+    return 1 + spec.top + len(spec.token_ids)

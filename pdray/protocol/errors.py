@@ -1,8 +1,10 @@
 """The errors that pdray raises on purpose."""
 
 import difflib
+import itertools
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class PdrayError(Exception):
@@ -33,7 +35,13 @@ class WeightUpdateError(PdrayError):
     """An update was refused. The previous weights go on serving."""
 
 
-_QUOTER = reprlib.Repr()
+class _Quoter(reprlib.Repr):
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        """The library would sort every key to show a few."""
+        return super().repr_dict(dict(itertools.islice(x.items(), self.maxdict + 1)), level)
+
+
+_QUOTER = _Quoter()
 _QUOTER.maxstring = 200
 
 
@@ -42,8 +50,10 @@ def quote(value: object) -> str:
     return _QUOTER.repr(value)
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """A message for a misspelt name that gives its nearest match."""
+def unknown_name(kind: str, name: object, known: Iterable[str], hints: Mapping[str, str] = {}) -> str:
+    """A message for a wrong name that gives its hint, or else its nearest match."""
+    if isinstance(name, str) and name in hints:
+        return f"unknown {kind} {quote(name)}; {hints[name]}"
     names = sorted(known)
     nearest = difflib.get_close_matches(str(name)[:100].lower(), names, n=1, cutoff=0.5)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"

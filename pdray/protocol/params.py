@@ -1,9 +1,40 @@
 """What a caller may ask of sampling."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pdray.protocol.errors import InvalidRequestError, unknown_name
+from pdray.protocol.foreign_names import SAMPLING_HINTS
+from pdray.protocol.options import Options
+
+T = TypeVar("T")
+
+_MISPLACED = dict.fromkeys(Options.__annotations__, "it belongs to the call, beside the sampling parameters")
 
 
+def require_known(names: Iterable[object]) -> None:
+    known = SamplingParams.__annotations__
+    for name in names:
+        if name not in known:
+            raise InvalidRequestError(unknown_name("sampling parameter", name, known, SAMPLING_HINTS | _MISPLACED))
+
+
+def _hinting(cls: type[T]) -> type[T]:
+    """Python's own error for an unknown keyword would not say what ours is called."""
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def checked_init(*arguments: Any, **fields: Any) -> None:
+        require_known(fields)
+        init(*arguments, **fields)
+
+    cls.__init__ = checked_init  # type: ignore[method-assign]
+    return cls
+
+
+@_hinting
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to continue a prompt. The names and defaults are SGLang's; `docs/python-api.md` gives the ranges."""

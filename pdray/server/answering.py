@@ -13,12 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from pdray.client.prompts import Options
 from pdray.client.sample import Sample
-from pdray.protocol.budget import Budget
+from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.results import Result, has_news
 from pdray.server.http import engine_of, error_body
-
-_BUDGET = Budget(samples=1 << 14, prompt_tokens=1 << 26, entries=1 << 22, expert_ids=1 << 28)
 
 T = TypeVar("T")
 Render = Callable[[int, Result], Iterable[object]]
@@ -28,7 +26,7 @@ Render = Callable[[int, Result], Iterable[object]]
 async def read_samples(
     request: Request, prompts: object, params: object, options: Options, stream: bool
 ) -> list[Sample]:
-    return await engine_of(request).prepare(prompts, params, options, stream=stream, budget=_BUDGET)
+    return await engine_of(request).prepare(prompts, params, options, stream=stream, budget=HTTP_BUDGET)
 
 
 async def whole_results(request: Request, samples: list[Sample]) -> list[Result]:

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, models
 from pdray import InvalidRequestError
 from pdray.client.sample import Sample
 from pdray.client.text.vocabulary import Vocabulary
-from pdray.protocol.budget import Budget
+from pdray.protocol.budget import Budget, cost_of_prompt
 from pdray.protocol.requests import FinishReason, Output, RequestKey, Version
 from pdray.protocol.results import join
-from pdray.protocol.validation import Limits, validate
+from pdray.protocol.validation import Limits, Validator
 from pdray.server.generate_route import Generate, _render
 
 LIMITS = Limits(vocab_size=2048, context_length=8192, pool_tokens=8192, eos_token_ids=(), route_shape=(3, 2))
@@ -25,13 +25,13 @@ LENGTH = FinishReason("length")
 
 
 def validated(params, prompt=PROMPT, **options):
-    options = {"return_routed_experts": True, "fresh_seed": 0, "rid": "", "cache_salt": "", "stream": False} | options
-    return validate(prompt, params, LIMITS, **options)
+    validator = Validator({"return_routed_experts": True} | options, LIMITS, stream=False)
+    return validator.request(prompt, validator.params(params), fresh_seed=0)
 
 
 def pieces_of(params, batches, finish=LENGTH, start=0):
     """Plays a node that sends these batches of tokens, each with the routes that led to it."""
-    (request,), rules = validated(params, routed_experts_start_len=start)
+    request, rules = validated(params, routed_experts_start_len=start)
     sample, made = Sample(request, rules, 0, VOCABULARY), 0
     for index, tokens in enumerate(batches, start=1):
         made += len(tokens)
@@ -57,7 +57,7 @@ def test_tokens_past_a_stop_string_take_their_routes_with_them():
 
 
 def test_a_prompt_alone_can_be_routed():
-    assert validated({"max_new_tokens": 0})[0][0].max_new_tokens == 1
+    assert validated({"max_new_tokens": 0})[0].max_new_tokens == 1
     (result,) = pieces_of({"max_new_tokens": 0}, [[1]])
     assert result.token_ids == []
     np.testing.assert_array_equal(result.routed_experts, ROUTES[:4])
@@ -70,7 +70,7 @@ def test_an_abort_before_any_token_has_no_rows():
 
 
 def test_routes_are_none_unless_asked_for():
-    (request,), rules = validated({}, return_routed_experts=False, routed_dp_rank=9)
+    request, rules = validated({}, return_routed_experts=False, routed_dp_rank=9)
     assert (request.routes_from, request.rank_hint) == (None, 9)
     assert Sample(request, rules, 0, None).piece_for(Output(RequestKey("client", 0), Version())).routed_experts is None
 
@@ -89,14 +89,14 @@ def test_the_start_lies_in_the_prompt(start):
 
 
 def test_the_budget_counts_the_routes_of_all_that_may_be_generated():
-    requests, rules = validated({"n": 4, "max_new_tokens": 10}, routed_experts_start_len=2)
-    spent = Budget().plus(requests, rules.route_shape)
-    assert spent == Budget(samples=4, prompt_tokens=20, entries=0, expert_ids=4 * 12 * 3 * 2)
+    request, rules = validated({"n": 4, "max_new_tokens": 10}, routed_experts_start_len=2)
+    spent = cost_of_prompt(request, 4, rules.route_shape)
+    assert spent == Budget(prompt_tokens=20, entries=0, expert_ids=4 * 12 * 3 * 2)
     with pytest.raises(InvalidRequestError, match="return_routed_experts could give is over 287"):
-        spent._replace(expert_ids=287).require(spent)
+        spent._replace(expert_ids=287).spend(Budget(), spent)
 
 
 def test_one_prompts_logprobs_are_bounded_whatever_the_budget():
-    requests, rules = validated({}, [0] * 5000, logprob_start_len=1, token_ids_logprob=range(1024))
+    request, rules = validated({}, [0] * 5000, logprob_start_len=1, token_ids_logprob=range(1024))
     with pytest.raises(InvalidRequestError, match="asks for 5,123,975 logprobs; the limit is 4,194,304"):
-        Budget().plus(requests, rules.route_shape)
+        cost_of_prompt(request, 1, rules.route_shape)

@@ -5,33 +5,34 @@ import pytest
 import torch
 
 from pdray import InvalidRequestError, SamplingParams
-from pdray.protocol.validation import Limits, validate
+from pdray.protocol.validation import Limits, Validator
 
 LIMITS = Limits(vocab_size=100, context_length=64, pool_tokens=128, eos_token_ids=(2,))
 FLOATS = ["temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"]
 
 
-def requests_for(params, prompt=(5, 6), limits=LIMITS):
-    return validate(prompt, params, limits, fresh_seed=9, rid="r", cache_salt="", stream=False)[0]
+def request_for(params, prompt=(5, 6), limits=LIMITS, **options):
+    validator = Validator(options, limits, stream=False)
+    return validator.request(prompt, validator.params(params), fresh_seed=9)[0]
 
 
 def test_null_means_the_default():
-    assert requests_for(dict.fromkeys(vars(SamplingParams()))) == requests_for(SamplingParams())
+    assert request_for(dict.fromkeys(vars(SamplingParams()))) == request_for(SamplingParams())
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, "1", True, [1]])
 @pytest.mark.parametrize("field", [*FLOATS, "max_new_tokens", "top_k", "n", "sampling_seed"])
 def test_only_finite_numbers_pass(field, value):
     with pytest.raises(InvalidRequestError, match=f"{field} must be"):
-        requests_for({field: value})
+        request_for({field: value})
 
 
 @pytest.mark.parametrize("token", [-1, 100, 2**63, 1.5, True, None])
 def test_every_token_id_field_is_bounded(token):
     for field, call in {
-        "input_ids": lambda: requests_for({}, [5, token]),
-        "stop_token_ids": lambda: requests_for({"stop_token_ids": [token]}),
-        "logit_bias": lambda: requests_for({"logit_bias": {str(token): 1}}),
+        "input_ids": lambda: request_for({}, [5, token]),
+        "stop_token_ids": lambda: request_for({"stop_token_ids": [token]}),
+        "logit_bias": lambda: request_for({"logit_bias": {str(token): 1}}),
     }.items():
         with pytest.raises(InvalidRequestError, match=f"{field} must be an integer from 0 to 99"):
             call()
@@ -56,34 +57,34 @@ def test_every_token_id_field_is_bounded(token):
 )
 def test_a_bad_value_names_its_field_and_limit(params, message):
     with pytest.raises(InvalidRequestError, match=message):
-        requests_for(params)
+        request_for(params)
 
 
 def test_a_prompt_that_can_never_fit_is_refused():
     with pytest.raises(InvalidRequestError, match="prompt is empty"):
-        requests_for({}, [])
+        request_for({}, [])
     with pytest.raises(InvalidRequestError, match="64 tokens but the model takes 64"):
-        requests_for({}, [5] * 64)
+        request_for({}, [5] * 64)
     with pytest.raises(InvalidRequestError, match="32 tokens but a node's KV pool holds 32"):
-        requests_for({}, [5] * 32, Limits(100, 64, 32, ()))
+        request_for({}, [5] * 32, Limits(100, 64, 32, ()))
 
 
 def test_output_stops_where_the_context_does():
-    assert requests_for({"max_new_tokens": 10**9}, [5] * 60)[0].max_new_tokens == 4
+    assert request_for({"max_new_tokens": 10**9}, [5] * 60).max_new_tokens == 4
 
 
 def test_values_that_mean_off_or_greedy_are_normalised():
-    sampling = requests_for({"top_k": 1e30, "temperature": 1e-9, "sampling_seed": -1})[0].sampling
+    sampling = request_for({"top_k": 1e30, "temperature": 1e-9, "sampling_seed": -1}).sampling
     assert (sampling.top_k, sampling.temperature, sampling.seed) == (0, 0, 2**64 - 1)
 
 
 def test_ignore_eos_keeps_the_stop_tokens_that_were_asked_for():
-    assert requests_for({"stop_token_ids": [7]})[0].sampling.stop_token_ids == {2, 7}
-    assert requests_for({"stop_token_ids": [7], "ignore_eos": True})[0].sampling.stop_token_ids == {7}
+    assert request_for({"stop_token_ids": [7]}).sampling.stop_token_ids == {2, 7}
+    assert request_for({"stop_token_ids": [7], "ignore_eos": True}).sampling.stop_token_ids == {7}
 
 
 @pytest.mark.parametrize("prompt", [np.array([5, 6]), torch.tensor([5, 6]), [np.int32(5), np.int64(6)]])
 def test_token_ids_may_come_in_arrays(prompt):
-    (request,) = requests_for({}, prompt)
+    request = request_for({}, prompt)
     assert request.prompt == [5, 6]
     assert set(map(type, request.prompt)) == {int}

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from pdray.protocol.errors import InvalidRequestError
-from pdray.protocol.validation import Limits, validate
+from pdray.protocol.validation import Limits, Validator
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import HANDOFF, Setup
 from tests.sim.stories import (
@@ -166,11 +166,12 @@ def test_transfers_that_fill_the_pool_exactly_all_finish(steps_in_flight):
 
 def test_prompt_that_can_never_fit_is_refused_before_it_reaches_a_node():
     limits = Limits(vocab_size=64, context_length=4096, pool_tokens=128, eos_token_ids=())
-    fields = {"fresh_seed": 0, "rid": "", "cache_salt": "", "stream": False}
+    validator = Validator({}, limits, stream=False)
     with pytest.raises(InvalidRequestError, match="KV pool holds 128"):
-        validate([1] * 128, {}, limits, **fields)
+        validator.request([1] * 128, validator.params({}), fresh_seed=0)
     cluster = Cluster(Setup(num_pages=8))
-    finish_exactly(cluster, *cluster.client.submit(validate([1] * 127, {}, limits, **fields)[0]))
+    request, _ = validator.request([1] * 127, validator.params({}), fresh_seed=0)
+    finish_exactly(cluster, *cluster.client.submit([request]))
 
 
 def test_short_prompt_passes_one_that_waits_for_a_credit():

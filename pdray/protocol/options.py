@@ -1,0 +1,20 @@
+"""What a caller may ask of a call, besides sampling."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+
+class Options(TypedDict, total=False):
+    """Like the sampling parameters, `rid` and `cache_salt` may be one for all prompts or a list of one for each."""
+
+    rid: str | Sequence[str | None] | None  # a handle for `abort`
+    cache_salt: str | Sequence[str | None] | None  # a namespace in the prefix cache
+    add_special_tokens: bool  # to text, as the tokenizer does by default
+    timeout: float | None  # seconds, not counting pauses, after which a sample is aborted
+    wait_for_room: bool  # rather than raise QueueFullError; by default, only a batch waits
+    logprob_start_len: int | None  # score the prompt from this position
+    top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
+    token_ids_logprob: Sequence[int] | None  # and these
+    return_routed_experts: bool  # fill `Result.routed_experts`
+    routed_experts_start_len: int | None  # from this position of the prompt
+    routed_dp_rank: int | None  # the data-parallel rank to prefer

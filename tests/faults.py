@@ -42,10 +42,10 @@ def held_writes(engine, node, until):
     """Writes wait, already posted as far as the node knows, until the file `until` exists."""
 
     def wrap(write, _):
-        def held(source, peer, blocks, give_up):
+        def held(source, peer, blocks, give_up, on_progress):
             while not (until.exists() or give_up()):
                 time.sleep(0.01)
-            write(source, peer, blocks, give_up)
+            write(source, peer, blocks, give_up, on_progress)
 
         return held
 

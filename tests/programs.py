@@ -12,7 +12,13 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parents[1] / ".programs"
-DEBIAN_PACKAGES = {"prometheus": "prometheus", "promtool": "prometheus", "strace": "strace", "ip": "iproute2"}
+DEBIAN_PACKAGES = {
+    "prometheus": "prometheus",
+    "promtool": "prometheus",
+    "strace": "strace",
+    "ip": "iproute2",
+    "tc": "iproute2",
+}
 INTERPRETER_TRITON = "3.9.0"  # earlier interpreters fail on loop bounds that are known only at run time
 STRICT = "PDRAY_TESTS_NEED_PROGRAMS"
 

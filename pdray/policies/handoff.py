@@ -10,7 +10,7 @@ class HandoffPolicy:
     max_attempts: int = 2
     credits: int = 32  # jobs that one decode node may have open at one prefill node
     silence_timeout: float = 120.0  # unpaused seconds in which a prefill node settles none of those jobs
-    write_timeout: float = 10.0  # seconds in which no write to a peer ends
+    write_timeout: float = 10.0  # seconds in which nothing that is written to a peer lands
     fence_timeout: float = 90.0  # seconds from a cancel until its writer is shut out
 
     def is_remote(

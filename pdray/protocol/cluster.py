@@ -40,6 +40,7 @@ class Endpoint(Struct, frozen=True):
     scratch_bytes: int
     machine: str
     tcp_only: bool
+    ipc_handle: bytes = b""  # CUDA's, with which a process on the same machine can map this memory
     shard: Shard = Shard()
     followers: tuple["Endpoint", ...] = ()  # a node's further ranks, which are on the same machine
 

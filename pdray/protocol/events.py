@@ -63,6 +63,12 @@ class WriteEnded(Struct, frozen=True):
     ok: bool
 
 
+class LinkMoved(Struct, frozen=True):
+    """More bytes of a write that is taking long have landed."""
+
+    agent: str
+
+
 class Fenced(Struct, frozen=True):
     endpoint: Endpoint
 
@@ -78,7 +84,16 @@ class WeightsInstalled(Struct, frozen=True):
 
 
 Event = (
-    ClientMessage | PeerMessage | ClusterState | StepEnded | Connected | WriteEnded | Fenced | Staged | WeightsInstalled
+    ClientMessage
+    | PeerMessage
+    | ClusterState
+    | StepEnded
+    | Connected
+    | WriteEnded
+    | LinkMoved
+    | Fenced
+    | Staged
+    | WeightsInstalled
 )
 
 

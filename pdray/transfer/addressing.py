@@ -37,3 +37,16 @@ def page_blocks(source: Sequence[int], destination: Sequence[int], page_bytes: i
     starts = np.flatnonzero(np.r_[True, (np.diff(pairs, axis=0) != 1).any(axis=1)])
     lengths = np.diff(starts, append=len(pairs))
     return np.asarray(np.column_stack([pairs[starts], lengths]) * page_bytes, dtype=np.uint64)
+
+
+def split_blocks(blocks: Blocks, num_bytes: int) -> tuple[Blocks, Blocks]:
+    """The copies that move the first `num_bytes`, and those that move the rest."""
+    ends = np.cumsum(blocks[:, 2])
+    last = int(np.searchsorted(ends, num_bytes))
+    if last == len(blocks):
+        return blocks, blocks[:0]
+    excess = int(ends[last]) - num_bytes
+    head, rest = blocks[: last + 1].copy(), blocks[last:].copy()
+    head[-1, 2] -= excess
+    rest[0] = *(rest[0, :2] + head[-1, 2]), excess
+    return head, rest if excess else rest[1:]

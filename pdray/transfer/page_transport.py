@@ -1,23 +1,26 @@
 """Carries out one rank's part of a node's transfer effects."""
 
+import contextlib
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec.structs import replace
 
 from pdray.protocol.cluster import Endpoint
-from pdray.protocol.events import Connect, Disconnect, WritePages
+from pdray.protocol.events import Connect, Disconnect, LinkMoved, WritePages
 from pdray.protocol.geometry import PoolGeometry
 from pdray.protocol.shard import Shard
-from pdray.transfer.addressing import Memory, one_block
+from pdray.transfer.addressing import Blocks, Memory, one_block
 from pdray.transfer.agent import Agent, TransferError
 from pdray.transfer.resharding import HeadMap, head_map
 
 logger = logging.getLogger(__name__)
 
 SLOW_GPU_LINK = 5e9  # bytes a second; UCX's silent fallbacks reach about a tenth of this
+_REPORT_SECONDS = 0.25
 
 
 class _Connection:
@@ -26,17 +29,29 @@ class _Connection:
     def __init__(self, peer: Endpoint, targets: list[tuple[Endpoint, HeadMap]]) -> None:
         self.peer, self.targets = peer, targets
         self.closed = threading.Event()
+        self.mappings = contextlib.ExitStack()
+        self.reported_at = 0.0  # or when the present write began
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=f"link-{peer.agent}")
 
 
 class PageTransport:
-    """The futures say whether this rank's part went well."""
+    """The futures say whether this rank's part went well. `on_progress` is told of links whose writes take long."""
 
     def __init__(
-        self, name: str, pool: Memory, geometry: PoolGeometry, shard: Shard, num_kv_heads: int, *, loopback: bool
+        self,
+        name: str,
+        pool: Memory,
+        geometry: PoolGeometry,
+        shard: Shard,
+        num_kv_heads: int,
+        *,
+        loopback: bool,
+        writes: bool,
+        on_progress: Callable[[LinkMoved], None],
     ) -> None:
         self._name, self._pool, self._geometry = name, pool, geometry
         self._shard, self._num_kv_heads, self._loopback = shard, num_kv_heads, loopback
+        self._writes, self._on_progress = writes, on_progress
         self._links: dict[str, _Connection] = {}
         self._agent, self.endpoint = self._open(generation=0)
 
@@ -56,6 +71,7 @@ class PageTransport:
         link.thread.shutdown()  # waited for, so that a new link to the same agent is not undone by this one's end
         for rank, _ in link.targets:
             self._agent.disconnect(rank)
+        link.mappings.close()
 
     def fence(self) -> Endpoint:
         self._agent.close()
@@ -63,15 +79,17 @@ class PageTransport:
         return self.endpoint
 
     def _open(self, generation: int) -> tuple[Agent, Endpoint]:
-        agent = Agent(f"{self._name}.{generation}", loopback=self._loopback)
+        agent = Agent(f"{self._name}.{generation}", loopback=self._loopback, writes=self._writes)
         scratch_bytes = self._geometry.num_scratch_pages * self._geometry.page_bytes
         endpoint = agent.expose(self._pool, generation=generation, scratch_bytes=scratch_bytes)
         return agent, replace(endpoint, shard=self._shard)
 
     def _connect(self, link: _Connection) -> bool:
+        link.reported_at = time.monotonic()
         try:
             for rank, _ in link.targets:
                 self._agent.connect(rank)
+                link.mappings.enter_context(self._agent.keep_mapped(self._pool, rank))
                 # The first write also pays for setting up the connection, which a request should not.
                 rate = max(self._test_write(link, rank) for _ in range(3))
                 if warning := slow_link_warning(self.endpoint, rank, rate):
@@ -84,20 +102,29 @@ class PageTransport:
         num_bytes = min(self.endpoint.scratch_bytes, rank.scratch_bytes)
         block = one_block(self.endpoint.scratch_offset, rank.scratch_offset, num_bytes)
         began = time.perf_counter()
-        self._agent.write(self._pool, rank, block, link.closed.is_set)
+        self._copy(link, rank, block)
         return num_bytes / (time.perf_counter() - began)
 
     def _write(self, link: _Connection, write: WritePages) -> bool:
         if link.closed.is_set():
             return False
+        link.reported_at = time.monotonic()
         try:
             for rank, heads in link.targets:
                 if _holds(self._shard, write.source_lane) and _holds(rank.shard, write.destination_lane):
                     blocks = heads.blocks(write.source, write.destination, self._geometry.page_bytes)
-                    self._agent.write(self._pool, rank, blocks, link.closed.is_set)
+                    self._copy(link, rank, blocks)
         except TransferError as error:
             return self._failed(link, error)
         return True
+
+    def _copy(self, link: _Connection, rank: Endpoint, blocks: Blocks) -> None:
+        def report() -> None:
+            if time.monotonic() - link.reported_at > _REPORT_SECONDS:
+                link.reported_at = time.monotonic()
+                self._on_progress(LinkMoved(link.peer.agent))
+
+        self._agent.write(self._pool, rank, blocks, link.closed.is_set, report)
 
     def _failed(self, link: _Connection, error: TransferError) -> bool:
         if not link.closed.is_set():

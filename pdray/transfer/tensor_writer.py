@@ -1,7 +1,9 @@
 """Writes tensors into other processes' staging buffers."""
 
+import contextlib
 import functools
-import os
+import itertools
+import logging
 import time
 import uuid
 from collections import defaultdict
@@ -17,55 +19,71 @@ from pdray.protocol.geometry import DTYPE_BYTES, DType
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import WeightLayout, Window
-from pdray.transfer.addressing import memory_of
+from pdray.transfer.addressing import Blocks, Memory, memory_of
 from pdray.transfer.agent import Agent, TransferError
+from pdray.transfer.cuda import CudaError, DeviceBytes
+
+logger = logging.getLogger(__name__)
 
 _BUFFER_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
-_WRITE_TIMEOUT = 30.0
+_STALL_SECONDS = 30.0  # in which nothing lands in a peer
+_HOST = torch.device("cpu")
 
 _Block = tuple[int, int, int]  # source, destination and length, in elements
+_Target = tuple[Shard, int, int]  # who wants a piece, with its offset and row stride in their buffers
 Patch = tuple[str, Window, Tensor]
 """A tensor's name, a window of it, and that window's values as a matrix."""
 
 
+class _Load:
+    """What one buffer holds, for the peers that are written to from it."""
+
+    def __init__(self, buffer: Tensor, peers: list[Endpoint]) -> None:
+        self.buffer, self.peers, self.shards = buffer, peers, {peer.shard for peer in peers}
+        self.filled = 0
+        self.blocks = defaultdict[Shard, list[_Block]](list)
+
+
 class TensorWriter:
-    """Casts through one small registered buffer, so the caller's memory is never registered or read remotely."""
+    """Casts through small registered buffers, so the caller's memory is never registered or read remotely."""
 
     def __init__(self, spec: ModelSpec, dtype: DType, *, loopback: bool) -> None:
         self._layout_of = functools.cache(functools.partial(WeightLayout, spec))
         self._dtype = dtype
-        self._agent = Agent(f"writer.{uuid.uuid4().hex}", loopback=loopback)
+        self._agent = Agent(f"writer.{uuid.uuid4().hex}", loopback=loopback, writes=True)
         self._buffers: dict[torch.device, Tensor] = {}
         self._peers: dict[str, Endpoint] = {}
 
     def write(self, patches: Iterable[Patch], nodes: list[Endpoint]) -> None:
         """Gives every rank of every node what it holds of each patch."""
-        self._keep_only([rank for node in nodes for rank in node.ranks])
+        peers = [rank for node in nodes for rank in node.ranks]
+        self._keep_only(peers)
         try:
-            with ThreadPoolExecutor(min(len(self._peers), 16)) as threads:
-                self._write_all(patches, threads)
+            with ThreadPoolExecutor(min(len(peers), 16)) as threads:
+                self._write_all(patches, peers, threads)
         except TransferError:
             self._keep_only([])
             raise
 
-    def _write_all(self, patches: Iterable[Patch], threads: ThreadPoolExecutor) -> None:
-        buffer, filled, blocks = torch.empty(0), 0, defaultdict[Shard, list[_Block]](list)
-        for values, targets in self._pieces(patches):
-            done, (height, width) = 0, values.shape
-            while done < height:
-                if filled + width > len(buffer) or buffer.device != values.device:
-                    self._flush(buffer, blocks, threads)
-                    buffer, filled, blocks = self._buffer_on(values.device), 0, defaultdict(list)
-                rows = min(height - done, (len(buffer) - filled) // width)
-                buffer[filled : filled + rows * width].view(rows, width).copy_(values[done : done + rows])
-                for shard, offset, stride in targets:
-                    blocks[shard] += _blocks(filled, offset + done * stride, rows, width, stride)
-                filled, done = filled + rows * width, done + rows
-        self._flush(buffer, blocks, threads)
+    def close(self) -> None:
+        """Frees the agent and the buffers. No write may be under way, or follow."""
+        self._keep_only([])
+        self._agent.close()
+        self._buffers.clear()
 
-    def _pieces(self, patches: Iterable[Patch]) -> Iterator[tuple[Tensor, list[tuple[Shard, int, int]]]]:
-        """Each distinct part that ranks want, with their shards, and its offset and row stride in their buffers."""
-        layouts = [self._layout_of(shard) for shard in {peer.shard for peer in self._peers.values()}]
+    def _write_all(self, patches: Iterable[Patch], peers: list[Endpoint], threads: ThreadPoolExecutor) -> None:
+        for source, pieces in itertools.groupby(self._pieces(patches, peers), lambda piece: piece[0].device):
+            with contextlib.ExitStack() as mappings:  # only for now: a peer that dies must get its memory back
+                loads = self._route(source, peers, mappings)
+                for values, targets in pieces:
+                    for load in loads:
+                        self._add(load, values, [target for target in targets if target[0] in load.shards], threads)
+                for load in loads:
+                    self._flush(load, threads)
+
+    def _pieces(self, patches: Iterable[Patch], peers: list[Endpoint]) -> Iterator[tuple[Tensor, list[_Target]]]:
+        """Each distinct part that ranks want."""
+        layouts = [self._layout_of(shard) for shard in {peer.shard for peer in peers}]
         for name, window, values in patches:
             targets = defaultdict(list)
             for layout in layouts:
@@ -75,42 +93,85 @@ class TensorWriter:
             for shared, places in targets.items():
                 yield values[shared.within(window)], places
 
-    def _flush(self, buffer: Tensor, blocks: dict[Shard, list[_Block]], threads: ThreadPoolExecutor) -> None:
-        if not blocks:
-            return
-        if buffer.is_cuda:
-            torch.cuda.current_stream(buffer.device).synchronize()
-        itemsize = np.uint64(DTYPE_BYTES[self._dtype])
-        in_bytes = {shard: np.array(own, dtype=np.uint64) * itemsize for shard, own in blocks.items()}
-        source, deadline = memory_of(buffer), time.monotonic() + _WRITE_TIMEOUT
+    def _route(self, source: torch.device, peers: list[Endpoint], mappings: contextlib.ExitStack) -> list[_Load]:
+        through: dict[int, tuple[Tensor, list[Endpoint]]] = {}
+        for peer in peers:
+            buffer = self._buffer_on(buffer_device(source, peer, self._agent.is_near(peer)))
+            through.setdefault(buffer.data_ptr(), (buffer, []))[1].append(peer)
+            if peer.agent not in self._peers:
+                self._agent.connect(peer)
+                self._peers[peer.agent] = peer
+            mappings.enter_context(self._agent.keep_mapped(memory_of(buffer), peer))
+        return [_Load(buffer, own) for buffer, own in through.values()]
 
+    def _add(self, load: _Load, values: Tensor, targets: list[_Target], threads: ThreadPoolExecutor) -> None:
+        done, (height, width) = 0, values.shape
+        while targets and done < height:
+            if load.filled + width > len(load.buffer):
+                self._flush(load, threads)
+            rows = min(height - done, (len(load.buffer) - load.filled) // width)
+            load.buffer[load.filled : load.filled + rows * width].view(rows, width).copy_(values[done : done + rows])
+            for shard, offset, stride in targets:
+                load.blocks[shard] += _blocks(load.filled, offset + done * stride, rows, width, stride)
+            load.filled, done = load.filled + rows * width, done + rows
+
+    def _flush(self, load: _Load, threads: ThreadPoolExecutor) -> None:
+        if load.buffer.is_cuda:
+            torch.cuda.current_stream(load.buffer.device).synchronize()
+        itemsize = np.uint64(DTYPE_BYTES[self._dtype])
+        in_bytes = {shard: np.array(own, dtype=np.uint64) * itemsize for shard, own in load.blocks.items()}
         writes = {
-            name: threads.submit(
-                self._agent.write, source, peer, in_bytes[peer.shard], lambda: time.monotonic() > deadline
-            )
-            for name, peer in self._peers.items()
+            peer.agent: threads.submit(self._send, memory_of(load.buffer), peer, in_bytes[peer.shard])
+            for peer in load.peers
             if peer.shard in in_bytes
         }
         errors = {name: error for name, write in writes.items() if (error := write.exception())}
         if errors:
             raise TransferError(str(next(iter(errors.values()))), unfinished=list(errors))
+        load.filled = 0
+        load.blocks.clear()
+
+    def _send(self, source: Memory, peer: Endpoint, blocks: Blocks) -> None:
+        moved_at = time.monotonic()
+
+        def on_progress() -> None:
+            nonlocal moved_at
+            moved_at = time.monotonic()
+
+        self._agent.write(source, peer, blocks, lambda: time.monotonic() - moved_at > _STALL_SECONDS, on_progress)
 
     def _keep_only(self, peers: list[Endpoint]) -> None:
         for name in self._peers.keys() - {peer.agent for peer in peers}:
             self._agent.disconnect(self._peers.pop(name))
-        for peer in peers:
-            if peer.agent not in self._peers:
-                self._agent.connect(peer)
-                self._peers[peer.agent] = peer
 
     def _buffer_on(self, device: torch.device) -> Tensor:
         if device not in self._buffers:
-            numel = _BUFFER_BYTES[device.type] // DTYPE_BYTES[self._dtype]
-            allocate = _allocate_shareable if device.type == "cuda" else torch.empty
-            with torch.inference_mode(False):  # the next call may come from outside that mode
-                self._buffers[device] = allocate(numel, dtype=getattr(torch, self._dtype), device=device)
-            self._agent.register(memory_of(self._buffers[device]))
+            try:
+                with torch.inference_mode(False):  # the next call may come from outside that mode
+                    buffer = _allocate(device).view(getattr(torch, self._dtype))
+            except CudaError as error:
+                _warn_once(f"{device} has no room for a buffer, so weights go slowly, by the host: {error}")
+                return self._buffer_on(_HOST)
+            self._agent.register(memory_of(buffer))
+            self._buffers[device] = buffer
         return self._buffers[device]
+
+
+def buffer_device(source: torch.device, peer: Endpoint, is_near: bool) -> torch.device:
+    """Within a machine UCX is fast only between two buffers of one kind. Otherwise it silently uses TCP."""
+    if peer.device == "cpu":
+        return _HOST
+    if source.type == "cuda" or not is_near:
+        return source
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    _warn_once("this process sees no GPU, so its weights reach this machine's GPUs slowly; give it one")
+    return _HOST
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _blocks(source: int, destination: int, rows: int, width: int, stride: int) -> list[_Block]:
@@ -119,15 +180,15 @@ def _blocks(source: int, destination: int, rows: int, width: int, stride: int) -
     return [(source + row * width, destination + row * stride, width) for row in range(rows)]
 
 
-def _allocate_shareable(numel: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Trainers often turn on expandable segments, from which UCX silently writes hundreds of times slower."""
-    theirs = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
-    if "expandable_segments:True" not in theirs:
-        return torch.empty(numel, dtype=dtype, device=device)
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    try:
-        # Blocks are cached by stream, so a new stream cannot be handed an expandable one.
-        with torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
-            return torch.empty(numel, dtype=dtype, device=device)
-    finally:
-        torch._C._accelerator_setAllocatorSettings(theirs)
+def _allocate(device: torch.device) -> Tensor:
+    """A trainer may turn on torch's expandable segments at any time, and UCX writes from them 300 times slower."""
+    num_bytes = _BUFFER_BYTES[device.type]
+    if device.type == "cpu":
+        return torch.empty(num_bytes, dtype=torch.uint8)
+    with torch.cuda.device(device):
+        try:
+            memory = DeviceBytes(device.index, num_bytes)
+        except CudaError:
+            torch.cuda.empty_cache()
+            memory = DeviceBytes(device.index, num_bytes)
+        return torch.as_tensor(memory, device=device)

@@ -44,7 +44,7 @@ def test_a_rank_that_ray_never_starts_is_named(monkeypatch):
     follower.shard, follower.actor = mock.Mock(rank=3), mock.Mock()
     follower.actor.follow.remote().future = Future
     with pytest.raises(LaunchError, match=r"Ray did not start rank 3 within 0\.1 s"):
-        follower.start(None, None, None, "")
+        follower.start(None, None, None, "", print)
 
 
 def test_a_rank_that_falls_silent_while_starting_has_failed(monkeypatch):
@@ -52,7 +52,7 @@ def test_a_rank_that_falls_silent_while_starting_has_failed(monkeypatch):
     follower = Follower.__new__(Follower)
     follower.failure, (follower._socket, rank) = None, multiprocessing.Pipe()
     with rank:
-        in_background(follower._listen, 0.01)
+        in_background(follower._listen, 0.01, print)
         assert wait_until(lambda: follower.failure) == "silent for over 0.1 s while starting"
 
 

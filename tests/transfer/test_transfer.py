@@ -1,38 +1,24 @@
 import itertools
 import time
-import uuid
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
-from pdray.protocol.events import Connect, Disconnect, WritePages
-from pdray.protocol.geometry import PoolGeometry
+from pdray.protocol.events import Disconnect, WritePages
 from pdray.protocol.shard import Shard
-from pdray.transfer.addressing import memory_of, page_blocks
+from pdray.transfer.addressing import page_blocks, split_blocks
 from pdray.transfer.agent import is_tcp_only
-from pdray.transfer.page_transport import PageTransport, slow_link_warning
+from pdray.transfer.page_transport import slow_link_warning
 from pdray.transfer.resharding import head_map
-
-GEOMETRY = PoolGeometry(num_pages=8, page_bytes=4096, num_scratch_pages=1)
-
-
-class Side:
-    def __init__(self):
-        self.pool = torch.rand(GEOMETRY.total_pages, GEOMETRY.page_bytes // 4)
-        self.transport = PageTransport(uuid.uuid4().hex, memory_of(self.pool), GEOMETRY, Shard(), 1, loopback=True)
-
-    def connect(self, peer):
-        return self.transport.connect(Connect(peer)).result(timeout=30)
-
-    def write(self, write):
-        return self.transport.write(write).result(timeout=30)
+from tests.transfer.sides import Side
 
 
 @pytest.fixture(params=["all", "tcp"])
 def linked(request, monkeypatch):
     monkeypatch.setenv("UCX_TLS", request.param)
-    writer, reader = Side(), Side()
+    writer, reader = Side(writes=True), Side()
     peer = reader.transport.endpoint
     assert writer.connect(peer)
     yield writer, reader, peer
@@ -73,6 +59,17 @@ def test_only_a_slow_gpu_link_is_warned_of():
 
 def test_pages_that_are_adjacent_on_both_sides_become_one_copy():
     assert page_blocks([3, 4, 5, 6, 2], [0, 1, 2, 7, 8], 10).tolist() == [[30, 0, 30], [60, 70, 10], [20, 80, 10]]
+
+
+@pytest.mark.parametrize("num_bytes", range(1, 12))
+def test_a_slice_and_the_rest_move_the_same_bytes_as_the_whole(num_bytes):
+    def moves(blocks):
+        return [(read + byte, written + byte) for read, written, length in blocks.tolist() for byte in range(length)]
+
+    whole = np.array([[0, 50, 3], [10, 20, 1], [30, 0, 6]], dtype=np.uint64)
+    head, rest = split_blocks(whole, num_bytes)
+    assert (moves(head), moves(rest)) == (moves(whole)[:num_bytes], moves(whole)[num_bytes:])
+    assert head[:, 2].all() and rest[:, 2].all()
 
 
 @pytest.mark.parametrize("num_heads", [1, 2, 8])

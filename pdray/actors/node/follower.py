@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Client
 from typing import Any
@@ -13,6 +14,7 @@ from pdray.actors.node.rank_actor import Beat, RankActor, RankCall, RankReply
 from pdray.protocol.cluster import NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
+from pdray.protocol.events import LinkMoved
 from pdray.protocol.shard import Shard
 
 _START_TIMEOUT = 120.0
@@ -39,7 +41,14 @@ class Follower:
             enable_task_events=False,
         ).remote()
 
-    def start(self, node: NodeId, deployment: Deployment, resources: NodeResources, rendezvous: str) -> None:
+    def start(
+        self,
+        node: NodeId,
+        deployment: Deployment,
+        resources: NodeResources,
+        rendezvous: str,
+        post: Callable[[LinkMoved], None],
+    ) -> None:
         following = self.actor.follow.remote(node, deployment, resources, self.shard, rendezvous)
         try:
             self.pid, address, key = following.future().result(_START_TIMEOUT)  # ray.get warns, on any thread
@@ -47,7 +56,9 @@ class Follower:
             raise LaunchError(f"Ray did not start rank {self.shard.rank} within {_START_TIMEOUT:g} s") from None
         self._socket, self._lifeline = (Client(address, "AF_UNIX", authkey=key) for _ in range(2))
         patience = deployment.settings.node_timeout
-        threading.Thread(target=self._listen, args=(patience,), name=f"rank-{self.shard.rank}", daemon=True).start()
+        threading.Thread(
+            target=self._listen, args=(patience, post), name=f"rank-{self.shard.rank}", daemon=True
+        ).start()
 
     def tell(self, method: str, *arguments: Any) -> None:
         self._socket.send(RankCall(None, method, arguments))
@@ -59,7 +70,7 @@ class Follower:
         self._socket.send(RankCall(number, method, arguments))
         return reply
 
-    def _listen(self, patience: float) -> None:
+    def _listen(self, patience: float, post: Callable[[LinkMoved], None]) -> None:
         is_starting = True
         try:
             while True:
@@ -72,5 +83,7 @@ class Follower:
                         self._replies.pop(number).set_result(value)
                     case Beat(cpu_time, failure):
                         self.cpu_time, self.failure = cpu_time, failure
+                    case LinkMoved() as event:
+                        post(event)
         except (EOFError, OSError):
             self.failure = "its process has gone"

@@ -1,5 +1,6 @@
 """One process's part of a node: a device, with its share of the weights and its end of the handoff."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
@@ -11,7 +12,7 @@ from pdray.model.runner import Runner, RunnerConfig
 from pdray.policies.health import LONGEST_STEP
 from pdray.protocol.cluster import Endpoint, NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
-from pdray.protocol.events import Connect, Disconnect, WritePages
+from pdray.protocol.events import Connect, Disconnect, LinkMoved, WritePages
 from pdray.protocol.geometry import PoolGeometry
 from pdray.protocol.plan import StepPlan, StepResult
 from pdray.protocol.shard import Shard
@@ -23,7 +24,13 @@ class Rank:
     """Its methods are all that a node's loop can ask of a rank. They run on the thread that built it."""
 
     def __init__(
-        self, node: NodeId, deployment: Deployment, resources: NodeResources, shard: Shard, rendezvous: str
+        self,
+        node: NodeId,
+        deployment: Deployment,
+        resources: NodeResources,
+        shard: Shard,
+        rendezvous: str,
+        on_progress: Callable[[LinkMoved], None],
     ) -> None:
         settings, spec = deployment.settings, deployment.spec
         config = RunnerConfig(
@@ -47,7 +54,14 @@ class Rank:
         name = f"{node.name}.{node.incarnation}.{shard.rank}"
         self.weights = RankWeights(runner.weights, deployment, name)
         self.transport = PageTransport(
-            name, memory_of(runner.kv), runner.geometry, shard, spec.num_kv_heads, loopback=deployment.loopback
+            name,
+            memory_of(runner.kv),
+            runner.geometry,
+            shard,
+            spec.num_kv_heads,
+            loopback=deployment.loopback,
+            writes=resources.role == "prefill",
+            on_progress=on_progress,
         )
 
     def pool(self) -> tuple[PoolGeometry, Endpoint]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from pdray.actors.node.threads import describe_failure, on_new_thread, tune_for_torch
 from pdray.protocol.cluster import NodeId, NodeResources
 from pdray.protocol.deployment import Deployment, Survey
+from pdray.protocol.events import LinkMoved
 from pdray.protocol.geometry import Device
 from pdray.protocol.shard import Shard
 
@@ -73,7 +74,7 @@ class RankActor:
         clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=self._beat, args=(clock,), name="beat", daemon=True).start()
         try:
-            self._rank = self._rank_class(*plan)
+            self._rank = self._rank_class(*plan, self._send)
             gc.freeze()
             while True:
                 self._serve(self._leader.recv())
@@ -98,7 +99,7 @@ class RankActor:
             self._send(Beat(time.clock_gettime(clock), self._failure))
             time.sleep(_BEAT_SECONDS)
 
-    def _send(self, message: RankReply | Beat) -> None:
+    def _send(self, message: RankReply | Beat | LinkMoved) -> None:
         with self._sending:
             self._leader.send(message)
 

@@ -47,8 +47,8 @@ class Ranks:
         self._shard = deployment.settings.shards(resources.role)[0]
         rendezvous = f"/proc/{os.getpid()}/fd/{os.memfd_create('pdray-ranks')}"  # a file that ends with this process
         for follower in followers:
-            follower.start(node, deployment, resources, rendezvous)
-        self.leader = Rank(node, deployment, resources, self._shard, rendezvous)
+            follower.start(node, deployment, resources, rendezvous, post)
+        self.leader = Rank(node, deployment, resources, self._shard, rendezvous, post)
         geometries, endpoints = zip(*self._on_all("pool"), strict=True)
         self.endpoint = _joined(endpoints)
         self.num_lanes = len(geometries) if self._shard.data_parallel else 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pdray.core.cache.page_pool import PagePool
 from pdray.core.node.context import Context
 from pdray.protocol.cluster import Endpoint, NodeId
-from pdray.protocol.events import Connect, Connected, Disconnect, Send, WriteEnded, WritePages
+from pdray.protocol.events import Connect, Connected, Disconnect, LinkMoved, Send, WriteEnded, WritePages
 from pdray.protocol.handoff import Attempt, Stalled
 
 
@@ -13,7 +13,7 @@ from pdray.protocol.handoff import Attempt, Stalled
 class _Link:
     peer: NodeId
     endpoint: Endpoint
-    moved_at: float  # when a write last ended, or began after a rest
+    moved_at: float  # when bytes last landed, or a write began after a rest
     connecting: bool = True
     broken: bool = False
     stalled: bool = False
@@ -73,6 +73,10 @@ class HandoffSender:
     def on_connected(self, event: Connected) -> None:
         if link := self._links.get(event.agent):
             link.connecting, link.stalled, link.broken = False, False, not event.ok
+
+    def on_link_moved(self, event: LinkMoved) -> None:
+        if link := self._links.get(event.agent):
+            link.moved_at = self._context.now
 
     def on_write_ended(self, event: WriteEnded) -> None:
         link = self._links.get(event.write.agent)

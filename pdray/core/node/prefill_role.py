@@ -12,7 +12,7 @@ from pdray.core.scheduling.request_queue import RequestQueue
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.core.scheduling.sequence import Sequence
 from pdray.protocol.cluster import ClusterState, Counters, NodeId
-from pdray.protocol.events import Connected, Event, Send, Step, StepEnded, WriteEnded, WritePages
+from pdray.protocol.events import Connected, Event, LinkMoved, Send, Step, StepEnded, WriteEnded, WritePages
 from pdray.protocol.geometry import PAGE_TOKENS, pages_for
 from pdray.protocol.handoff import Attempt, Cancel, Job, Settled
 
@@ -78,6 +78,8 @@ class PrefillRole(NodeRole):
                 self._close(Settled(attempt, done=False))
             case Connected():
                 self._sender.on_connected(event)
+            case LinkMoved():
+                self._sender.on_link_moved(event)
             case WriteEnded(write, ok):
                 self._sender.on_write_ended(event)
                 if prefill := self._live.get(write.attempt):

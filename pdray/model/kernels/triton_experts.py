@@ -25,6 +25,8 @@ def run_experts(
     _sort_choices[(experts,)](expert_ids, order, counts, choices, first_expert, BLOCK=1024)
 
     tiling = _NARROW_TILES if tokens <= _FEW_TOKENS else _WIDE_TILES
+    # The depths are for two-byte types. As deep a tile of float32 would overflow an L40S's shared memory.
+    tiling = tiling | {"BLOCK_DEPTH": tiling["BLOCK_DEPTH"] * 2 // hidden.itemsize}
     most_tiles = min(choices, choices // tiling["BLOCK_ROWS"] + experts)
 
     def project(inputs: Tensor, matrices: Tensor, width: int, gated: bool) -> Tensor:

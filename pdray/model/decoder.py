@@ -1,6 +1,6 @@
 """The forward pass of the Llama, Qwen2, Qwen3 and Qwen3-MoE families, on one rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +72,7 @@ class Decoder:
         frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32, device=cache.pool.device)
         self._signed_frequencies = torch.cat([-frequencies, frequencies])
 
-    def forward(self, batch: Batch, most_tokens: int = 0) -> Tensor:
+    def forward(self, batch: Batch, most_tokens: int = 0, after_layer: Callable[[], None] | None = None) -> Tensor:
         """Caches the batch's keys, values and routes, and returns each token's final hidden state.
 
         A data-parallel rank whose batch is not the longest needs that one's length, `most_tokens`.
@@ -97,6 +97,8 @@ class Decoder:
             else:
                 hidden = linear(kernels.silu_mul(linear(hidden, *layer.gate_up)), *layer.down)
             hidden = self._summed(hidden)
+            if after_layer:
+                after_layer()
         if routes:
             self._cache.store_routes(placement.pages, placement.offsets, torch.stack(routes, 1))
         return kernels.add_rms_norm(hidden, residual, self._final_norm, eps)[0]

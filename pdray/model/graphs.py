@@ -1,4 +1,4 @@
-"""Replays decode-only steps from CUDA graphs, which saves launching each kernel from Python."""
+"""Replays steps of few tokens from CUDA graphs, which saves launching each kernel from Python."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdray.model.batch import Batch, Integers, padding_table
-from pdray.model.upload import upload
+from pdray.model.batch import Integers
+from pdray.model.config import RunnerConfig
+from pdray.model.upload import upload, upload_into
+
+_MOST_TOKENS = 768  # a longer step keeps the GPU busy for as long as launching its kernels takes
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Records the device work of a function, and returns a function that repeats it."""
@@ -35,38 +38,54 @@ class CudaCapture:
         return graph.replay
 
 
-def graph_sizes(max_rows: int) -> list[int]:
-    ladder = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, max_rows, 128)]
-    return [*(size for size in ladder if size < max_rows), max_rows]
+def forward_sizes(config: RunnerConfig) -> list[int]:
+    """In tokens: close together as far as decodes alone can reach, and then wider apart."""
+    most = max(config.max_sequences, min(config.max_step_tokens, _MOST_TOKENS))
+    beyond = (size for size in range(64, most, 64) if size > config.max_sequences)
+    return sorted({*_ladder(config.max_sequences), *beyond, most})
 
 
-class DecodeGraphs:
-    """A graph for each of some batch sizes. Spare rows belong to a slot that has only the padding page."""
+def head_sizes(max_rows: int) -> list[int]:
+    """Half as many, as each is captured in several modes, and its padding costs less."""
+    return sorted(_ladder(max_rows)[::-2])
+
+
+def _ladder(most: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, most, 128)]
+    return [*(size for size in sizes if size < most), most]
+
+
+class Graphs:
+    """A graph for each of some sizes of a function's one input: a table, with a column for each row of its output."""
 
     def __init__(
-        self, forward: Callable[[Batch], Tensor], capture: Capture, outputs: Tensor, padding_slot: int
+        self,
+        compute: Callable[[Tensor], Tensor],
+        capture: Capture,
+        sizes: list[int],
+        padding: Integers,
+        outputs: Tensor,
     ) -> None:
-        """`outputs` is [row, hidden size], with as many rows as a step can have."""
-        self._forward = forward
-        self._outputs = outputs
-        self._padding = padding_table(padding_slot)
-        self._sizes = graph_sizes(len(outputs))
-        self._inputs = {size: upload(self._padding.repeat(size, 1), outputs.device) for size in self._sizes}
+        """`padding` is the column that fills a table up. `outputs` has rows for the largest size."""
+        self._compute, self._sizes, self._padding, self._outputs = compute, sizes, padding, outputs
+        self._inputs = {size: upload(padding.repeat(size, 1), outputs.device) for size in sizes}
         # Largest first, so that the others fit into the memory that it took.
-        self._replays = {size: capture(partial(self._step, size)) for size in reversed(self._sizes)}
+        self._replays = {size: capture(partial(self._step, size)) for size in reversed(sizes)}
 
-    def covers(self, num_rows: int) -> bool:
-        return num_rows <= self._sizes[-1]
+    def covers(self, size: int) -> bool:
+        return size <= self._sizes[-1]
 
-    def run(self, table: Integers, most_rows: int) -> Tensor:
-        """The hidden states for a token table, from the graph that fits `most_rows`. The next run overwrites them."""
-        rows = table.shape[1]
-        size = self._sizes[bisect_left(self._sizes, most_rows)]
-        padded = np.concatenate([table, self._padding.repeat(size - rows, 1)], axis=1)
-        self._inputs[size].copy_(upload(padded, self._outputs.device))
+    def run(self, table: Integers, least_size: int = 0) -> Tensor:
+        """The outputs for a table. The next run overwrites them."""
+        width = table.shape[1]
+        size = self._sizes[bisect_left(self._sizes, max(width, least_size))]
+        upload_into(self._inputs[size], padded(table, self._padding, size))
         self._replays[size]()
-        return self._outputs[:rows]
+        return self._outputs[:width]
 
     def _step(self, size: int) -> None:
-        batch = Batch.from_table(self._inputs[size], np.ones(size, np.int64))
-        self._outputs[:size].copy_(self._forward(batch))
+        self._outputs[:size].copy_(self._compute(self._inputs[size]))
+
+
+def padded(table: Integers, padding: Integers, width: int) -> Integers:
+    return np.concatenate([table, padding.repeat(width - table.shape[1], 1)], axis=1)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.batch import Integers
 from pdray.model.config import RunnerConfig
 from pdray.model.upload import upload
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
@@ -50,14 +51,24 @@ class KVCache:
         self.padding_slot = config.max_sequences
         table_shape = (config.max_sequences + 1, pages_for(config.context_length))
         self.page_table = torch.full(table_shape, self.padding_page, dtype=torch.int64, device=config.device)
+        self.idle_grant = self.grant_table([PageGrant(self.padding_slot, 0, [self.padding_page])])  # changes nothing
 
     def grant(self, grants: Sequence[PageGrant]) -> None:
+        if grants:
+            self.write_grants(upload(self.grant_table(grants), self.pool.device))
+
+    def grant_table(self, grants: Sequence[PageGrant]) -> Integers:
+        """A column for each page: its cell of the page table, and itself."""
+        width = self.page_table.shape[1]
         # A scatter that names a cell twice has no defined winner.
-        cells = {(grant.slot, column): page for grant in grants for column, page in enumerate(grant.pages, grant.first)}
-        if cells:
-            updates = np.array([(*cell, page) for cell, page in cells.items()])
-            slots, columns, pages = upload(updates, self.pool.device).unbind(1)
-            self.page_table[slots, columns] = pages
+        cells = {
+            cell: page for grant in grants for cell, page in enumerate(grant.pages, grant.slot * width + grant.first)
+        }
+        return np.array([list(cells), list(cells.values())], np.int64)
+
+    def write_grants(self, table: Tensor) -> None:
+        cells, pages = table
+        self.page_table.view(-1)[cells] = pages
 
     def fork(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, pairs in groupby(sorted(copies), key=itemgetter(0)):

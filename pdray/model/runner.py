@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from pdray.model.backend import Backend, backend_for
-from pdray.model.batch import Batch, padding_table, token_table
+from pdray.model.batch import Batch, Integers, padding_table, token_table
 from pdray.model.config import RunnerConfig
 from pdray.model.decoder import Decoder
-from pdray.model.graphs import DecodeGraphs
+from pdray.model.graphs import Graphs, forward_sizes, padded
+from pdray.model.head import Head, Picks
 from pdray.model.host_tier import HostTier
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
 from pdray.model.ranks import RankGroup
-from pdray.model.sampling.sampler import Sampler
-from pdray.model.scoring import Scores, score, score_prompt
+from pdray.model.scoring import Scores, score_prompt
 from pdray.model.sizing import has_room_to_stage, size_pool
 from pdray.model.upload import upload
 from pdray.model.weights import Weights
-from pdray.protocol.plan import PENDING_TOKEN, Sampling, SlotSetup, StepPlan, StepResult
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, Sampling, SlotSetup, StepPlan, StepResult
 from pdray.protocol.weight_layout import WeightLayout
 
 __all__ = ["Runner", "RunnerConfig"]
@@ -29,15 +29,12 @@ __all__ = ["Runner", "RunnerConfig"]
 
 @dataclass
 class _LaunchedStep:
-    """Host tensors, which may be read once `done` has passed. On a CPU they are ready at once."""
+    """Host tensors, which may be read once the last mark has passed. On a CPU they are ready at once."""
 
-    token_ids: Tensor = field(default_factory=lambda: torch.empty(0))
-    logprobs: Tensor = field(default_factory=lambda: torch.empty(0))
-    ranked_rows: list[int] = field(default_factory=list)
-    output_scores: Scores | None = None
+    picks: Picks | None = None
     prompt_scores: list[list[Scores]] = field(default_factory=list)
     routes: tuple[Tensor, ...] = ()
-    done: torch.cuda.Event | None = None
+    marks: list[torch.cuda.Event] = field(default_factory=list)  # after each eager layer, and at the end
 
 
 class Runner:
@@ -47,7 +44,6 @@ class Runner:
         """The ranks of a group must be built at the same time, and then launch the same number of plans."""
         assert (group.size if group else 1) == config.shard.num_ranks
         self._data_parallel = config.shard.data_parallel
-        self._tensor_group = group if config.shard.tensor_ranks > 1 else None
         spec, dtype = config.spec, getattr(torch, config.dtype)
         self.geometry = size_pool(config)
         self._device = torch.device(config.device)
@@ -65,13 +61,16 @@ class Runner:
         self._cache = KVCache(config, self.geometry)
         self.kv = self._cache.pool
         self._decoder = Decoder(config, self.weights.tensors, self._cache, backend.kernels, group)
-        self._sampler = Sampler(config.max_sequences, spec.vocab_size, self._device)
-        self._last_tokens = torch.zeros(config.max_sequences + 1, dtype=torch.int64, device=self._device)
+        self._head = Head(config, self._decoder.logits, group)
         self._launched: deque[_LaunchedStep] = deque()
+        self.num_marks_passed = 0  # grows while a GPU gets through a step, for whoever watches from another thread
         self._graphs = None
         if backend.capture and config.decodes:
-            outputs = self.kv.new_empty(config.max_sequences, spec.hidden_size)
-            self._graphs = DecodeGraphs(self._forward, backend.capture, outputs, self._cache.padding_slot)
+            sizes = forward_sizes(config)
+            hidden = self.kv.new_zeros(sizes[-1], spec.hidden_size)
+            padding = np.concatenate([padding_table(self._cache.padding_slot), self._cache.idle_grant])
+            self._graphs = Graphs(self._forward_from_table, backend.capture, sizes, padding, hidden)
+            self._head.capture(backend.capture, hidden)
         self._warm_up(config)
         if self.geometry.num_host_pages:
             self._host_tier = HostTier(self.kv, self.geometry.num_host_pages)
@@ -79,83 +78,91 @@ class Runner:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
         """Starts a step. On a GPU this only queues work, and waits for none of it."""
-        self._cache.grant(plan.grants)
         self._cache.fork(plan.forks)
         if plan.saves or plan.loads:
             self._host_tier.start(plan.saves, plan.loads)
         for setup in plan.setups:
-            self._sampler.set_up(setup)
+            self._head.set_up(setup)
         step = _LaunchedStep()
-        if plan.slots or (self._data_parallel and plan.most_tokens):
-            hidden = self._compute(plan)
-            step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
-            if plan.sampled_rows:
-                self._sample(plan, hidden, step)
+        # A data-parallel rank with no row still has to run its experts for the others.
+        if most_tokens := plan.most_tokens if self._data_parallel else len(plan.token_ids):
+            self._compute(plan, most_tokens, step)
+        else:
+            self._cache.grant(plan.grants)
         if plan.saves or plan.loads:
             self._host_tier.finish()
         step.routes = self._cache.read_routes(plan.route_reads)
-        if self._device.type == "cuda":
-            step.done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            step.done.record()
+        self._mark(step)
         self._launched.append(step)
 
     def collect(self) -> StepResult:
         """Waits for the oldest step that has been launched. Its KV and its page copies are then complete."""
         step = self._launched.popleft()
-        if step.done is not None:
-            step.done.synchronize()
+        for mark in step.marks:
+            # A query keeps the GIL, whereas each wait has to win it back.
+            if not mark.query():  # type: ignore[no-untyped-call]
+                mark.synchronize()
+            self.num_marks_passed += 1
+        token_ids, logprobs, output_scores = step.picks.read() if step.picks else ([], [], {})
         return StepResult(
-            step.token_ids.tolist(),
-            step.logprobs.tolist(),
-            dict(zip(step.ranked_rows, step.output_scores.read(), strict=True)) if step.output_scores else {},
+            token_ids,
+            logprobs,
+            output_scores,
             [[entry for scores in run for entry in scores.read()] for run in step.prompt_scores],
             [routes.numpy().astype("<i4").tobytes() for routes in step.routes],
         )
 
-    def _compute(self, plan: StepPlan) -> Tensor:
-        # A data-parallel rank with no row still has to run its experts for the others.
+    def _compute(self, plan: StepPlan, most_tokens: int, step: _LaunchedStep) -> None:
         table = token_table(plan) if plan.slots else padding_table(self._cache.padding_slot)
-        counts = np.array(plan.counts or [1])
-        most_tokens, any_prefill = table.shape[1], table.shape[1] > len(counts)
-        if self._data_parallel:
-            most_tokens, any_prefill = plan.most_tokens, plan.any_prefill
-        if self._graphs and not any_prefill and self._graphs.covers(most_tokens):
-            return self._graphs.run(table, most_tokens)
-        batch = Batch.from_table(upload(table, self._device), counts, np.array(plan.starts or [0]))
-        return self._forward(batch, most_tokens)
+        graphs = self._graphs if self._graphs and self._graphs.covers(most_tokens) else None
+        if graphs:
+            hidden = graphs.run(self._with_grants(table, plan.grants), most_tokens)
+        else:
+            self._cache.grant(plan.grants)
+            counts, starts = np.array(plan.counts or [1]), np.array(plan.starts or [0])
+            batch = Batch.from_table(upload(table, self._device), counts, starts)
+            hidden = self._decoder.forward(self._resolved(batch), most_tokens, lambda: self._mark(step))
+        step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
+        if plan.sampled_rows:
+            step.picks = self._head.sample(plan, hidden, replayed=graphs is not None)
 
-    def _forward(self, batch: Batch, most_tokens: int = 0) -> Tensor:
+    def _with_grants(self, table: Integers, grants: list[PageGrant]) -> Integers:
+        """Each token carries one page to the page table. A step with more pages than that sends them ahead."""
+        cache, num_tokens = self._cache, table.shape[1]
+        if sum(len(grant.pages) for grant in grants) > num_tokens:
+            cache.grant(grants)
+            grants = []
+        return np.concatenate([table, padded(cache.grant_table(grants), cache.idle_grant, num_tokens)])
+
+    def _forward_from_table(self, table: Tensor) -> Tensor:
+        """Runs every token as a row of its own, so that one graph serves any mix of decodes and prefills.
+
+        That is exact, because a layer stores all of the step's keys before any token attends, and a token reads
+        only up to its own position. A prompt's tokens have the same pages, so they share the reading of them.
+        """
+        self._cache.write_grants(table[3:])
+        return self._decoder.forward(self._resolved(Batch.from_table(table[:3], np.ones(table.shape[1], np.int64))))
+
+    def _resolved(self, batch: Batch) -> Batch:
         pending = batch.token_ids == PENDING_TOKEN
-        token_ids = torch.where(pending, self._last_tokens[batch.slots], batch.token_ids)
-        return self._decoder.forward(replace(batch, token_ids=token_ids), most_tokens)
+        return replace(batch, token_ids=torch.where(pending, self._head.last_tokens[batch.slots], batch.token_ids))
 
-    def _sample(self, plan: StepPlan, hidden: Tensor, step: _LaunchedStep) -> None:
-        rows = np.stack([plan.slots, np.add(plan.starts, plan.counts), np.cumsum(plan.counts) - 1])
-        rows = rows.take(plan.sampled_rows, axis=1)
-        slots, positions, _ = rows
-        device_slots, _, last_of_row = upload(rows, self._device).unbind()
-        logits = self._decoder.logits(hidden[last_of_row])
-        if logprob_specs := self._sampler.logprob_specs(slots):
-            step.ranked_rows = ranked = list(logprob_specs)
-            device_rows = upload(np.array(ranked), self._device)
-            reported = self._sampler.reported_logits(logits[device_rows], slots[ranked], positions[ranked])
-        token_ids, logprobs = self._sampler.sample(logits, slots, positions)
-        if self._tensor_group:
-            # A sum in another order can tip a near tie, after which the ranks would compute different texts.
-            self._tensor_group.follow_first(token_ids)
-        if logprob_specs:
-            step.output_scores = score(reported, token_ids[device_rows], list(logprob_specs.values()))
-        self._last_tokens[device_slots] = token_ids
-        step.token_ids, step.logprobs = (part.to("cpu", non_blocking=True) for part in (token_ids, logprobs))
+    def _mark(self, step: _LaunchedStep) -> None:
+        if self._device.type == "cuda":
+            step.marks.append(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
+            step.marks[-1].record()
 
     def _warm_up(self, config: RunnerConfig) -> None:
         """Compiles kernels before a request has to wait for that. Slot 0 still has only the padding page."""
-        chunk = min(config.max_step_tokens, config.context_length) if config.device == "cuda" else 2
-        openings = [(count, Sampling()) for count in range(2048, chunk, 1024)]  # cuDNN has a plan for each
-        for count, sampling in *openings, (chunk, Sampling(top_p=0.5)), (1, Sampling(temperature=0)):
-            plan = StepPlan(slots=[0], starts=[0], counts=[count], token_ids=[0] * count)
-            plan.most_tokens, plan.any_prefill = count, count > 1
+        most = config.max_step_tokens if config.device == "cuda" else 2
+        longest = min(most, config.context_length)
+        openings = [([count], Sampling()) for count in range(2048, longest, 1024)]  # cuDNN has a plan for each
+        fullest = [min(longest, most - first) for first in range(0, most, longest)][::-1]
+        for counts, sampling in *openings, (fullest, Sampling(top_p=0.5)), ([1], Sampling(temperature=0)):
+            zeros, num_tokens = [0] * len(counts), sum(counts)
+            plan = StepPlan(slots=zeros, starts=zeros, counts=counts, token_ids=[0] * num_tokens)
+            plan.most_tokens = num_tokens
             if config.decodes:
-                plan.setups, plan.sampled_rows = [SlotSetup(0, sampling, 0, count, [])], [0]
+                plan.setups, plan.sampled_rows = [SlotSetup(0, sampling, 0, counts[0], [])], [0]
             self.launch(plan)
             self.collect()

@@ -1,4 +1,4 @@
-"""Moves host arrays to a device without waiting for the work that it has queued."""
+"""Copies between the host and a device that do not wait for the work that it has queued."""
 
 from typing import Any
 
@@ -8,8 +8,19 @@ from torch import Tensor
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, array: NDArray[Any]) -> None:
+    target.copy_(_staged(array, target.device), non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host tensor, which is filled once the device has done what is queued."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    if device.type == "cpu":
-        return tensor
     # torch does not reuse a pinned block until the copies that read it have run.
-    return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device.type == "cpu" else tensor.pin_memory()

@@ -63,18 +63,22 @@ def test_tensor_parallel_experts_and_their_routes_match_transformers(tmp_path, n
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("lengths", [[(5,), (1, 60)], [(1, 2, 3, 4, 40), (), (70,), (1,)]], ids=["2", "4"])
-def test_data_parallel_ranks_under_uneven_load_match_transformers(tmp_path, lengths, graphs):
+@pytest.mark.parametrize(
+    ("lengths", "short_steps", "heads"),
+    [([(5,), (1, 60)], 4, 5), ([(1, 2, 3, 4, 40), (), (70,), (1,)], 6, 10)],
+    ids=["2", "4"],
+)
+def test_data_parallel_ranks_under_uneven_load_match_transformers(tmp_path, lengths, short_steps, heads, graphs):
     replayed = []
 
     def capture(run):
         return lambda: (replayed.append(run), run())
 
     folder, prompts = save_random_model(tmp_path, "qwen3_moe", **MIXED), [random_prompts(*own) for own in lengths]
-    node = Node(folder, len(lengths), True, Backend(torch_kernels(), capture if graphs else None))
+    node = Node(folder, len(lengths), True, Backend(torch_kernels(), capture if graphs else None), max_step_tokens=16)
     replayed.clear()
     outputs = node.generate(*prompts)
-    assert len(replayed) == graphs * 3 * len(lengths)  # every rank, in each step after the last prefill
+    assert len(replayed) == graphs * (short_steps * len(lengths) + heads)  # every rank, once none has over 16 tokens
     assert_matches_transformers(outputs, folder)
     assert_routes_match(node, folder, outputs, prompts)
 

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from transformers.generation import logits_process as hf
 
 from pdray.model.sampling.sampler import Sampler
 from pdray.protocol.plan import Sampling, SlotSetup
@@ -49,6 +50,7 @@ EXTREMES = [
     {"top_p": 1e-300},
     {"min_p": 1.0},
     {"logit_bias": ((5, 1e9),), "temperature": 1e-6},
+    {"logit_bias": ((PROMPT[1], 1e9),), "repetition_penalty": 1e-30},
 ]
 
 
@@ -59,12 +61,12 @@ def device(request):
 
 def adjusted(sampling: Sampling, output: list[int]) -> np.ndarray:
     scores = LOGITS.double().numpy()
+    for token, bias in sampling.logit_bias:
+        scores[token] += bias
     for token in {*PROMPT, *output}:
         scores[token] *= sampling.repetition_penalty ** (-1 if scores[token] > 0 else 1)
     for token, count in Counter(output).items():
         scores[token] -= count * sampling.frequency_penalty + sampling.presence_penalty
-    for token, bias in sampling.logit_bias:
-        scores[token] += bias
     if len(output) < sampling.min_new_tokens:
         scores[list(sampling.stop_token_ids)] = -math.inf
     return scores
@@ -120,6 +122,34 @@ def test_greedy_rows_take_the_adjusted_maximum_and_report_raw_logprobs(device, s
     (token,), (logprob,) = sample(device, [sampling])
     chances, expected = reference(sampling, OUTPUT)
     assert (token, logprob) == (chances.argmax(), pytest.approx(expected[token], abs=1e-5))
+
+
+def test_bias_penalty_ban_temperature_and_cuts_come_in_the_order_of_transformers(device):
+    biases, stop = {PROMPT[1]: 10.0, PROMPT[2]: 14.0, OUTPUT[0]: -6.0}, RANKED[4]
+    history = torch.tensor([PROMPT + OUTPUT])
+    adjustments = [
+        hf.SequenceBiasLogitsProcessor({(token,): bias for token, bias in biases.items()}),
+        hf.RepetitionPenaltyLogitsProcessor(1.5),
+        hf.MinNewTokensLengthLogitsProcessor(len(PROMPT), 9, stop),
+        hf.TemperatureLogitsWarper(3.0),
+    ]
+    scores = hf.LogitsProcessorList(adjustments)(history, LOGITS[None])
+    cuts = hf.LogitsProcessorList([hf.TopKLogitsWarper(20), hf.TopPLogitsWarper(0.8), hf.MinPLogitsWarper(0.15)])
+    settings = {
+        "logit_bias": tuple(biases.items()),
+        "repetition_penalty": 1.5,
+        "min_new_tokens": 9,
+        "stop_token_ids": frozenset([stop]),
+    }
+    samplings = [Sampling(seed, 3.0, top_p=0.8, top_k=20, min_p=0.15, **settings) for seed in range(2000)]
+    tokens, logprobs = sample(device, samplings)
+    assert_distributed_as(tokens, cuts(history, scores).softmax(1)[0].numpy())
+    np.testing.assert_allclose(logprobs, scores.log_softmax(1)[0].numpy()[tokens], atol=1e-4)
+
+
+def test_seeds_give_the_tokens_that_they_always_have(device):
+    samplings = [Sampling(seed, temperature=2.0, top_p=0.9) for seed in (0, 1, 7, 2**63, 2**64 - 1)]
+    assert sample(device, samplings, sample_indices=[0, 1, 2, 3, 4])[0].tolist() == [59, 59, 160, 89, 59]
 
 
 @pytest.mark.parametrize("varied", ["sample_indices", "positions"])

@@ -60,7 +60,7 @@ def test_whole_gpu_path_matches_transformers(tmp_path, family, monkeypatch):
     monkeypatch.setattr("pdray.model.kernels.triton_decode._BUSY_PROGRAMS", 4)
     folder = save_random_model(tmp_path, family, num_key_value_heads=1)
     backend = Backend(triton_kernels(), capture=lambda run: run) if INTERPRETED else None
-    runner = load_runner(folder, backend, device=DEVICE, max_sequences=4)
+    runner = load_runner(folder, backend, device=DEVICE, max_sequences=4, max_step_tokens=16)
     assert_matches_transformers(generate(runner, random_prompts(1, 14, 19), new_tokens=4, chunk=12), folder)
 
 

@@ -19,7 +19,8 @@ def search_lowest_kept(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return floors
 
 
-@triton.jit
+# The limits are rows of a table, so their alignment varies with the batch and must not recompile.
+@triton.jit(do_not_specialize=["top_k", "top_p"])
 def _search_lowest_kept(scores, top_k, top_p, floors, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """No score is positive, so the bits of its magnitude, its depth, are an integer that grows as it falls."""
     row = tl.program_id(0).to(tl.int64)

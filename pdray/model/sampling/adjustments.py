@@ -1,4 +1,4 @@
-"""What a sequence does to its logits before temperature: penalties, biases and bans."""
+"""What a sequence does to its logits before temperature: biases, then penalties, then bans."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,6 +13,7 @@ from pdray.model.upload import upload
 from pdray.protocol.plan import SlotSetup
 
 SAFE_FACTORS = (1e-30, 1e30)  # a logit times or over any of these stays finite in float32
+_LARGEST_SCORE = 1e38  # a logit with a bias may not
 
 
 class Adjustments:
@@ -64,8 +65,15 @@ class Adjustments:
             self._banned_until[slot] = prompt_length + sampling.min_new_tokens
             self._bans[slot].zero_().scatter_(0, self._indices(list(sampling.stop_token_ids)), True)
 
+    def touch(self, slots: Integers, positions: Integers) -> bool:
+        """Whether `apply` would do anything."""
+        return bool((self._biased[slots] | self._penalised[slots] | (positions < self._banned_until[slots])).any())
+
     def apply(self, scores: Tensor, slots: Integers, positions: Integers) -> None:
         """Adjusts, in place, each row's scores for the token at its position."""
+        if (biased := self._biased[slots]).any():
+            rows, owners = self._select(biased, slots)
+            scores[rows] += self._biases[owners]
         if (penalised := self._penalised[slots]).any():
             rows, owners = self._select(penalised, slots)
             penalties = upload(self._penalties[slots[penalised]], self._device)
@@ -73,11 +81,9 @@ class Adjustments:
             chosen, counts = scores[rows], self._output_counts[owners]
             in_output = counts > 0
             repeated = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
+            repeated.clamp_(-_LARGEST_SCORE, _LARGEST_SCORE)
             chosen = torch.where(in_output | self._in_prompt[owners], repeated, chosen)
             scores[rows] = chosen.sub_(counts * frequency).sub_(in_output * presence)
-        if (biased := self._biased[slots]).any():
-            rows, owners = self._select(biased, slots)
-            scores[rows] += self._biases[owners]
         if (banned := positions < self._banned_until[slots]).any():
             rows, owners = self._select(banned, slots)
             scores[rows] = scores[rows].masked_fill_(self._bans[owners], -torch.inf)

@@ -1,0 +1,93 @@
+"""The second half of a step: from hidden states to each row's next token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdray.model.batch import Integers
+from pdray.model.config import RunnerConfig
+from pdray.model.graphs import Capture, Graphs, head_sizes
+from pdray.model.ranks import RankGroup
+from pdray.model.sampling.pick import PICK_MODES, PickMode, pick
+from pdray.model.sampling.sampler import Sampler
+from pdray.model.scoring import Scores, score
+from pdray.model.upload import download, upload
+from pdray.protocol.plan import SlotSetup, StepPlan, TokenScore
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Host tensors that are being filled."""
+
+    pairs: Tensor  # [row, token id or logprob] in float64, which holds both exactly
+    ranked_rows: list[int]
+    scores: Scores | None = None
+
+    def read(self) -> tuple[list[int], list[float], dict[int, TokenScore]]:
+        token_ids, logprobs = self.pairs.numpy().T
+        scores = dict(zip(self.ranked_rows, self.scores.read(), strict=True)) if self.scores else {}
+        return token_ids.astype(np.int64).tolist(), logprobs.tolist(), scores
+
+
+class Head:
+    """`last_tokens` holds what each slot sampled last, on the device."""
+
+    def __init__(self, config: RunnerConfig, logits_of: Callable[[Tensor], Tensor], group: RankGroup | None) -> None:
+        self._logits_of = logits_of
+        self._tensor_group = group if config.shard.tensor_ranks > 1 else None
+        self._device = torch.device(config.device)
+        self._num_slots = config.max_sequences
+        self._sampler = Sampler(self._num_slots, config.spec.vocab_size, self._device)
+        self.last_tokens = torch.zeros(self._num_slots + 1, dtype=torch.int64, device=self._device)
+        self._graphs: dict[PickMode, Graphs] = {}
+
+    def capture(self, capture: Capture, hidden: Tensor) -> None:
+        """`hidden` is where the graphs of the forward pass leave their outputs."""
+        pairs = hidden.new_empty(self._num_slots, 2, dtype=torch.float64)
+        first = np.zeros(1, np.int64)
+        padding = np.concatenate([[first, first + self._num_slots], self._sampler.table(first, first)])
+        for mode in PICK_MODES:
+            compute = partial(self._pick_from_table, hidden, mode)
+            self._graphs[mode] = Graphs(compute, capture, head_sizes(self._num_slots), padding, pairs)
+
+    def set_up(self, setup: SlotSetup) -> None:
+        self._sampler.set_up(setup)
+
+    def sample(self, plan: StepPlan, hidden: Tensor, *, replayed: bool) -> Picks:
+        """`replayed` says that `hidden` came from a graph."""
+        rows = np.stack([np.cumsum(plan.counts) - 1, plan.slots, np.add(plan.starts, plan.counts)])
+        rows = rows.take(plan.sampled_rows, axis=1)
+        _, slots, positions = rows
+        sampler = self._sampler
+        if not replayed or sampler.adjusts(slots, positions) or sampler.logprob_specs(slots):
+            return self._sample_eagerly(hidden, rows)
+        table = np.concatenate([rows[:2], sampler.table(slots, positions)])
+        return Picks(download(self._graphs[sampler.mode(slots)].run(table)), [])
+
+    def _pick_from_table(self, hidden: Tensor, mode: PickMode, table: Tensor) -> Tensor:
+        last_of_row, slots = table[:2]
+        return self._settle(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode))
+
+    def _sample_eagerly(self, hidden: Tensor, rows: Integers) -> Picks:
+        _, slots, positions = rows
+        last_of_row, device_slots, _ = upload(rows, self._device)
+        logits = self._logits_of(hidden[last_of_row])
+        ranked = list(logprob_specs := self._sampler.logprob_specs(slots))
+        if ranked:
+            device_rows = upload(np.array(ranked), self._device)
+            reported = self._sampler.reported_logits(logits[device_rows], slots[ranked], positions[ranked])
+        token_ids, logprobs = self._sampler.sample(logits, slots, positions)
+        pairs = download(self._settle(device_slots, token_ids, logprobs))
+        scores = score(reported, token_ids[device_rows], list(logprob_specs.values())) if ranked else None
+        return Picks(pairs, ranked, scores)
+
+    def _settle(self, slots: Tensor, token_ids: Tensor, logprobs: Tensor) -> Tensor:
+        if self._tensor_group:
+            # A sum in another order can tip a near tie, after which the ranks would compute different texts.
+            self._tensor_group.follow_first(token_ids)
+        self.last_tokens[slots] = token_ids
+        return torch.stack([token_ids.double(), logprobs.double()], 1)

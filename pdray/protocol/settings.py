@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+import numpy as np
 import yaml
 from msgspec import Meta, Struct
 
-from pdray.protocol.errors import SettingsError, quote, unknown_name
+from pdray.protocol.errors import SettingsError, quote
 from pdray.protocol.geometry import PAGE_TOKENS, Device, DType
+from pdray.protocol.setting_hints import unknown_setting
 from pdray.protocol.shard import Shard
 
 _Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
@@ -52,7 +54,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=65535)] | None,
         Meta(description="the HTTP port, 30000 for `pdray serve`; 0 picks a free one"),
     ] = None
-    device: Annotated[Device | Literal["auto"], Meta(description="auto, cpu or cuda")] = "auto"
+    device: Annotated[
+        Device | Literal["auto"], Meta(description="auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
+    ] = "auto"
     dtype: Annotated[DType | Literal["auto"], Meta(description="auto, float32, bfloat16 or float16")] = "auto"
     kv_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
@@ -175,12 +179,11 @@ def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | N
     environment = {name: os.environ.get(f"PDRAY_{name.upper()}") or None for name in _SECRETS}
     for name, value in [*(_read_file(file) if file is not None else {}).items(), *environment.items(), *values.items()]:
         if name not in _FIELDS:
-            raise SettingsError(unknown_name("setting", name, _FIELDS))
+            raise SettingsError(unknown_setting(name, _FIELDS))
         if value is None:
             continue
         try:
-            plain = os.fspath(value) if isinstance(value, os.PathLike) else value
-            checked[name] = msgspec.convert(plain, _FIELDS[name].type, strict=False)
+            checked[name] = msgspec.convert(_plain(name, value), _FIELDS[name].type, strict=False)
         except msgspec.ValidationError as error:
             if name in _SECRETS:
                 raise SettingsError(f"{name} must be text, of printable ASCII with no spaces") from None
@@ -190,6 +193,17 @@ def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | N
     settings = Settings(**checked)
     _check_together(settings)
     return settings
+
+
+def _plain(name: str, value: object) -> object:
+    """What a trainer has at hand, as the built-in type that a flag would give."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name in ("dtype", "device"):  # torch's objects, told by their text, as clients do not import torch
+        return str(value).removeprefix("torch.")
+    return str(value) if name == "weight_version" and type(value) is int else value
 
 
 def _check_together(settings: Settings) -> None:
@@ -224,7 +238,7 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, object]:
         where = f"{path}, line {key.start_mark.line + 1}"
         name = str(key.value).strip().lstrip("-").replace("-", "_")
         if name not in _FIELDS:
-            raise SettingsError(f"{where}: {unknown_name('setting', name, _FIELDS)}")
+            raise SettingsError(f"{where}: {unknown_setting(name, _FIELDS)}")
         if name in values:
             raise SettingsError(f"{where}: {name} is set twice")
         if not isinstance(value, yaml.ScalarNode):

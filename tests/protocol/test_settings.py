@@ -1,6 +1,12 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
+import torch
+import yaml
 
 from pdray.cli.main import parse, settings_of
+from pdray.protocol import setting_hints
 from pdray.protocol.errors import SettingsError
 from pdray.protocol.settings import Demand, Settings, make_settings
 
@@ -91,3 +97,61 @@ def test_a_misspelt_flag_or_keyword_names_its_nearest_match():
         parse(["serve", "org/model", "--kv-token", "64"])
     with pytest.raises(SettingsError, match="did you mean 'prefill'"):
         make_settings({"model": "org/model", "prefil": 1})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "hint"),
+    [
+        ("max_model_len", "equivalent is 'context_length'$"),
+        ("max_model_length", "equivalent is 'context_length'$"),
+        ("tensor_parallel_size", "equivalent is 'tp'$"),
+        ("tp_size", "equivalent is 'tp'$"),
+        ("max_num_seqs", "equivalent is 'max_running_requests'$"),
+        ("chunked_prefill_size", "equivalent is 'chunk_tokens'$"),
+        ("mem_fraction_static", "equivalent is 'kv_tokens', the size .* in tokens"),
+        ("dp", "equivalent is 'decode', the number of decode nodes"),
+        ("trust_remote_code", "no equivalent of trust_remote_code: it runs no code"),
+        ("no_enable_prefix_caching", "no equivalent of enable_prefix_caching: prefixes are always cached"),
+        ("zebra", "`pdray serve --help` lists them$"),
+    ],
+)
+def test_another_engines_setting_gets_our_equivalent(tmp_path, theirs, hint):
+    with pytest.raises(SettingsError, match=f"unknown setting '{theirs}'; .*{hint}"):
+        make_settings({"model": "org/model", theirs: 1})
+    with pytest.raises(SettingsError, match=f"line 6: unknown setting '{theirs}'; .*{hint}"):
+        read(tmp_path, f"{CLEAN}{theirs.replace('_', '-')}: 1")
+
+
+def test_hints_lead_from_names_that_we_lack_to_names_that_we_have():
+    ours = set(Settings.__struct_fields__)
+    assert not ours & setting_hints._HINTS.keys()
+    assert ours >= setting_hints._EQUIVALENTS.keys()
+
+
+def test_a_trainers_own_objects_are_accepted():
+    given = {"dtype": torch.bfloat16, "device": torch.device("cuda"), "decode": np.int64(2), "overlap": np.True_}
+    given |= {"node_timeout": np.float32(4), "weight_version": np.int32(7), "model": Path("/model")}
+    expected = {"dtype": "bfloat16", "device": "cuda", "decode": 2, "overlap": True}
+    assert make_settings(given) == Settings(model="/model", node_timeout=4.0, weight_version="7", **expected)
+    assert make_settings({"model": "org/model", "weight_version": 0}).weight_version == "0"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("device", torch.device("cuda:1"), "CUDA_VISIBLE_DEVICES"),
+        ("dtype", torch.int8, "bfloat16 or float16"),
+        ("decode", np.float32(1.5), "decode cannot be"),
+        ("weight_version", True, "weight_version cannot be"),
+    ],
+)
+def test_an_object_that_cannot_be_honoured_is_refused(name, value, message):
+    with pytest.raises(SettingsError, match=message):
+        make_settings({"model": "org/model", name: value})
+
+
+def test_a_file_with_every_setting_of_the_first_release_still_loads(monkeypatch):
+    for variable in "PDRAY_API_KEY", "PDRAY_ADMIN_KEY":
+        monkeypatch.delenv(variable, raising=False)
+    path = Path(__file__).with_name("settings_v1.yaml")
+    assert make_settings({}, path) == Settings(**yaml.safe_load(path.read_text()))

@@ -57,14 +57,19 @@ class AsyncEngine(WeightCalls):
 
     async def status(self) -> dict[str, Any]:
         """The nodes, with the engine's health and the reason for any trouble."""
-        controller = (await self._handle.connected()).controller
+        connection = await self._handle.connected()
+        controller, info = connection.controller, connection.info
         nodes, view = await controller.call(ControllerApi.nodes), await controller.call(ControllerApi.view)
         return {
             "name": self.name,
             "healthy": view.healthy,
             "problems": list(view.problems),
+            "warnings": list(info.deployment.warnings),
             "gate": view.gate,
             "weight_version": view.version.name,
+            "device": info.deployment.device,
+            "dtype": info.deployment.dtype,
+            "kv_tokens": info.pool_tokens,
             "nodes": nodes,
         }
 

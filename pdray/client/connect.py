@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
-import ray
-
 from pdray.client.engine import Engine
 from pdray.client.handle import Handle
 from pdray.protocol.deployment import CONTROLLER
@@ -12,6 +10,7 @@ from pdray.protocol.errors import EngineUnavailableError, unknown_name
 from pdray.runtime import local_engines
 from pdray.runtime.directory import actor_names
 from pdray.runtime.ray_cluster import ray_cluster
+from pdray.runtime.ray_driver import is_connected
 
 
 def connect(name: str | None = None, *, address: str | None = None) -> Engine:
@@ -28,7 +27,7 @@ def connect(name: str | None = None, *, address: str | None = None) -> Engine:
 @contextlib.contextmanager
 def located(name: str | None, address: str | None, parts: Collection[str] = (CONTROLLER,)) -> Iterator[str]:
     """Joins the cluster of an engine that has one of these parts, and yields the engine's name."""
-    is_private = address is None and not ray.is_initialized()
+    is_private = address is None and not is_connected()
     if is_private:
         addresses = local_engines.addresses()
         name = _choose(name, sorted(addresses), "here; for one on a Ray cluster, pass its address")

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
 from pdray.runtime.controller_api import SENT_ONCE, ControllerApi
+from pdray.runtime.ray_driver import is_connected
 from pdray.runtime.remote import Method, Remote
 
 RESTART_PATIENCE = 60.0
@@ -65,7 +65,7 @@ class ControllerClient:
         self._closed = True
 
     def _require_open(self) -> None:
-        if self._closed or not ray.is_initialized():  # a call would then make Ray start a cluster of its own accord
+        if self._closed or not is_connected():
             raise unavailable(self.engine)
 
     @contextlib.contextmanager

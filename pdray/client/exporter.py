@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-import ray
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.metrics_core import Metric as Family
 
@@ -21,7 +20,7 @@ class Exporter:
         self._registry.register(self)
 
     def collect(self) -> Iterator[Family]:
-        snapshot = load(self._engine, SNAPSHOT_KEY, MetricsSnapshot) if ray.is_initialized() else None
+        snapshot = load(self._engine, SNAPSHOT_KEY, MetricsSnapshot)
         if snapshot is None:
             raise EngineUnavailableError(f"the engine {self._engine!r} has shut down")
         return families(snapshot, time.time())

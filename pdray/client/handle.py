@@ -6,8 +6,6 @@ import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import ray
-
 from pdray.client.control import ControllerClient, unavailable
 from pdray.client.prompts import PromptReader
 from pdray.client.session import Session
@@ -15,6 +13,7 @@ from pdray.client.threads import in_thread
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
+from pdray.runtime.ray_driver import is_connected
 
 if TYPE_CHECKING:
     from pdray.client.weight_sender import WeightSender
@@ -25,7 +24,7 @@ class Connection:
 
     def __init__(self, engine: str) -> None:
         self.controller = ControllerClient(engine)
-        info = self.controller.get(ControllerApi.info)
+        self.info = info = self.controller.get(ControllerApi.info)
         self.deployment = info.deployment
         self.reader = PromptReader(info, load(engine, "tokenizer", TokenizerSpec))
         self.session = Session(self.controller)
@@ -60,7 +59,7 @@ class Handle:
 
     def connect(self) -> Connection:
         with self._lock:
-            if self._closed or not ray.is_initialized():
+            if self._closed or not is_connected():
                 raise unavailable(self.name)
             self._connection = self._connection or Connection(self.name)
             return self._connection

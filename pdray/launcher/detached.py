@@ -2,19 +2,20 @@
 
 import os
 import threading
-from typing import Any
 
 import ray
 from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
 from pdray.client.engine import Engine
+from pdray.launcher.progress import LaunchProgress
 from pdray.protocol.deployment import LAUNCHER, NAMESPACE, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError, SettingsError
 from pdray.protocol.settings import Settings
 from pdray.runtime import directory
 from pdray.runtime.environment import inherited_variables, on_this_host
 from pdray.runtime.ray_cluster import ray_cluster
+from pdray.runtime.remote import creator
 
 _LINGER_SECONDS = 5.0  # for the error to reach a command that still waits
 
@@ -44,23 +45,25 @@ def start_detached(settings: Settings) -> tuple[str, str | None]:
     name = settings.name or directory.new_name()
     with ray_cluster(settings.address):
         directory.require_unused(name)
-        actor_class: Any = ray.remote(LauncherActor)
-        launcher = actor_class.options(
+        launcher = creator(
+            LauncherActor,
             name=actor_name(name, LAUNCHER),
             namespace=NAMESPACE,
             lifetime="detached",
             num_cpus=0,
             scheduling_strategy=on_this_host(),
             runtime_env={"env_vars": inherited_variables()},
-        ).remote(replace(settings, name=name), os.getcwd())
+        )(replace(settings, name=name), os.getcwd())
         try:
-            return name, _result(launcher.url.remote())
+            with LaunchProgress() as progress:
+                progress.begin("waiting for its nodes to serve")
+                return name, _result(launcher.send(LauncherActor.url))
         except BaseException:
-            ray.kill(launcher)
+            ray.kill(launcher.handle)
             raise
 
 
-def _result(call: Any) -> Any:
+def _result(call: "ray.ObjectRef[str | None]") -> str | None:
     try:
         return ray.get(call)
     except RayError as error:

@@ -21,23 +21,29 @@ logger = logging.getLogger(__name__)
 
 _NOTICE_SECONDS = 15.0  # the autoscaler looks at what is wanted every 5 s
 _AUTOSCALER_TIMEOUT = 1800.0
+_HOST_LABEL = "ray.io/node-id"
 
 
 class PlacementGroups:
-    """On a cluster that `may_grow`, a GPU is asked for each rank. On another, nodes share those that are free."""
+    """On a cluster that `may_grow`, a GPU is asked for each rank. On another, nodes share those that are free.
 
-    def __init__(self, closed: threading.Event, *, may_grow: bool) -> None:
-        self._closed, self._may_grow = closed, may_grow
+    With `only_host`, the id of a Ray node, no other host is used, not even one that joins later.
+    """
+
+    def __init__(self, closed: threading.Event, *, may_grow: bool, only_host: str | None = None) -> None:
+        self._closed, self._may_grow, self._only_host = closed, may_grow, only_host
         self._groups: dict[Reservation, PlacementGroup] = {}
         self._nodes: dict[str, Reservation] = {}
 
     def add(self, demands: Mapping[str, Demand], device: Device, gpus: int | None, occupied: Mapping[str, int]) -> None:
         """Returns when every node has its hardware. If it raises, they must still be removed."""
-        hosts = _hosts()
+        hosts = self._hosts()
         reservations = reserve(demands, (gpus or self._default_gpus(demands, hosts)) if device == "cuda" else None)
         chosen = assign(reservations, hosts, occupied)
         for reservation in dict.fromkeys([*chosen, *reservations]):
             labels, bundles = dict(reservation.demand.labels), reservation.bundles
+            if self._only_host:
+                labels[_HOST_LABEL] = self._only_host
             try:
                 self._groups[reservation] = ray.util.placement_group(
                     bundles,
@@ -77,7 +83,7 @@ class PlacementGroups:
         deadline, announced = began + patience, False
         ready = {self._groups[reservation].ready(): reservation for reservation in reservations}
         while pending := ray.wait(list(ready), num_returns=len(ready), timeout=1)[1]:
-            shortage = describe_shortage([ready[reference] for reference in pending], _hosts())
+            shortage = describe_shortage([ready[reference] for reference in pending], self._hosts())
             if self._may_grow and _hosts_are_coming():
                 deadline = min(time.monotonic() + patience, began + _AUTOSCALER_TIMEOUT)
                 if not announced:
@@ -86,14 +92,14 @@ class PlacementGroups:
             if self._closed.is_set() or time.monotonic() > deadline:
                 raise LaunchError(shortage)
 
-
-def _hosts() -> list[Host]:
-    free = available_resources_per_node()
-    return [
-        Host(node["NodeID"], node["NodeManagerAddress"], node["Labels"], free.get(node["NodeID"], node["Resources"]))
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
+    def _hosts(self) -> list[Host]:
+        free = available_resources_per_node()
+        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        return [
+            Host(ray_node, node["NodeManagerAddress"], node["Labels"], free.get(ray_node, node["Resources"]))
+            for ray_node, node in nodes.items()
+            if self._only_host in (None, ray_node)
+        ]
 
 
 def _hosts_are_coming() -> bool:

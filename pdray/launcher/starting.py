@@ -3,30 +3,32 @@
 import atexit
 import contextlib
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import ray
 from msgspec.structs import replace
-from tqdm import tqdm
 
 from pdray.actors.controller.actor import ControllerActor
 from pdray.client.control import ControllerClient
 from pdray.client.engine import Engine
 from pdray.client.handle import Handle
+from pdray.launcher.progress import LaunchProgress
 from pdray.launcher.supervisor import Supervisor, started
-from pdray.model.description import describe
 from pdray.policies.resources import default_dtype
 from pdray.protocol.cluster import Role
-from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER, Deployment
+from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER, Deployment, Survey
 from pdray.protocol.geometry import Device
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
 from pdray.runtime import directory, local_engines
 from pdray.runtime.controller_api import ControllerApi
-from pdray.runtime.environment import on_this_host
+from pdray.runtime.environment import is_one_host, on_this_host
+from pdray.runtime.private_ray import require_folders
 from pdray.runtime.ray_cluster import ray_cluster
+from pdray.runtime.ray_driver import is_connected
 from pdray.server.access import Keys
 from pdray.server.gateway import GatewayActor, free_port, url_of
 
@@ -54,26 +56,33 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         logger.warning(warning)
     if settings.dp_attention > 1 and settings.interval_chunked_only:
         logger.warning("interval_chunked_only has no effect: with dp_attention, the cadence is always the fixed one")
-    model = describe(settings.model)
-    require_fit(model.spec, settings)
+    if settings.address is None and not is_connected():
+        require_folders()
     name = settings.name or directory.new_name()
 
-    with contextlib.ExitStack() as stack:
-        loopback = stack.enter_context(ray_cluster(settings.address))
+    with LaunchProgress() as progress, contextlib.ExitStack() as stack:
+        progress.begin("reading the model")
+        from pdray.model.description import describe  # importing transformers is a good part of the wait
+
+        model = describe(settings.model)
+        require_fit(model.spec, settings)
+        progress.begin("starting Ray")
+        is_private = stack.enter_context(ray_cluster(settings.address))
+        loopback = is_private or is_one_host()
         directory.require_unused(name, besides=LAUNCHER)
         parts = stack.enter_context(_Parts())
-        if loopback:
+        if is_private:
             parts.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
         directory.clear(name)  # a launcher of this name may have been killed
         parts.callback(directory.clear, name)
         if model.tokenizer:  # so that clients need neither the model's folder nor transformers
             directory.store(name, "tokenizer", model.tokenizer)
-        supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings)))
+        supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings, loopback=loopback)))
+        progress.begin("starting the nodes")
         here = on_this_host()
         if port is not None:
-            gateway = supervisor.create(
-                GatewayActor, GATEWAY, name, settings.host, port, keys, scheduling_strategy=here, max_concurrency=1
-            )
+            create_gateway = supervisor.creator(GatewayActor, GATEWAY, scheduling_strategy=here, max_concurrency=1)
+            gateway = create_gateway(name, settings.host, port, keys)
 
         device = _device(settings)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
@@ -90,17 +99,22 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
             loopback=loopback,
             node_resources=node_resources,
             url=None if port is None else url_of(settings.host, port),
+            warnings=_warnings(surveys),
         )
-        supervisor.create(ControllerActor, CONTROLLER, deployment, scheduling_strategy=here)
+        for warning in deployment.warnings:
+            logger.warning(warning)
+        progress.begin("loading the weights")
+        supervisor.creator(ControllerActor, CONTROLLER, scheduling_strategy=here)(deployment)
         controller, names = ControllerClient(name), list(node_resources)
-        with tqdm(total=100, desc="Loading", bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
-            while (progress := started(controller.remote.send(ControllerApi.launch_progress, names))) is not None:
-                bar.update(round(100 * progress) - bar.n)
+        while (fraction := started(controller.remote.send(ControllerApi.launch_progress, names))[0]) is not None:
+            progress.set_fraction(fraction)
         if port is not None:
-            started(gateway.ready.remote())
+            started(gateway.send(GatewayActor.ready))
         supervisor.watch(controller)
 
         handle = Handle.open(name)
+        pools = f"KV pools of {handle.connect().info.pool_tokens:,} tokens"
+        print(f"{name} runs in {deployment.dtype} on {device}, with {pools}", file=sys.stderr)
         threading.Thread(target=_await_end, args=(supervisor, parts, on_end), name="pdray-end", daemon=True).start()
         handle.owned.push(stack.pop_all())
         atexit.register(handle.close)
@@ -119,3 +133,12 @@ def _device(settings: Settings) -> Device:
     if settings.device != "auto":
         return settings.device
     return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+
+
+def _warnings(surveys: list[Survey]) -> tuple[str, ...]:
+    if niceness := max(rank.added_niceness for survey in surveys for rank in survey.ranks):
+        return (
+            f"Ray lowered the nodes' priority by {niceness}, so any busy program on their hosts starves them; "
+            "start Ray with RAY_worker_niceness=0, and no worker_niceness in its system config",
+        )
+    return ()

@@ -41,7 +41,9 @@ def finish_requests(name: str) -> None:
     """Admits no more, and gives those under way a minute. An engine that is too ill for that is not waited for."""
     with contextlib.suppress(RayError, EngineUnavailableError):
         if GATEWAY in directory.parts_of(name):
-            call = directory.find_actor(name, GATEWAY).drain.remote()
+            from pdray.server.gateway import GatewayActor  # slow to import, and --help does not need it
+
+            call = Remote[GatewayActor].find(name, GATEWAY).send(GatewayActor.drain)
         else:
             call = Remote[ControllerApi].find(name, CONTROLLER).send(ControllerApi.pause, "drain", _DRAIN_SECONDS)
         ray.get(call, timeout=_DRAIN_SECONDS + _PATIENCE)

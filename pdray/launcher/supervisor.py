@@ -3,15 +3,15 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import ray
 from msgspec.structs import replace
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
-from pdray.actors.node.actor import DecodeActor, PrefillActor
+from pdray.actors.node.actor import DecodeActor, NodeActor, PrefillActor
 from pdray.client.control import ControllerClient
 from pdray.launcher.placement import PlacementGroups
 from pdray.policies.resources import divide, ranks_by_host, redivide_cores
@@ -22,26 +22,34 @@ from pdray.protocol.geometry import Device
 from pdray.protocol.settings import Settings
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.environment import runtime_env
+from pdray.runtime.ray_driver import is_connected
+from pdray.runtime.remote import Remote, creator
+
+A = TypeVar("A")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _START_TIMEOUT = 180.0
 _CONTROLLER_TIMEOUT = 30.0
 
 
 class Supervisor:
-    def __init__(self, engine: str, settings: Settings) -> None:
+    def __init__(self, engine: str, settings: Settings, *, loopback: bool) -> None:
         self._engine, self._settings = engine, settings
-        self._actors: dict[str, Any] = {}
-        self._runtime_env = runtime_env()
+        self._actors: dict[str, Remote[Any]] = {}
+        self._runtime_env = runtime_env(loopback=loopback)
         # A name is never used twice, as the cluster remembers which have gone.
         self._numbers = {"prefill": itertools.count(), "decode": itertools.count()}
         self._surveys: dict[str, Survey] = {}
         self._node_resources: dict[str, NodeResources] = {}
         self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pdray-scale")  # apart, so that the watch goes on
         self._closed = threading.Event()
-        self._placement = PlacementGroups(self._closed, may_grow=settings.address is not None)
+        only_host = ray.get_runtime_context().get_node_id() if loopback else None
+        self._placement = PlacementGroups(self._closed, may_grow=settings.address is not None, only_host=only_host)
         self._thread: threading.Thread | None = None
 
-    def create(self, actor_class: type, part: str, *arguments: object, **options: object) -> Any:
+    def creator(self, actor_class: Callable[P, A], part: str, **options: object) -> Callable[P, Remote[A]]:
+        """The class's constructor, made to start this part of the engine."""
         defaults = {
             "name": actor_name(self._engine, part),
             "namespace": NAMESPACE,
@@ -51,9 +59,12 @@ class Supervisor:
             "runtime_env": self._runtime_env,
             "enable_task_events": False,
         }
-        remote_class: Any = ray.remote(actor_class)
-        self._actors[part] = remote_class.options(**defaults | options).remote(*arguments)
-        return self._actors[part]
+
+        def create(*arguments: P.args, **keywords: P.kwargs) -> Remote[A]:
+            actor = self._actors[part] = creator(actor_class, **defaults | options)(*arguments, **keywords)
+            return actor
+
+        return create
 
     def add_nodes(
         self, roles: list[Role], device: Device, gpus: int | None = None
@@ -62,12 +73,14 @@ class Supervisor:
         names = {f"{role}-{next(self._numbers[role])}": role for role in roles}
         demands = {name: self._settings.demand(role) for name, role in names.items()}
         self._placement.add(demands, device, gpus, ranks_by_host(self._surveys[name] for name in self._node_resources))
+        surveying = []
         for name, role in names.items():
-            actor_class = PrefillActor if role == "prefill" else DecodeActor
+            actor_class: type[NodeActor] = PrefillActor if role == "prefill" else DecodeActor
             shards = self._settings.shards(role)
-            arguments = (self._engine, name, shards) if len(shards) > 1 else (self._engine, name)
-            self.create(actor_class, name, *arguments, **self._placement.options(name))
-        surveys = dict(zip(names, started([self._actors[name].survey.remote(device) for name in names]), strict=True))
+            create = self.creator(actor_class, name, **self._placement.options(name))
+            node = create(self._engine, name, shards)
+            surveying.append(node.send(NodeActor.survey, device))
+        surveys = dict(zip(names, started(*surveying), strict=True))
         self._surveys |= surveys
         node_resources = divide(names, surveys)
         self._node_resources |= node_resources
@@ -84,18 +97,19 @@ class Supervisor:
 
     def close(self) -> None:
         self._closed.set()
-        if ray.is_initialized():
+        if is_connected():
             for actor in list(self._actors.values()):
-                ray.kill(actor)
-            if self._thread:
-                self._thread.join(_CONTROLLER_TIMEOUT)  # Ray must not shut down under a call
+                ray.kill(actor.handle)
+        if self._thread and ray.is_initialized():
+            self._thread.join(_CONTROLLER_TIMEOUT)  # Ray must not shut down under a call
+        if is_connected():
             self._scaler.shutdown(cancel_futures=True)
             self._kill([*self._actors, *self._placement.nodes()])  # any that a scale had just added
 
     def _serve(self, control: ControllerClient) -> None:
         """Carries out `scale` for any client, and restarts a controller that has stopped answering."""
         misses = 0
-        while not self._closed.is_set() and ray.is_initialized():
+        while not self._closed.is_set():
             try:
                 wanted = ray.get(control.remote.send(ControllerApi.next_scale), timeout=_CONTROLLER_TIMEOUT / 3)
                 misses = 0
@@ -103,7 +117,7 @@ class Supervisor:
                     self._scaler.submit(self._scale, control, *wanted)
             except GetTimeoutError:
                 misses += 1  # counted, so that a stop of this process is not taken for the controller's
-                if misses % 3 == 0:
+                if misses % 3 == 0 and is_connected():
                     ray.kill(control.remote.handle, no_restart=False)
             except ActorDiedError:
                 return
@@ -165,14 +179,14 @@ class Supervisor:
     def _kill(self, names: list[str]) -> None:
         for name in names:
             if actor := self._actors.pop(name, None):
-                ray.kill(actor)
+                ray.kill(actor.handle)
             self._placement.remove(name)
 
 
-def started(calls: Any) -> Any:
+def started(*calls: "ray.ObjectRef[R]") -> list[R]:
     """The results of first calls to new actors."""
     try:
-        return ray.get(calls, timeout=_START_TIMEOUT)
+        return ray.get(list(calls), timeout=_START_TIMEOUT)
     except RayTaskError as error:
         own = isinstance(error.cause, PdrayError)
         raise LaunchError(str(error.cause) if own else f"an actor could not start: {error.cause!r}") from None

@@ -33,6 +33,7 @@ class Survey(Struct, frozen=True):
     host_memory_bytes: int
     native_bfloat16: bool
     followers: tuple["Survey", ...] = ()  # those of its further ranks
+    added_niceness: int = 0  # what Ray added, and the node could not undo
 
     @property
     def ranks(self) -> tuple["Survey", ...]:
@@ -46,9 +47,10 @@ class Deployment(Struct, frozen=True):
     checkpoint: str
     device: Device
     dtype: DType
-    loopback: bool  # the cluster is embedded, so nothing may listen beyond this machine
+    loopback: bool  # the cluster was made for one host, so the engine stays on it and listens nowhere else
     node_resources: dict[str, NodeResources]  # at launch
     url: str | None
+    warnings: tuple[str, ...] = ()  # what slows the engine, and only its user can change
 
     @property
     def served_name(self) -> str:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import ray
+from ray.exceptions import ActorDiedError
 
 from pdray.runtime.directory import find_actor
+from pdray.runtime.ray_driver import is_connected
 
 A = TypeVar("A")
 P = ParamSpec("P")
@@ -34,6 +36,25 @@ class Remote(Generic[A]):
         result: R = self.send(method, *arguments, **keywords).future().result()  # ray.get warns in an async actor
         return result
 
-    def send(self, method: Method[A, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> "ray.ObjectRef[R]":
-        reference: ray.ObjectRef[R] = getattr(self.handle, method.__name__).remote(*arguments, **keywords)
-        return reference
+    @overload
+    def send(self, method: Method[A, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> "ray.ObjectRef[R]": ...
+
+    @overload
+    def send(
+        self, method: Callable[Concatenate[A, P], R], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> "ray.ObjectRef[R]": ...
+
+    def send(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if not is_connected():
+            raise ActorDiedError()
+        return getattr(self.handle, method.__name__).remote(*arguments, **keywords)
+
+
+def creator(actor_class: Callable[P, A], **options: object) -> Callable[P, Remote[A]]:
+    """The class's constructor, made to start an actor with these options of Ray's."""
+    remote_class: Any = ray.remote(actor_class)
+
+    def create(*arguments: P.args, **keywords: P.kwargs) -> Remote[A]:
+        return Remote(remote_class.options(**options).remote(*arguments, **keywords))
+
+    return create

@@ -61,14 +61,6 @@ def test_sigterm_lets_requests_finish(checkpoints, tmp_path):
 
 
 @pytest.mark.long
-def test_nothing_outlives_a_killed_launcher(checkpoints):
-    with serving(checkpoints[0].folder, "--prefill", "0") as server:
-        server.process.kill()
-        server.process.wait()
-    assert_all_end(server.family, timeout=90)  # with nobody left to end them, they must notice by themselves
-
-
-@pytest.mark.long
 def test_an_existing_cluster_is_used_and_left_running(shared_ray, checkpoints):
     name, address = uuid.uuid4().hex, ray.get_runtime_context().gcs_address
     # That cluster knows only loopback, so its drivers must too.

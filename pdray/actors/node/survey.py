@@ -8,6 +8,7 @@ import ray
 from pdray.model.hardware import free_gpu_bytes, has_native_bfloat16
 from pdray.protocol.deployment import Survey
 from pdray.protocol.geometry import Device
+from pdray.runtime.environment import added_niceness
 
 
 def survey(device: Device) -> Survey:
@@ -27,4 +28,5 @@ def survey(device: Device) -> Survey:
         memory_bytes=free_gpu_bytes() if device == "cuda" else host_bytes,
         host_memory_bytes=host_bytes,
         native_bfloat16=has_native_bfloat16(),
+        added_niceness=added_niceness(),
     )

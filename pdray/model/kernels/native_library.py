@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from pdray.protocol.cache_folder import cache_folder
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def build(compiler: Sequence[str]) -> Path:
     sources = [path.read_text() for path in sorted(_SOURCES.iterdir())]
     key = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()
 
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pdray")
+    folder = cache_folder()
     path = folder / f"kernels-{key[:24]}.so"
     if not path.exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -75,7 +75,8 @@ class Soak:
             history = (history if len(history) < 400 else []) + fresh_prompt(self.random.randint(1, 120))
             length, oldest, samples = self.random.randint(1, 40), self.committed, defaultdict(list)
             self.counts["samples sent"] += 2
-            async for piece in self.engine.aio.stream(history, params(length, n=2)):
+            scores = {"logprob_start_len": len(history) // 2} if self.random.random() < 0.1 else {}
+            async for piece in self.engine.aio.stream(history, params(length, n=2), **scores):
                 samples[piece.sample_index].append(piece)
             self.streams += [(history, pieces, length, oldest) for pieces in samples.values()]
             history = history + [token for piece in samples[0] for token in piece.token_ids]
@@ -86,12 +87,13 @@ class Soak:
         assert num_tokens == length or last.finish_reason.message == "aborted by a pause"
         versions = [int(span.version.replace("default", "0")) for span in last.prefill_weight_versions]
         assert min(versions, default=oldest) >= oldest, "KV from older weights served a new request"
-        assert len(versions) <= 1 or self.modes[str(versions[-1])] == "in_place"
-        assert all(self.modes[span.version] != "abort" for span in last.weight_versions[1:])
+        assert all(self.modes[span.version] == "in_place" for _, spans in last.kv_versions for span in spans[1:])
+        assert all(self.modes[span.version] not in ("abort", "drain") for span in last.weight_versions[1:])
         self.counts.update(
             {
                 "samples ended": 1,
                 "samples that spanned versions": len(last.weight_versions) > 1,
+                "recomputes that spanned versions": sum(len(spans) > 1 for _, spans in last.kv_versions[1:]),
                 "tokens": num_tokens,
                 "tokens checked": check_stream(prompt, pieces, self.models),
                 "prompt tokens cached": last.cached_tokens,
@@ -109,6 +111,7 @@ def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0)
     run.counts["samples under way at the median update"] = statistics.median_low(run.loads)
 
     assert run.counts["samples ended"] == run.counts["samples sent"]
+    assert run.counts["tokens checked"] == run.counts["tokens"] > 0
     assert total(engine, "failed_handoffs") == failures
     assert [node["pid"] for node in engine.nodes()] == pids
     assert all(node["kv_bytes_sent"] + node["kv_bytes_received"] for node in engine.nodes())

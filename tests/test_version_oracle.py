@@ -1,0 +1,37 @@
+"""What the replay of a result forgives when a router ties."""
+
+import pytest
+import torch
+
+from pdray.protocol.results import KVVersions, Result, VersionSpan
+from tests.engines import TOLERANCE
+from tests.models import Oracle, save_random_model
+from tests.version_oracle import check_stream
+
+PROMPT, OUTPUT = [11, 12, 13], [14, 15]
+
+
+def check(oracle, logprobs):
+    result = Result(rid="", prompt_index=0, sample_index=0, prompt_tokens=3, token_ids=OUTPUT, logprobs=logprobs)
+    result.weight_versions, result.kv_versions = [VersionSpan("v", 0, 2)], [KVVersions(0, [VersionSpan("v", 0, 3)])]
+    return check_stream(PROMPT, [result], {"v": oracle.model})
+
+
+@torch.no_grad()
+def test_tie_allows_either_expert_and_no_other_error(tmp_path):
+    oracle = Oracle(save_random_model(tmp_path, "qwen3_moe"))
+    router, inputs = oracle.model.model.layers[0].mlp.gate, []
+    with router.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
+        oracle.logprobs(PROMPT, OUTPUT)
+    hidden = inputs[0].flatten(end_dim=-2)[2]
+    (_, chosen, left_out), (*_, expert) = (router.weight @ hidden).topk(3)
+    either = []
+    for shift in (chosen - left_out - 1e-4, 2e-4):
+        router.weight[expert] += shift * hidden / hidden.dot(hidden)
+        either.append(oracle.logprobs(PROMPT, OUTPUT))
+    router.weight[expert] -= 1e-4 * hidden / hidden.dot(hidden)
+
+    assert abs(either[0][0] - either[1][0]) > 2 * TOLERANCE
+    assert [check(oracle, logprobs) for logprobs in either] == [2, 2]
+    with pytest.raises(AssertionError, match="off by"):
+        check(oracle, [either[0][0], either[0][1] + 5 * TOLERANCE])

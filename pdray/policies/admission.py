@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_LEAST_LOOK_UP_TOKENS = 512  # stands for the work that does not grow with a sequence's length
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -15,3 +17,21 @@ class Admission:
     def waits_for_prefix(*, pages_coming: int, pages_missing: int) -> bool:
         """Whether to wait for pages that another sequence is making. A sliver is not worth its delay."""
         return pages_coming > 0 and 4 * pages_coming >= pages_missing
+
+
+@dataclass
+class LookUpBudget:
+    """Bounds a turn's work on waiting sequences, so that steps go on while a deep queue of long prompts moves."""
+
+    tokens_per_turn: int
+    ran_out: bool = False  # in this turn, so the next should follow at once
+    _spent: int = 0
+
+    def begin_turn(self) -> None:
+        self._spent, self.ran_out = 0, False
+
+    def spend(self, num_tokens: int) -> bool:
+        """Whether a sequence may be looked up in the prefix cache. A turn's first always may, whatever its length."""
+        self.ran_out = self._spent >= self.tokens_per_turn
+        self._spent += max(num_tokens, _LEAST_LOOK_UP_TOKENS)
+        return not self.ran_out

@@ -39,7 +39,7 @@ class PrefixRouter:
             self._sent_to.popitem(last=False)
 
 
-class LaneOffer(NamedTuple):
+class RankOffer(NamedTuple):
     """What one data-parallel rank offers a sequence."""
 
     load: int
@@ -47,12 +47,12 @@ class LaneOffer(NamedTuple):
     has_room: bool
 
 
-def choose_lane(offers: Sequence[LaneOffer], *, decodes: bool, hint: int | None = None) -> int:
+def choose_rank(offers: Sequence[RankOffer], *, decodes: bool, hint: int | None = None) -> int:
     """Weighs load against a known prefix as the routers do. A prefill is far more load than a decode."""
     affinity, hinted = 16 if decodes else 2, None if hint is None else hint % len(offers)
 
-    def cost(lane: int) -> tuple[bool, bool, float]:
-        return not offers[lane].has_room, lane != hinted, offers[lane].load - affinity * offers[lane].known
+    def cost(rank: int) -> tuple[bool, bool, float]:
+        return not offers[rank].has_room, rank != hinted, offers[rank].load - affinity * offers[rank].known
 
     return min(range(len(offers)), key=cost)
 

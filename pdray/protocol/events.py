@@ -9,7 +9,7 @@ from pdray.protocol.requests import ClientMessage, Output, Refused, Version
 
 
 class Step(Struct, frozen=True):
-    """One plan for each lane: one in all, or under data-parallel attention one for each rank."""
+    """One plan for each KV pool: one in all, or under data-parallel attention one for each rank."""
 
     plans: list[StepPlan]
 
@@ -29,8 +29,8 @@ class WritePages(Struct, frozen=True):
     agent: str
     source: list[int]
     destination: list[int]
-    source_lane: int = 0
-    destination_lane: int = 0
+    source_rank: int = 0
+    destination_rank: int = 0
 
 
 class Fence(Struct, frozen=True):

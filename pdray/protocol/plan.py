@@ -1,5 +1,6 @@
 """What the scheduler tells the runner for one step, and what it hears back."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -82,11 +83,16 @@ class RouteRead(Struct, frozen=True):
     end: int
 
 
+class RowKind(IntEnum):
+    DECODE = 0  # a sequence's newest token, from which it samples the next
+    PREFILL = 1  # any other tokens that lack KV, even a single one: part of a prompt, or of a recompute
+
+
 class StepPlan(Struct):
     """One forward pass, as plain data whose size does not grow with the length of the contexts.
 
-    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Rows of one token come
-    first. `token_ids` joins the rows' tokens; only a row of one token can hold `PENDING_TOKEN`.
+    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Decode rows come first,
+    then any other rows of one token. `token_ids` joins the rows' tokens; only a decode row can hold `PENDING_TOKEN`.
     """
 
     setups: list[SlotSetup] = []
@@ -98,6 +104,7 @@ class StepPlan(Struct):
     sampled_rows: list[int] = []  # ascending; each samples the token after its last one
     score_runs: list[ScoreRun] = []
     route_reads: list[RouteRead] = []
+    kinds: list[RowKind] = []
 
     # Copies of whole pages, each as (source, destination). A plan may hold these and no row.
     forks: list[tuple[int, int]] = []  # within the pool, before the rows run
@@ -106,7 +113,11 @@ class StepPlan(Struct):
 
     # Under data-parallel attention, what every rank must agree on.
     most_tokens: int = 0  # in any rank's plan
-    any_prefill: bool = False  # some rank has a row of several tokens
+    any_prefill: bool = False  # some rank has a prefill row
+
+    @property
+    def num_decodes(self) -> int:
+        return self.kinds.count(RowKind.DECODE)
 
 
 class StepResult(Struct, frozen=True):

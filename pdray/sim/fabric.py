@@ -91,7 +91,7 @@ class Fabric:
 
 
 def _land(link: Link, write: WritePages, num_pages: int) -> None:
-    source, target = link.writer.runners[write.source_lane], link.target.runners[write.destination_lane]
+    source, target = link.writer.runners[write.source_rank], link.target.runners[write.destination_rank]
     for read, written in zip(write.source[:num_pages], write.destination, strict=False):
         assert target.lent_to.get(written) == write.attempt, f"{write.attempt} wrote into page {written}, since reused"
         target.pages[written] = list(source.pages[read])

@@ -111,7 +111,7 @@ class PageTransport:
         link.reported_at = time.monotonic()
         try:
             for rank, heads in link.targets:
-                if _holds(self._shard, write.source_lane) and _holds(rank.shard, write.destination_lane):
+                if _holds(self._shard, write.source_rank) and _holds(rank.shard, write.destination_rank):
                     blocks = heads.blocks(write.source, write.destination, self._geometry.page_bytes)
                     self._copy(link, rank, blocks)
         except TransferError as error:
@@ -132,8 +132,8 @@ class PageTransport:
         return False
 
 
-def _holds(shard: Shard, lane: int) -> bool:
-    return shard.rank == lane or not shard.data_parallel
+def _holds(shard: Shard, dp_rank: int) -> bool:
+    return shard.rank == dp_rank or not shard.data_parallel
 
 
 def slow_link_warning(source: Endpoint, peer: Endpoint, bytes_per_second: float) -> str | None:

@@ -3,11 +3,13 @@
 import pytest
 
 from pdray.core.cache.kv_cache_manager import KVCacheManager
+from pdray.core.scheduling.prompt import Prompt
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.core.scheduling.sequence import Sequence
+from pdray.policies.admission import LookUpBudget
 from pdray.policies.cadence import PrefillCadence
 from pdray.protocol.events import StepEnded
-from pdray.protocol.plan import PENDING_TOKEN, Sampling, StepResult
+from pdray.protocol.plan import PENDING_TOKEN, RowKind, Sampling, StepResult
 from pdray.protocol.requests import Request
 
 CHUNK = 32
@@ -15,14 +17,18 @@ CHUNK = 32
 
 def make_scheduler(interval=0, chunked_only=False):
     return Scheduler(
-        [KVCacheManager(32)], max_sequences=4, chunk_tokens=CHUNK, cadence=PrefillCadence(interval, chunked_only)
+        [KVCacheManager(32)],
+        max_sequences=4,
+        chunk_tokens=CHUNK,
+        cadence=PrefillCadence(interval, chunked_only),
+        look_ups=LookUpBudget(1 << 20),
     )
 
 
 def start(scheduler, prompt_tokens):
     arrival = len(scheduler.running)
     request = Request([arrival] * prompt_tokens, Sampling(), max_new_tokens=99)
-    sequence = Sequence(arrival=arrival, tokens=list(request.prompt), cache_salt="", request=request)
+    sequence = Sequence(arrival=arrival, prompt=Prompt(request.prompt), request=request)
     scheduler.admit(sequence, scheduler.find_place(sequence))
     scheduler.run(sequence)
     return sequence
@@ -64,6 +70,20 @@ def test_node_with_nothing_to_decode_never_holds():
         assert step.counts == [CHUNK]
 
 
+def test_chunk_of_one_token_is_a_prefill_and_follows_the_decodes():
+    scheduler = make_scheduler()
+    stream = start(scheduler, 1)
+    finish(scheduler, plan(scheduler))
+    whole, cut = start(scheduler, CHUNK - 1), start(scheduler, 8)
+    step = plan(scheduler)
+    assert list(zip(step.slots, step.kinds, step.counts, strict=True)) == [
+        (stream.slot, RowKind.DECODE, 1),
+        (cut.slot, RowKind.PREFILL, 1),
+        (whole.slot, RowKind.PREFILL, CHUNK - 1),
+    ]
+    assert (step.num_decodes, step.any_prefill) == (1, True)
+
+
 def test_next_step_is_planned_before_its_input_token_is_known():
     scheduler = make_scheduler()
     start(scheduler, 4)
@@ -78,6 +98,6 @@ def test_pages_of_a_sequence_that_leaves_stay_held_until_its_steps_end():
     scheduler.stop(sequence)
     scheduler.release(sequence)
     for step in steps:
-        assert scheduler.lanes[0].cache.pool.num_in_use == 1
+        assert scheduler.ranks[0].cache.pool.num_in_use == 1
         assert finish(scheduler, step) == []
-    assert scheduler.lanes[0].cache.pool.num_in_use == 0
+    assert scheduler.ranks[0].cache.pool.num_in_use == 0

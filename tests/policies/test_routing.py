@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdray.policies.routing import LaneOffer, PrefixRouter, choose_lane
+from pdray.policies.routing import PrefixRouter, RankOffer, choose_rank
 from pdray.protocol.cluster import NodeId
 
 A, B = NodeId("a", 0), NodeId("b", 0)
@@ -34,7 +34,7 @@ def test_router_forgets_the_oldest_prompts():
 
 
 @pytest.mark.parametrize(
-    ("offers", "hint", "lane"),
+    ("offers", "hint", "rank"),
     [
         ([(3, 0, True), (1, 0, True)], None, 1),
         ([(9, 1, True), (1, 0, True)], None, 0),
@@ -44,5 +44,5 @@ def test_router_forgets_the_oldest_prompts():
     ],
     ids=["load", "prefix", "too much load", "hint", "room"],
 )
-def test_a_rank_is_chosen_by_room_then_hint_then_load_and_prefix(offers, hint, lane):
-    assert choose_lane([LaneOffer(*offer) for offer in offers], decodes=True, hint=hint) == lane
+def test_a_rank_is_chosen_by_room_then_hint_then_load_and_prefix(offers, hint, rank):
+    assert choose_rank([RankOffer(*offer) for offer in offers], decodes=True, hint=hint) == rank

@@ -6,6 +6,7 @@ from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.node.handoff_receiver import HandoffReceiver
 from pdray.core.node.node import Node
 from pdray.core.node.output_batcher import OutputBatcher
+from pdray.core.scheduling.prompt import Prompt
 from pdray.policies.cadence import PrefillCadence
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
@@ -60,13 +61,10 @@ def test_hold_after_a_finished_prefill_under_chunked_only_is_caught(monkeypatch)
 
 def test_prefix_cache_that_outlives_its_weights_is_caught(monkeypatch):
     monkeypatch.setattr(KVCacheManager, "set_version", lambda self, version: setattr(self, "version", version))
-    monkeypatch.setattr("pdray.core.scheduling.sequence.Sequence.enter_epoch", _enter_epoch_with_one_hash_chain)
+    hashes = Prompt.hashes
+    monkeypatch.setattr(Prompt, "hashes", lambda self, epoch: hashes(self, 0))
     with pytest.raises(AssertionError, match="is wrong"):
         test_weights.test_popular_prefix_does_not_keep_old_kv_after_an_update_in_place(prefill=1)
-
-
-def _enter_epoch_with_one_hash_chain(self, epoch):
-    self.epoch, self._hashes = epoch, [b""]
 
 
 def test_one_wrong_cell_of_kv_is_caught():

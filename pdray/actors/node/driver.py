@@ -109,7 +109,7 @@ class NodeDriver:
             self._steps_in_flight -= 1
             self._in_step = True
             self.ranks.collect()
-        elif not (effects or self._took_events):
+        elif not (effects or self._took_events or self._node.was_cut_short):
             self._arrived.wait(_IDLE_TURN_SECONDS)
 
     def _take_events(self) -> list[Event]:

@@ -56,12 +56,12 @@ class KVCacheManager:
         return Match(pages, coming[-1] if waits else None, num_on_host, max(num_on_host, len(coming)))
 
     def pages_needed(self, sequence: Sequence, match: Match) -> int:
-        return pages_for(len(sequence.tokens)) - len(match.pages) + self.pool.count_unreferenced(match.pages)
+        return pages_for(sequence.num_tokens) - len(match.pages) + self.pool.count_unreferenced(match.pages)
 
     def attach(self, sequence: Sequence, match: Match) -> None:
         """Gives the sequence pages for all of its tokens, so a prompt never stalls half computed."""
         self.pool.retain(match.pages)
-        sequence.pages = match.pages + self.pool.allocate(pages_for(len(sequence.tokens)) - len(match.pages))
+        sequence.pages = match.pages + self.pool.allocate(pages_for(sequence.num_tokens) - len(match.pages))
         sequence.restoring = "wanted" if match.num_on_host else None
         # Marks them as used, or the saves of the steps before their load could evict them first.
         self.host.offer(sequence.page_hashes(len(match.pages), len(match.pages) + match.num_on_host))
@@ -80,10 +80,9 @@ class KVCacheManager:
             return None
         return source if self._is_current(source) and self._is_current(sequence) else None
 
-    def fork(self, source: Sequence, sequence: Sequence) -> tuple[int, int] | None:
-        """That page and where to copy it, once it is made. The caller holds both until the copy has ended."""
-        if source.num_computed < (end := sequence.num_reusable):
-            return None
+    def fork(self, source: Sequence, sequence: Sequence) -> tuple[int, int]:
+        """That page, which has been made, and where to copy it. The caller holds both until the copy has ended."""
+        end = sequence.num_reusable
         pages = source.pages[end // PAGE_TOKENS], sequence.pages[end // PAGE_TOKENS]
         self.pool.retain(pages)
         sequence.num_computed = end
@@ -118,7 +117,7 @@ class KVCacheManager:
 
     def detach(self, sequence: Sequence) -> list[int]:
         """Returns the sequence's pages, which the caller releases once nothing can touch them."""
-        self._drop_claims(sequence, len(sequence.tokens) // PAGE_TOKENS)
+        self._drop_claims(sequence, sequence.num_tokens // PAGE_TOKENS)
         if sequence.tail and self._tails.get(sequence.tail) is sequence:
             del self._tails[sequence.tail]
         self.host.offer(sequence.page_hashes(0, sequence.num_indexed))

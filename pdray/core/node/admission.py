@@ -45,7 +45,10 @@ class Admitter:
             return False
         _, match, has_room = place
         if match.wait_for:
-            queues[generation.stage].park(generation, match.wait_for)
+            queue = queues[generation.stage]
+            queue.park(generation, match.wait_for)
+            while (sibling := queue.head) and sibling.is_twin_of(generation):
+                queue.park(sibling, match.wait_for)
             return True
         is_remote = remote.is_worthwhile(generation, match.num_tokens + match.num_on_host * PAGE_TOKENS)
         has_turn = generation.stage is Stage.PREALLOC or not queues[Stage.PREALLOC].head

@@ -14,8 +14,8 @@ from pdray.protocol.requests import Version
 class NodeConfig:
     id: NodeId
     role: Role
-    geometry: PoolGeometry  # of each lane
-    max_sequences: int  # in each lane
+    geometry: PoolGeometry  # of each data-parallel rank
+    max_sequences: int  # on each of those
     num_lanes: int = 1
     chunk_tokens: int
     max_steps_in_flight: int
@@ -24,6 +24,7 @@ class NodeConfig:
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False
     stall_timeout: float = 8.0
+    look_up_tokens_per_turn: int = 1 << 19
 
 
 @dataclass

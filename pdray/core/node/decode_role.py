@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from pdray.core.node.admission import Admitter
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation, Stage
@@ -12,7 +14,8 @@ from pdray.core.node.remote_prefill import RemotePrefill
 from pdray.core.node.role import Activity, NodeRole, Paused
 from pdray.core.node.stages import Stages
 from pdray.core.node.stop_check import check_stop
-from pdray.core.scheduling.rank_scheduler import Progress
+from pdray.core.scheduling.prompt import PromptTable
+from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.protocol.cluster import ClusterState, Counters, PauseMode
 from pdray.protocol.events import Event, Fenced, Step, StepEnded
@@ -25,12 +28,13 @@ class DecodeRole(NodeRole):
 
     def __init__(self, context: Context, scheduler: Scheduler[Generation]) -> None:
         self._context, self._scheduler = context, scheduler
-        self._receiver = HandoffReceiver[Generation](context, [lane.cache.pool for lane in scheduler.lanes])
+        self._receiver = HandoffReceiver[Generation](context, [rank.cache.pool for rank in scheduler.ranks])
         self._stages = Stages(context, scheduler, self._receiver)
         self._remote = RemotePrefill(context, scheduler, self._receiver, self._stages)
         self._admitter = Admitter(context, scheduler, self._stages, self._remote)
         self._queue_limit = QueueLimit(context, scheduler, self._stages)
         self._outputs = OutputBatcher(context)
+        self._prompts = PromptTable()
         self._last_submitted: dict[str, int] = {}  # by client, whose mail is in order but may come twice
         self._num_arrivals = self._num_preemptions = self._num_refusals = 0
 
@@ -99,15 +103,16 @@ class DecodeRole(NodeRole):
         )
 
     def _accept(self, submit: Submit) -> None:
-        request = submit.request
+        prompt = self._prompts.intern(submit.request.prompt, submit.request.cache_salt)
+        request = replace(submit.request, prompt=prompt.tokens)
         self._last_submitted[submit.key.client] = submit.key.number
         self._num_arrivals += 1
         generation = Generation(
             key=submit.key,
             request=request,
             arrival=self._num_arrivals,
-            tokens=[*request.prompt, *submit.resumed],
-            cache_salt=request.cache_salt,
+            prompt=prompt,
+            output=list(submit.resumed),
             scoring=None if submit.resumed else request.scoring,
         )
         self._stages.add(generation)
@@ -134,7 +139,7 @@ class DecodeRole(NodeRole):
         if progress.sampled is None:
             return
         if not math.isfinite(progress.sampled[1]):
-            generation.tokens.pop()
+            generation.output.pop()
             self._context.journal.warn(generation.request.rid, "the model's logits were not finite")
             self._abort(generation, "the model's logits were not finite; check its weights and the dtype")
             return

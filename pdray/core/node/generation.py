@@ -28,7 +28,16 @@ class Generation(Sequence):
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.output)
+
+    def is_twin_of(self, other: "Generation") -> bool:
+        """Whether the prefix cache would tell both the same."""
+        return (
+            self.prompt is other.prompt
+            and self.num_cacheable == other.num_cacheable
+            and self.request.rank_hint == other.request.rank_hint
+            and not (self.output or other.output)
+        )
 
     def count_cached(self, num_tokens: int) -> None:
         if not self.num_retractions:

@@ -17,7 +17,7 @@ from pdray.protocol.handoff import Attempt, Cancel, Job, Settled
 @dataclass
 class _Transfer(Generic[S]):
     sequence: S | None  # None once it has been given up: the pages are then in quarantine
-    lane: int
+    dp_rank: int
     pages: list[int]
     direct: bool  # the writer may copy without the network
     generation: int  # of the endpoint that the writer was given
@@ -57,20 +57,19 @@ class HandoffReceiver(Generic[S]):
     def request(self, sequence: S) -> None:
         """Asks for the KV that an admitted sequence lacks."""
         context, members = self._context, self.nodes_with_credit()
-        writer = self._router.choose(sequence.tokens, {node: self._num_open[node] for node in members})
+        tokens = sequence.tokens(0, sequence.num_reusable)
+        writer = self._router.choose(tokens, {node: self._num_open[node] for node in members})
         attempt = Attempt(context.config.id, writer, self._num_attempts)
         pages = sequence.pages[sequence.num_computed // PAGE_TOKENS : pages_for(sequence.num_reusable)]
         direct = members[writer].endpoint.can_copy_directly(context.endpoint)
-        self._pools[sequence.lane].retain(pages)
-        self._transfers[attempt] = _Transfer(sequence, sequence.lane, pages, direct, context.endpoint.generation)
+        self._pools[sequence.dp_rank].retain(pages)
+        self._transfers[attempt] = _Transfer(sequence, sequence.dp_rank, pages, direct, context.endpoint.generation)
         self._attempt_of[sequence] = attempt
         self._num_attempts += 1
         self._num_open[writer] += 1
         self._heard_at.setdefault(writer, context.unpaused_time)
-        oldest, tokens = next(iter(self._transfers)).number, sequence.tokens[: sequence.num_reusable]
-        job = Job(
-            attempt, oldest, tokens, sequence.cache_salt, pages, context.endpoint, sequence.scoring, sequence.lane
-        )
+        oldest, salt = next(iter(self._transfers)).number, sequence.prompt.cache_salt
+        job = Job(attempt, oldest, tokens, salt, pages, context.endpoint, sequence.scoring, sequence.dp_rank)
         context.effects.append(Send(writer, job))
 
     def give_up(self, sequence: S) -> None:
@@ -129,7 +128,7 @@ class HandoffReceiver(Generic[S]):
 
     def _close(self, attempt: Attempt) -> S | None:
         transfer = self._transfers.pop(attempt)
-        self._pools[transfer.lane].release(transfer.pages)
+        self._pools[transfer.dp_rank].release(transfer.pages)
         self._num_open[attempt.prefill] -= 1
         if not self._num_open[attempt.prefill]:
             del self._num_open[attempt.prefill], self._heard_at[attempt.prefill]

@@ -62,7 +62,7 @@ class HandoffSender:
         if not link.writes:
             link.moved_at = self._context.now
         link.writes.append(write)
-        self._pools[write.source_lane].retain(write.source)
+        self._pools[write.source_rank].retain(write.source)
         self._context.effects.append(write)
 
     def on_cluster_state(self) -> None:
@@ -85,7 +85,7 @@ class HandoffSender:
         link.writes.remove(event.write)
         link.moved_at, link.stalled = self._context.now, False
         link.broken |= not event.ok
-        self._pools[event.write.source_lane].release(event.write.source)
+        self._pools[event.write.source_rank].release(event.write.source)
         if event.ok:
             self.bytes_sent += len(event.write.source) * self._context.config.geometry.page_bytes
 
@@ -104,7 +104,7 @@ class HandoffSender:
                 failing.add(agent)
             if link.broken and (not link.writes or self._is_shut_out(link)):
                 for write in self._links.pop(agent).writes:
-                    self._pools[write.source_lane].release(write.source)
+                    self._pools[write.source_rank].release(write.source)
                 context.effects.append(Disconnect(agent))
         return failing
 

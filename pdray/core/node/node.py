@@ -11,6 +11,7 @@ from pdray.core.node.decode_role import DecodeRole
 from pdray.core.node.prefill_role import PrefillRole
 from pdray.core.node.role import NodeRole, Paused
 from pdray.core.scheduling.scheduler import Scheduler
+from pdray.policies.admission import LookUpBudget
 from pdray.policies.cadence import PrefillCadence
 from pdray.policies.health import has_runnable_work
 from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Counters, Endpoint, Status
@@ -31,6 +32,7 @@ class Node:
             max_sequences=config.max_sequences,
             chunk_tokens=config.chunk_tokens,
             cadence=PrefillCadence(config.prefill_decode_interval, chunked_only),
+            look_ups=LookUpBudget(config.look_up_tokens_per_turn),
         )
         self._role: NodeRole = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
         self._has_weights = self._committing = False
@@ -44,6 +46,7 @@ class Node:
         if context.gate_is_open:
             context.unpaused_time += elapsed
         context.now = now
+        self._scheduler.look_ups.begin_turn()
 
         self._take_in(take_events())
         if context.gate_is_open:
@@ -58,10 +61,15 @@ class Node:
             num_admitted=activity.num_admitted,
             waits_for_peer=activity.waits_for_peer,
         )
-        idle = not (context.effects or self._scheduler.num_steps_in_flight)
+        idle = not (context.effects or self._scheduler.num_steps_in_flight or self.was_cut_short)
         self._stalled_for = self._stalled_for + min(elapsed, 1.0) if runnable and idle else 0.0
         effects, context.effects = context.effects, []
         return effects
+
+    @property
+    def was_cut_short(self) -> bool:
+        """The last turn left work for the next, which should not wait for an event."""
+        return self._scheduler.look_ups.ran_out
 
     def status(self) -> Status:
         context, activity = self._context, self._role.activity()

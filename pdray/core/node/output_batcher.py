@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation
-from pdray.core.scheduling.rank_scheduler import Progress
+from pdray.core.scheduling.rank_step import Progress
 from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason, Output, Refused, Span, Version, clip_spans
 

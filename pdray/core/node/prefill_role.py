@@ -7,7 +7,8 @@ from enum import StrEnum, auto
 from pdray.core.node.context import Context
 from pdray.core.node.handoff_sender import HandoffSender
 from pdray.core.node.role import Activity, NodeRole, Paused
-from pdray.core.scheduling.rank_scheduler import Progress
+from pdray.core.scheduling.prompt import PromptTable
+from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.request_queue import RequestQueue
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.core.scheduling.sequence import Sequence
@@ -56,9 +57,10 @@ class PrefillRole(NodeRole):
 
     def __init__(self, context: Context, scheduler: Scheduler[Prefill]) -> None:
         self._context, self._scheduler = context, scheduler
-        self._sender = HandoffSender(context, [lane.cache.pool for lane in scheduler.lanes])
+        self._sender = HandoffSender(context, [rank.cache.pool for rank in scheduler.ranks])
         self._live: dict[Attempt, Prefill] = {}
         self._bootstrap = RequestQueue[Prefill]()
+        self._prompts = PromptTable()
         self._inflight: list[Prefill] = []
         self._closed: defaultdict[NodeId, _ClosedAttempts] = defaultdict(_ClosedAttempts)
         self._num_arrivals = 0
@@ -122,7 +124,7 @@ class PrefillRole(NodeRole):
         prefill.num_written = progress.num_written
         if progress.restored:
             prefill.num_cached_tokens = progress.num_written
-        if prefill.num_written == len(prefill.tokens):
+        if prefill.num_written == prefill.num_tokens:
             self._move(prefill, JobStage.INFLIGHT)
 
     def _on_cluster_state(self) -> None:
@@ -144,8 +146,7 @@ class PrefillRole(NodeRole):
             job=job,
             unsent=job.pages,
             arrival=self._num_arrivals,
-            tokens=job.token_ids,
-            cache_salt=job.cache_salt,
+            prompt=self._prompts.intern(job.token_ids, job.cache_salt),
             scoring=job.scoring,
         )
         self._bootstrap.add(prefill)
@@ -176,13 +177,15 @@ class PrefillRole(NodeRole):
         return True
 
     def _write_finished_pages(self, prefill: Prefill) -> None:
-        job, total = prefill.job, pages_for(len(prefill.tokens))
+        job, total = prefill.job, pages_for(prefill.num_tokens)
         start = total - len(prefill.unsent)
         end = total if prefill.stage is JobStage.INFLIGHT else prefill.num_written // PAGE_TOKENS
         if end > start and self._sender.is_up(job.endpoint.agent):
             destination, prefill.unsent = prefill.unsent[: end - start], prefill.unsent[end - start :]
             source = prefill.pages[start:end]
-            self._sender.write(WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.lane, job.lane))
+            self._sender.write(
+                WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.dp_rank, job.lane)
+            )
 
     def _fail(self, prefill: Prefill) -> None:
         prefill.failed, prefill.unsent = True, []

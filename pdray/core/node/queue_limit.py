@@ -28,10 +28,11 @@ class QueueLimit:
         if not newcomers:
             return
         queues = [self._stages.queues[stage] for stage in _QUEUED]
-        # One that waits only for a sibling's prefix, with a slot free for it, is as good as running.
-        sharing = min(sum(queue.num_parked for queue in queues), self._scheduler.num_free_slots)
+        # With a slot free for it, one that waits only for a sibling's prefix or the next turn is as good as running.
+        ran_out = self._scheduler.look_ups.ran_out
+        soon = min(sum(len(queue) if ran_out else queue.num_parked for queue in queues), self._scheduler.num_free_slots)
         limit = self._share()
-        excess = sum(map(len, queues)) - (sharing if self._context.cluster_state.gate == "open" else 0) - limit
+        excess = sum(map(len, queues)) - (soon if self._context.cluster_state.gate == "open" else 0) - limit
         for generation in reversed(newcomers):
             # One that did start may have taken a slot that was counted as a sibling's.
             overfull = len(self._stages.live) > limit + self._scheduler.num_slots

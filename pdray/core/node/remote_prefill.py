@@ -18,7 +18,7 @@ class RemotePrefill:
         self.num_failures = 0
         self._context, self._scheduler, self._receiver, self._stages = context, scheduler, receiver, stages
         geometry = context.config.geometry
-        self._generated = GeneratedPages(len(scheduler.lanes) * (geometry.num_pages + geometry.num_host_pages))
+        self._generated = GeneratedPages(len(scheduler.ranks) * (geometry.num_pages + geometry.num_host_pages))
 
     @property
     def has_credit(self) -> bool:
@@ -40,7 +40,7 @@ class RemotePrefill:
     def complete(self, generation: Generation, message: Settled) -> None:
         generation.count_cached(max(generation.num_computed, message.num_cached_tokens))
         generation.scores = list(message.scores)
-        fits = self._scheduler.lanes[generation.lane].cache.receive(generation, message.spans)
+        fits = self._scheduler.ranks[generation.dp_rank].cache.receive(generation, message.spans)
         self._stages.move(generation, Stage.RUNNING if fits else Stage.WAITING)
 
     def retry(self, generation: Generation) -> None:

@@ -14,7 +14,7 @@ class RequestQueue(Generic[S]):
 
     def __init__(self) -> None:
         self._ready: list[S] = []
-        self._parked: dict[Any, list[S]] = {}
+        self._parked: dict[Any, dict[S, None]] = {}
         self._waits_for: dict[S, Hashable] = {}
 
     def __len__(self) -> int:
@@ -36,7 +36,7 @@ class RequestQueue(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         if sequence in self._waits_for:
-            self._parked[self._waits_for.pop(sequence)].remove(sequence)
+            del self._parked[self._waits_for.pop(sequence)][sequence]
         else:
             removed = self._ready.pop(bisect_left(self._ready, sequence.arrival, key=arrival_of))
             assert removed is sequence
@@ -44,7 +44,7 @@ class RequestQueue(Generic[S]):
     def park(self, sequence: S, key: Hashable) -> None:
         self.remove(sequence)
         self._waits_for[sequence] = key
-        self._parked.setdefault(key, []).append(sequence)
+        self._parked.setdefault(key, {})[sequence] = None
 
     def wake(self, is_pending: Callable[[Any], bool]) -> None:
         for key in [key for key in self._parked if not is_pending(key)]:

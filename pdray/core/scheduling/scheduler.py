@@ -1,121 +1,177 @@
-"""Gives each sequence a lane, and makes one step of all the lanes' work."""
+"""Decides where each sequence runs, and what goes into each step."""
 
+from bisect import insort
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple
 
 from pdray.core.cache.kv_cache_manager import KVCacheManager, Match
-from pdray.core.scheduling.rank_scheduler import Progress, RankScheduler
+from pdray.core.scheduling.rank_state import RankState
+from pdray.core.scheduling.rank_step import Progress, RankStep
 from pdray.core.scheduling.request_queue import S
+from pdray.core.scheduling.sequence import arrival_of
+from pdray.policies.admission import LookUpBudget
 from pdray.policies.cadence import PrefillCadence
-from pdray.policies.routing import LaneOffer, choose_lane
+from pdray.policies.routing import RankOffer, choose_rank
 from pdray.protocol.events import Step, StepEnded
 from pdray.protocol.geometry import PAGE_TOKENS, pages_for
+from pdray.protocol.plan import RowKind
 
 _CHUNKS_COPIED = 4  # in one step, each way: a copy is many times faster than computing the same pages
+_SAVES_BESIDE_DECODES = 32  # beyond the pages that they fill: a step lasts as long as its copies, and theirs is short
 
 
 class Place(NamedTuple):
     """Where a waiting sequence would run."""
 
-    lane: int
+    dp_rank: int
     match: Match
     has_room: bool
 
 
 class Scheduler(Generic[S]):
-    """One scheduler plans for every rank, so they step, hold prefill back and pause together, with no collective."""
+    """One scheduler plans for every rank, so they step, hold prefill back and pause together, with no collective.
+
+    It knows no phases: a prompt, a chunk and a recompute are all tokens that lack KV.
+    """
 
     def __init__(
-        self, caches: list[KVCacheManager], *, max_sequences: int, chunk_tokens: int, cadence: PrefillCadence
+        self,
+        caches: list[KVCacheManager],
+        *,
+        max_sequences: int,
+        chunk_tokens: int,
+        cadence: PrefillCadence,
+        look_ups: LookUpBudget,
     ) -> None:
-        self.lanes = [RankScheduler[S](cache, max_sequences) for cache in caches]
+        self.ranks = [RankState[S](cache, max_sequences) for cache in caches]
+        self.look_ups = look_ups
         self.num_steps = self.num_cadence_holds = 0
         self.num_slots = max_sequences * len(caches)
         self._chunk_tokens, self._cadence = chunk_tokens, cadence
+        self._most_copies = _CHUNKS_COPIED * pages_for(chunk_tokens)
         self._num_released = 0
 
     @property
     def running(self) -> list[S]:
-        return [sequence for lane in self.lanes for sequence in lane.running]
+        return [sequence for rank in self.ranks for sequence in rank.running]
 
     @property
     def num_steps_in_flight(self) -> int:
-        return self.lanes[0].num_steps_in_flight
+        return len(self.ranks[0].steps)
 
     @property
     def num_free_slots(self) -> int:
-        return self.num_slots - sum(lane.num_admitted for lane in self.lanes)
+        return self.num_slots - sum(rank.num_admitted for rank in self.ranks)
 
     def is_claimed(self, page_hash: bytes) -> bool:
-        return any(lane.cache.is_claimed(page_hash) for lane in self.lanes)
+        return any(rank.cache.is_claimed(page_hash) for rank in self.ranks)
 
     def find_place(self, sequence: S) -> Place | None:
-        """None if it found no room before and none has been made since, which spares a walk of its prefix."""
-        vacancies = self._num_released + sum(lane.cache.pool.num_vacated for lane in self.lanes)
-        if sequence.lacked_room_at == vacancies:
+        """None if it found no room before and none has been made since, or if this turn has looked up enough."""
+        vacancies = self._num_released + sum(rank.cache.pool.num_vacated for rank in self.ranks)
+        num_pages = sequence.num_cacheable // PAGE_TOKENS
+        if sequence.lacked_room_at == vacancies or not self.look_ups.spend(sequence.num_tokens * len(self.ranks)):
             return None
         places, offers = [], []
-        for index, lane in enumerate(self.lanes):
-            match = lane.cache.look_up(sequence)
-            places.append(Place(index, match, lane.has_room(sequence, match)))
-            known = (len(match.pages) + match.num_coming) / max(1, sequence.num_cacheable // PAGE_TOKENS)
-            offers.append(LaneOffer(lane.num_admitted, known, places[-1].has_room))
+        for index, rank in enumerate(self.ranks):
+            match = rank.cache.look_up(sequence)
+            places.append(Place(index, match, rank.has_room(sequence, match)))
+            known = (len(match.pages) + match.num_coming) / max(1, num_pages)
+            offers.append(RankOffer(rank.num_admitted, known, places[-1].has_room))
         request = sequence.request
-        place = places[choose_lane(offers, decodes=bool(request), hint=request.rank_hint if request else None)]
+        place = places[choose_rank(offers, decodes=bool(request), hint=request.rank_hint if request else None)]
         if not (place.has_room or place.match.wait_for):
             sequence.lacked_room_at = vacancies
         return place
 
     def admit(self, sequence: S, place: Place) -> None:
-        sequence.lane = place.lane
-        self.lanes[place.lane].admit(sequence, place.match)
+        sequence.dp_rank = place.dp_rank
+        self.ranks[place.dp_rank].admit(sequence, place.match)
 
     def run(self, sequence: S) -> None:
-        self.lanes[sequence.lane].run(sequence)
+        insort(self.ranks[sequence.dp_rank].running, sequence, key=arrival_of)
 
     def stop(self, sequence: S) -> None:
-        self.lanes[sequence.lane].running.remove(sequence)
+        self.ranks[sequence.dp_rank].running.remove(sequence)
 
     def release(self, sequence: S) -> None:
         """Takes back the slot and pages of a sequence that is not running."""
         if sequence.slot is not None:
-            self.lanes[sequence.lane].release(sequence)
+            self.ranks[sequence.dp_rank].release(sequence)
             self._num_released += 1
 
     def plan_step(self, preempt: Callable[[S], None] | None = None) -> Step | None:
-        if preempt and not all(lane.grow(preempt) for lane in self.lanes):
-            return None
-        wanted = [lane.open_step(_CHUNKS_COPIED * pages_for(self._chunk_tokens)) for lane in self.lanes]
-        everywhere = [count for counts in wanted for count in counts.values()]
-        budget = self._chunk_tokens if self._cadence.allows_prefill(has_decodes=1 in everywhere) else 0
-        given = [_fit(counts, budget) for counts in wanted]
-        plans = [lane.fill_step(counts) for lane, counts in zip(self.lanes, given, strict=True)]
-        if not any(plan.slots or plan.forks or plan.saves or plan.loads for plan in plans):
-            for lane in self.lanes:
-                lane.drop_empty_step()
+        """Only sequences that sample ever grow, so only their owner needs `preempt`."""
+        if preempt and not all(self._grow(rank, preempt) for rank in self.ranks):
             return None
 
-        has_prompts = max(everywhere, default=0) > 1
-        prefilled = has_prompts and budget > 0
-        if everywhere:
-            self.num_cadence_holds += has_prompts and not prefilled
-            unfinished = any(count < wanted[s.lane][s] for counts in given for s, count in counts.items())
-            self._cadence.after_step(prefilled=prefilled, prompt_unfinished=unfinished)
-        for plan in plans:
-            plan.most_tokens, plan.any_prefill = max(len(plan.token_ids) for plan in plans), prefilled
+        steps = [RankStep[S](rank.cache) for rank in self.ranks]
+        wanted = [self._copy_and_collect(rank, step) for rank, step in zip(self.ranks, steps, strict=True)]
+
+        has_decodes, has_prefills = any(decodes for decodes, _ in wanted), any(prefills for _, prefills in wanted)
+        prefilling = has_prefills and self._cadence.allows_prefill(has_decodes=has_decodes)
+        unfinished = False
+        for step, (decodes, prefills) in zip(steps, wanted, strict=True):
+            for sequence in decodes:
+                step.add_row(sequence, RowKind.DECODE, 1)
+            if prefilling:
+                unfinished |= self._add_chunks(step, prefills)
+        if all(step.is_empty for step in steps):
+            return None
+
+        if has_decodes or has_prefills:
+            self.num_cadence_holds += has_prefills and not prefilling
+            self._cadence.after_step(prefilled=prefilling, prompt_unfinished=unfinished)
+        most_tokens = max(len(step.plan.token_ids) for step in steps)
+        for rank, step in zip(self.ranks, steps, strict=True):
+            step.plan.most_tokens, step.plan.any_prefill = most_tokens, prefilling
+            rank.steps.append(step)
         self.num_steps += 1
-        return Step(plans)
+        return Step([step.plan for step in steps])
 
     def finish_step(self, ended: StepEnded) -> Iterator[Progress[S]]:
-        for lane, result in zip(self.lanes, ended.results, strict=True):
-            yield from lane.finish_step(result)
+        for rank, result in zip(self.ranks, ended.results, strict=True):
+            yield from rank.steps.popleft().finish(result)
 
+    def _grow(self, rank: RankState[S], preempt: Callable[[S], None]) -> bool:
+        """Finds a page for each sequence that has filled its last. The newest give way to the oldest."""
+        pool = rank.cache.pool
+        for sequence in [s for s in rank.running if not s.has_pages and s.num_to_compute]:
+            while sequence.slot is not None and not pool.num_available and rank.running[-1] is not sequence:
+                if rank.steps:
+                    return False  # a victim's pages are not free until its steps end
+                preempt(rank.running[-1])
+            if sequence.slot is not None and pool.num_available:
+                sequence.pages += pool.allocate(1, after=sequence.pages[-1])
+        return True
 
-def _fit(wanted: dict[S, int], budget: int) -> dict[S, int]:
-    """Every decode, then as much of the oldest prompts as fits in the budget."""
-    counts = {sequence: 1 for sequence, count in wanted.items() if count == 1}
-    for sequence, count in wanted.items():
-        if count > 1 and budget:
-            counts[sequence] = min(count, budget)
-            budget -= counts[sequence]
-    return counts
+    def _copy_and_collect(self, rank: RankState[S], step: RankStep[S]) -> tuple[list[S], list[S]]:
+        """Plans the copies that spare computing. Returns those that can then decode, and those that must prefill."""
+        decodes: list[S] = []
+        prefills: list[S] = []
+        for sequence in rank.running:
+            if sequence.restoring == "wanted" and len(step.plan.loads) < self._most_copies:
+                step.add_load(sequence)
+            if sequence.restoring or not (sequence.has_pages and sequence.num_to_compute):
+                continue
+            if not sequence.is_decoding and (sibling := rank.cache.maker_of_tail(sequence)):
+                if sibling.num_computed >= sequence.num_reusable:
+                    step.add_fork(sibling, sequence)
+                elif sibling in prefills:
+                    continue  # until it has computed that page
+            (decodes if sequence.is_decoding else prefills).append(sequence)
+        few_saves = min(self._most_copies, _SAVES_BESIDE_DECODES + len(decodes) // PAGE_TOKENS)
+        step.add_saves(few_saves if decodes and not prefills else self._most_copies)
+        return decodes, prefills
+
+    def _add_chunks(self, step: RankStep[S], prefills: list[S]) -> bool:
+        """Adds as much of the oldest prompts as fits in a chunk. Returns whether that leaves one unfinished."""
+        budget, counts = self._chunk_tokens, {}
+        for sequence in prefills:
+            if budget:
+                counts[sequence] = min(sequence.num_to_compute, budget)
+                budget -= counts[sequence]
+        unfinished = any(count < sequence.num_to_compute for sequence, count in counts.items())
+        for sequence in sorted(counts, key=lambda sequence: counts[sequence] > 1):  # as `StepPlan` promises
+            step.add_row(sequence, RowKind.PREFILL, counts[sequence])
+        return unfinished

@@ -1,0 +1,140 @@
+"""One rank's part of one step: it writes down what the scheduler decided, and later applies the result."""
+
+from collections.abc import Iterable, Iterator
+from typing import Generic, NamedTuple
+
+from pdray.core.cache.kv_cache_manager import KVCacheManager
+from pdray.core.scheduling.request_queue import S
+from pdray.core.scheduling.sequence import Sequence
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.plan import (
+    PENDING_TOKEN,
+    PageGrant,
+    RouteRead,
+    RowKind,
+    ScoreRun,
+    SlotSetup,
+    StepPlan,
+    StepResult,
+    TokenScore,
+)
+from pdray.protocol.requests import Request, Version, extend_spans
+
+
+class Progress(NamedTuple, Generic[S]):
+    """What a finished step did for one sequence."""
+
+    sequence: S
+    num_written: int
+    version: Version
+    restored: bool  # the KV came from the host tier
+    sampled: tuple[int, float] | None  # the token, already appended, and its logprob
+    score: TokenScore | None
+    routes: bytes
+
+
+class RankStep(Generic[S]):
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.plan = StepPlan()
+        self._cache, self._version = cache, cache.version
+        self._rows: dict[S, tuple[int, int | None]] = {}  # its end, and its place in the result
+        self._scored: list[S] = []  # one for each of the plan's score runs
+        self._routed: list[S] = []  # one for each of its route reads
+        self._held_pages: list[int] = []  # those that it copies, and those of sequences that left
+        self._held_host_pages: list[int] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.plan.slots or self.plan.forks or self.plan.saves or self.plan.loads)
+
+    def add_load(self, sequence: S) -> None:
+        """The sequence computes nothing until the load has ended, so the two never touch one page."""
+        first = sequence.num_indexed
+        sources = self._cache.host.plan_load(sequence.page_hashes(first, sequence.num_cacheable // PAGE_TOKENS))
+        sequence.restoring = "under way" if sources else None
+        if sources:
+            self.plan.loads += zip(sources, sequence.pages[first:], strict=False)
+            self._held_host_pages += sources
+            self._advance(sequence, len(sources) * PAGE_TOKENS, place=None)
+
+    def add_fork(self, source: Sequence, sequence: S) -> None:
+        self.plan.forks.append(fork := self._cache.fork(source, sequence))
+        self.hold(fork)
+
+    def add_saves(self, most: int) -> None:
+        self.plan.saves = self._cache.host.plan_saves(most)
+        self.hold(page for page, _ in self.plan.saves)
+        self._held_host_pages += [page for _, page in self.plan.saves]
+
+    def add_row(self, sequence: S, kind: RowKind, count: int) -> None:
+        plan, slot, start, request = self.plan, sequence.slot, sequence.num_computed, sequence.request
+        assert slot is not None
+        if sequence.num_granted < len(sequence.pages):
+            plan.grants.append(PageGrant(slot, sequence.num_granted, sequence.pages[sequence.num_granted :]))
+            sequence.num_granted = len(sequence.pages)
+        if sequence.scoring:
+            self._add_score_run(sequence, sequence.scoring, count)
+        plan.kinds.append(kind)
+        plan.slots.append(slot)
+        plan.starts.append(start)
+        plan.counts.append(count)
+        plan.token_ids += sequence.tokens(start, start + count) or [PENDING_TOKEN]
+        if request is None or start + count < sequence.num_known:
+            self._advance(sequence, count, place=None)
+        else:
+            self._advance(sequence, count, place=len(plan.sampled_rows))
+            self._add_sampling(sequence, slot, request)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        """Takes over a reference to each page until the step has ended."""
+        self._held_pages += pages
+
+    def forget(self, sequence: S) -> bool:
+        """Returns whether the step touches the sequence's pages."""
+        return self._rows.pop(sequence, None) is not None
+
+    def finish(self, result: StepResult) -> Iterator[Progress[S]]:
+        self._cache.pool.release(self._held_pages)
+        self._cache.host.pool.release(self._held_host_pages)
+        for sequence, scores in zip(self._scored, result.prompt_scores, strict=True):
+            if sequence in self._rows:
+                sequence.scores += scores
+        routes = dict(zip(self._routed, result.routes, strict=True))
+        for sequence, (num_written, place) in self._rows.items():
+            sampled = score = None
+            if place is not None:
+                sampled = result.token_ids[place], result.logprobs[place]
+                score = result.output_scores.get(place)
+                sequence.output.append(sampled[0])
+                sequence.num_pending -= 1
+            restored, sequence.restoring = bool(sequence.restoring), None
+            self._cache.publish(sequence, num_written)
+            yield Progress(sequence, num_written, self._version, restored, sampled, score, routes.get(sequence, b""))
+
+    def _advance(self, sequence: S, count: int, *, place: int | None) -> None:
+        sequence.num_computed += count
+        extend_spans(sequence.spans, self._version, sequence.num_computed)
+        self._rows[sequence] = sequence.num_computed, place
+
+    def _add_score_run(self, sequence: S, scoring: ScoreRun, count: int) -> None:
+        """The part of the prompt's scoring that falls in the row that is about to be added."""
+        start = sequence.num_computed - scoring.offset
+        if targets := scoring.targets[max(0, start) : max(0, start + count)]:
+            offset = len(self.plan.token_ids) + max(0, -start)
+            self.plan.score_runs.append(ScoreRun(offset, targets, scoring.logprob_spec))
+            self._scored.append(sequence)
+
+    def _add_sampling(self, sequence: S, slot: int, request: Request) -> None:
+        plan, end = self.plan, sequence.num_computed
+        if not sequence.has_sampler:
+            history = sequence.tokens(0, end) if request.sampling.has_penalties else []
+            plan.setups.append(SlotSetup(slot, request.sampling, request.sample_index, len(request.prompt), history))
+            sequence.has_sampler = True
+        plan.sampled_rows.append(len(plan.slots) - 1)
+        sequence.num_pending += 1
+        if request.routes_from is not None:
+            # Each position is read once, so a recompute never alters what has been reported.
+            start = request.routes_from if end == len(request.prompt) else max(request.routes_from, end - 1)
+            if start < end:
+                plan.route_reads.append(RouteRead(slot, start, end))
+                self._routed.append(sequence)

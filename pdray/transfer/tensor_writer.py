@@ -20,7 +20,7 @@ from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import WeightLayout, Window
 from pdray.transfer.addressing import Blocks, Memory, memory_of
-from pdray.transfer.agent import Agent, TransferError
+from pdray.transfer.agent import Agent, TransferError, this_machine
 from pdray.transfer.cuda import CudaError, DeviceBytes
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class TensorWriter:
 
     def __init__(self, spec: ModelSpec, dtype: DType, *, loopback: bool) -> None:
         self._layout_of = functools.cache(functools.partial(WeightLayout, spec))
-        self._dtype = dtype
+        self._dtype, self._loopback = dtype, loopback
         self._agent = Agent(f"writer.{uuid.uuid4().hex}", loopback=loopback, writes=True)
         self._buffers: dict[torch.device, Tensor] = {}
         self._peers: dict[str, Endpoint] = {}
@@ -57,6 +57,11 @@ class TensorWriter:
     def write(self, patches: Iterable[Patch], nodes: list[Endpoint]) -> None:
         """Gives every rank of every node what it holds of each patch."""
         peers = [rank for node in nodes for rank in node.ranks]
+        if self._loopback and any(peer.machine != this_machine() for peer in peers):
+            raise TransferError(
+                "the engine was launched on another host, and listens only on its loopback; "
+                "start Ray with `ray start`, or launch once all hosts have joined"
+            )
         self._keep_only(peers)
         try:
             with ThreadPoolExecutor(min(len(peers), 16)) as threads:

@@ -103,7 +103,7 @@ def test_a_write_that_lands_late_reaches_no_other_request(engine, checkpoints, t
         agent = actor._driver.ranks.leader.transport._agent
         write = agent.write
 
-        def late(source, peer, blocks, give_up):
+        def late(source, peer, blocks, give_up, on_progress):
             del agent.write
             while not (go.exists() or give_up()):
                 time.sleep(0.01)

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from pdray.transfer import tensor_writer
+from pdray.transfer.agent import TransferError
 from pdray.transfer.tensor_writer import buffer_device
 from tests.transfer.sides import Receiver, new_writer, patches_of, random_weights
 
@@ -53,6 +54,11 @@ def test_a_writer_stays_on_loopback_and_leaves_the_trainers_environment_as_it_wa
     assert dict(os.environ) == before
     assert {address.ip for address in listening() - others} == {"127.0.0.1"}
     writer.close()
+
+
+def test_an_engine_on_another_hosts_loopback_is_refused_with_the_reason():
+    with pytest.raises(TransferError, match="listens only on its loopback; start Ray with `ray start`"):
+        new_writer().write(patches_of(random_weights()), [replace(Receiver().endpoint, machine="another")])
 
 
 def test_closing_frees_the_agent_and_the_buffers():

@@ -17,6 +17,7 @@ from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.results import Result, has_news
 from pdray.server.http import engine_of, error_body
+from pdray.server.json_body import turn_of
 
 T = TypeVar("T")
 Render = Callable[[int, Result], Iterable[object]]
@@ -26,7 +27,8 @@ Render = Callable[[int, Result], Iterable[object]]
 async def read_samples(
     request: Request, prompts: object, params: object, options: Options, stream: bool
 ) -> list[Sample]:
-    return await engine_of(request).prepare(prompts, params, options, stream=stream, budget=HTTP_BUDGET)
+    async with turn_of(request):
+        return await engine_of(request).prepare(prompts, params, options, stream=stream, budget=HTTP_BUDGET)
 
 
 async def whole_results(request: Request, samples: list[Sample]) -> list[Result]:

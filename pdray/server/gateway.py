@@ -24,7 +24,7 @@ class GatewayActor:
     """Listens at once, and answers 503 until every node serves."""
 
     def __init__(self, engine: str, host: str, port: int, keys: Keys) -> None:
-        self._app = make_app(keys)
+        self._app = make_app(keys.access(host))
         self._attached = threading.Event()
         self._is_successor = load(engine, "gateway_started", bool)
         store(engine, "gateway_started", True)

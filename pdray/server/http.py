@@ -1,26 +1,18 @@
 """What every route needs of a request or a reply."""
 
-import json
-import re
-from collections.abc import Collection, Mapping
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
-from fastapi import HTTPException, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from pdray.client.gateway_engine import GatewayEngine
-from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, quote, unknown_name
+from pdray.protocol.errors import EngineUnavailableError
+from pdray.server.fields import Body, read_body
 
-MAX_BODY_BYTES = 32 << 20
-MAX_NESTING = 32
-MAX_BRACKETS = 1 << 20  # each can become an object, and parsing holds up every stream
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 503: "server_error"}
 
-_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 503: "server_error"}
-
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def engine_of(request: Request) -> GatewayEngine:
@@ -30,51 +22,25 @@ def engine_of(request: Request) -> GatewayEngine:
     return engine
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    """The body's fields, less those that are null: null means the default."""
-    body = bytearray()
-    announced = int(request.headers.get("content-length", 0))
-    async for chunk in request.stream():
-        body += chunk
-        if max(len(body), announced) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise HTTPException(413, f"the body has over {MAX_BRACKETS:,} opening brackets, which is the limit")
-    too_deep = InvalidRequestError(f"the body is nested more than {MAX_NESTING} deep")
-    try:
-        fields = json.loads(body.decode("utf-8-sig") or "{}")
-    except ValueError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(fields, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    brackets = _STRINGS.sub(b"", body).translate(None, _NOT_BRACKETS)
-    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
-        raise too_deep
-    return {name: value for name, value in fields.items() if value is not None}
+def get(router: APIRouter, path: str, shape: type[Body] = Body) -> Callable[[F], F]:
+    """Adds a route that honours no field, and so refuses all but the hints of `shape`."""
+
+    async def check_fields(request: Request) -> None:
+        await read_body(request, shape)
+
+    return router.get(path, dependencies=[Depends(check_fields)], openapi_extra=ignoring(shape))
 
 
-def typed(fields: Mapping[str, Any], shape: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, shape, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidRequestError(str(error)) from None
-
-
-def refuse_unknown(fields: Mapping[str, Any], known: Collection[str], lacking: Collection[str]) -> None:
-    """Clients send many fields as null, false or empty. One that asks for something is never ignored."""
-    for name, value in fields.items():
-        if name not in known and (any(value) if isinstance(value, list) else value):
-            unsupported = f"{name} is not supported, so it cannot be {quote(value)}"
-            raise InvalidRequestError(unsupported if name in lacking else unknown_name("field", name, known))
-
-
-def documented(shape: type, **example: object) -> dict[str, Any]:
+def documented(shape: type[Body], **example: object) -> dict[str, Any]:
     """Describes a body to the OpenAPI page. Routes read bodies themselves, to keep to one validator."""
     _, components = msgspec.json.schema_components([shape])
-    content = {"schema": _inlined(components[shape.__name__], components)} | ({"example": example} if example else {})
-    return {"requestBody": {"content": {"application/json": content}}}
+    schema = _inlined(components[shape.__name__], components) | {"additionalProperties": False}
+    content = {"schema": schema} | ({"example": example} if example else {})
+    return {"requestBody": {"content": {"application/json": content}}} | ignoring(shape)
+
+
+def ignoring(shape: type[Body]) -> dict[str, Any]:
+    return {"x-ignored-fields": sorted(shape.hints)}
 
 
 def like(shape: object) -> msgspec.Meta:

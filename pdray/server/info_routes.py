@@ -7,23 +7,32 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from pdray.protocol.cluster import PAUSE_MODES
-from pdray.server.http import engine_of, reply
+from pdray.server.fields import Body
+from pdray.server.http import engine_of, get, reply
 
 router = APIRouter()
 
 
-@router.get("/nodes")
+class _LoadsQuery(Body):
+    hints = ("include",)  # the reply has all that there is
+
+
+class _InfoQuery(Body):
+    harmless = {"config_format": ("json",)}
+
+
+@get(router, "/nodes")
 async def nodes(request: Request) -> Response:
     return reply(await engine_of(request).nodes())
 
 
-@router.get("/v1/loads")
+@get(router, "/v1/loads", _LoadsQuery)
 async def loads(request: Request) -> Response:
     running, waiting = await _load(request)
     return reply({"loads": [{"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting}]})
 
 
-@router.get("/workers")
+@get(router, "/workers")
 async def workers(request: Request) -> Response:
     engine = engine_of(request)
     worker = {
@@ -36,8 +45,8 @@ async def workers(request: Request) -> Response:
     return reply({"workers": [worker], "total": 1})
 
 
-@router.get("/server_info")
-@router.get("/get_server_info")
+@get(router, "/server_info", _InfoQuery)
+@get(router, "/get_server_info", _InfoQuery)
 async def server_info(request: Request) -> Response:
     engine = engine_of(request)
     deployment, limits = engine.deployment, engine.limits
@@ -55,18 +64,18 @@ async def server_info(request: Request) -> Response:
     )
 
 
-@router.get("/model_info")
-@router.get("/get_model_info")
+@get(router, "/model_info")
+@get(router, "/get_model_info")
 async def model_info(request: Request) -> Response:
     return reply(await _model_info(request))
 
 
-@router.get("/get_weight_version")
+@get(router, "/get_weight_version")
 async def get_weight_version(request: Request) -> Response:
     return reply({"weight_version": (await _model_info(request))["weight_version"]})
 
 
-@router.get("/is_paused")
+@get(router, "/is_paused")
 async def is_paused(request: Request) -> Response:
     view = await engine_of(request).fresh_view()
     return reply({"is_paused": view.gate in PAUSE_MODES})

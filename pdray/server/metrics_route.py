@@ -2,13 +2,13 @@
 
 from fastapi import APIRouter, Request, Response
 
-from pdray.server.http import engine_of
+from pdray.server.http import engine_of, get
 
 router = APIRouter()
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@router.get("/metrics", response_class=Response)
+@get(router, "/metrics")
 async def metrics(request: Request) -> Response:
     return Response(await engine_of(request).metrics(), media_type=_TEXT_FORMAT)

@@ -1,30 +1,14 @@
 """The bodies of OpenAI's requests, with vLLM's common extras."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
-from pdray.client.prompts import Options
 from pdray.protocol.errors import InvalidRequestError, quote
-from pdray.server.http import refuse_unknown, typed
+from pdray.protocol.options import Options
+from pdray.server.fields import Body
 from pdray.server.shapes import Biases, Flag, Integer, Number, Prompts, Texts, TokenIds
 
-_HINTS = (
-    *("user", "metadata", "priority", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
-    *("separate_reasoning", "stream_reasoning"),  # sglang-router adds these to every request
-)
-_LACKING = (
-    *("tools", "tool_choice", "functions", "function_call", "response_format", "structured_outputs", "guided_json"),
-    *("guided_regex", "guided_choice", "guided_grammar", "suffix", "best_of", "use_beam_search", "audio", "modalities"),
-    *("prediction", "reasoning_effort", "web_search_options", "store", "prompt_logprobs", "chat_template"),
-)
-_HARMLESS = {
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "best_of": (1,),
-    "modalities": (["text"],),
-}
 _SAME_NAME = (
     *("temperature", "top_p", "top_k", "min_p", "n", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -33,12 +17,13 @@ _SAME_NAME = (
 OUR_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 
 
-class StreamOptions(Struct):
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_obfuscation: bool | None = None  # a hint: padding that no reader uses
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
 
-class GenerationBody(Struct, kw_only=True):
+class GenerationBody(Body, kw_only=True):
     model: str | None = None
     max_tokens: Integer = None
     min_tokens: Integer = None
@@ -51,6 +36,7 @@ class GenerationBody(Struct, kw_only=True):
     stop: Texts = None
     stop_token_ids: TokenIds = None
     include_stop_str_in_output: Flag = None
+    no_stop_trim: Flag = None  # SGLang's name for it
     ignore_eos: Flag = None
     logit_bias: Biases = None
     frequency_penalty: Number = None
@@ -63,17 +49,58 @@ class GenerationBody(Struct, kw_only=True):
     return_token_ids: bool = False
     request_id: str | None = None
     cache_salt: str | None = None
+    wait_for_room: bool = False
+
+    hints = (
+        *("user", "metadata", "priority", "service_tier", "safety_identifier", "session_id", "stream_interval"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"),
+        *("separate_reasoning", "stream_reasoning"),  # sglang-router adds these to every request
+    )
+    unsupported = (
+        *("tools", "functions", "function_call", "audio", "prediction", "web_search_options", "store", "suffix"),
+        *("reasoning_effort", "verbosity", "thinking_token_budget", "chat_template", "documents", "echo"),
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "bad_words"),
+        *("json_schema", "regex", "ebnf", "stop_regex", "custom_params", "custom_logit_processor", "vllm_xargs"),
+        *("use_beam_search", "prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens", "prompt_embeds"),
+        *("add_special_tokens", "moderation"),
+        *("return_tokens_as_token_ids", "return_hidden_states", "return_routed_experts", "return_meta_info"),
+        *("continue_final_message", "lora_path", "session_params", "kv_transfer_params", "allowed_token_ids"),
+    )
+    harmless = {
+        "tool_choice": ("none", "auto"),
+        "response_format": ({"type": "text"},),
+        "best_of": (1,),
+        "length_penalty": (1,),
+        "modalities": (["text"], []),
+        "include_reasoning": (True,),
+    }
+    equivalents = OUR_NAMES | {
+        "do_sample": "temperature, where 0 is greedy",
+        "sampling_params": "its fields at the top of the body",
+        "extra_body": "its fields at the top of the body",
+        "input_ids": "prompt in /v1/completions",
+        "return_logprob": "logprobs",
+        "prompt_logprobs": "echo with logprobs in /v1/completions",
+        "logprob_token_ids": "token_ids_logprob in /generate",
+        "return_routed_experts": "/generate",
+        "return_meta_info": "/generate",
+        "best_of": "n",
+        "rid": "request_id",
+        "extra_key": "cache_salt",
+    }
 
     def sampling_params(self, default_max_tokens: int) -> dict[str, Any]:
         params = {name: getattr(self, name) for name in _SAME_NAME}
         params |= {ours: getattr(self, theirs) for ours, theirs in OUR_NAMES.items()}
-        params["no_stop_trim"] = self.include_stop_str_in_output
+        params["no_stop_trim"] = self.include_stop_str_in_output or self.no_stop_trim
+        if self.seed == -1:  # vLLM's way to ask for no seed
+            params["sampling_seed"] = None
         if self.max_tokens is None:
             params["max_new_tokens"] = default_max_tokens
         return params
 
     def options(self, rid: str) -> Options:
-        return Options(rid=rid, cache_salt=self.cache_salt, wait_for_room=False)
+        return Options(rid=rid, cache_salt=self.cache_salt, wait_for_room=self.wait_for_room)
 
 
 class Completion(GenerationBody):
@@ -83,7 +110,7 @@ class Completion(GenerationBody):
     add_special_tokens: bool = True
 
 
-class Conversation(Struct, kw_only=True):
+class Conversation(Body, kw_only=True):
     messages: list[dict[str, Any]] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -98,6 +125,8 @@ class ChatCompletion(GenerationBody):
     top_logprobs: Integer = None
 
     def __post_init__(self) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true")
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
 
@@ -105,24 +134,25 @@ class ChatCompletion(GenerationBody):
 class Tokenize(Conversation):
     model: str | None = None
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # true for a prompt
     return_token_strs: bool = False
 
+    unsupported = ("continue_final_message", "tools", "chat_template")
+    equivalents = {"text": "prompt"}
 
-class Detokenize(Struct):
+    def __post_init__(self) -> None:
+        if self.prompt is not None and (self.messages or self.chat_template_kwargs):
+            raise InvalidRequestError("give either prompt, or messages with their chat_template_kwargs")
+        if self.prompt is None and self.add_special_tokens:
+            raise InvalidRequestError("add_special_tokens cannot be true with messages, as their template adds them")
+
+
+class Detokenize(Body):
     tokens: TokenIds
     model: str | None = None
 
-
-B = TypeVar("B", bound=Struct)
-
-
-def parse(fields: Mapping[str, Any], shape: type[B]) -> B:
-    asked = {name: value for name, value in fields.items() if value not in _HARMLESS.get(name, ())}
-    if fields.get("prompt_logprobs") == 0:  # to vLLM, this asks for the prompt's own
-        raise InvalidRequestError("prompt_logprobs is not supported; use echo with logprobs")
-    refuse_unknown(asked, (*shape.__struct_fields__, *_HINTS), _LACKING)
-    return typed(fields, shape)
+    harmless = {"skip_special_tokens": (False,)}
+    equivalents = dict.fromkeys(("input_ids", "token_ids"), "tokens")
 
 
 def plain_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -9,13 +9,15 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from pdray.client.gateway_engine import GatewayEngine
-from pdray.client.prompts import Options
 from pdray.client.sample import Sample
 from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.options import Options
 from pdray.protocol.results import Result
 from pdray.protocol.validation import token_list
 from pdray.server.answering import event_stream, read_samples, whole_results
-from pdray.server.http import documented, engine_of, read_json, reply
+from pdray.server.fields import read_body
+from pdray.server.http import documented, engine_of, get, reply
+from pdray.server.json_body import turn_of
 from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices
 from pdray.server.openai_requests import (
     OUR_NAMES,
@@ -25,7 +27,6 @@ from pdray.server.openai_requests import (
     GenerationBody,
     StreamOptions,
     Tokenize,
-    parse,
     plain_messages,
 )
 
@@ -34,7 +35,7 @@ router = APIRouter()
 _THEIR_NAMES = OUR_NAMES | {"top_logprobs_num": "logprobs", "input_ids": "prompt", "rid": "request_id"}
 
 
-@router.get("/v1/models")
+@get(router, "/v1/models")
 async def models(request: Request) -> Response:
     engine = engine_of(request)
     card = {"id": engine.deployment.served_name, "object": "model", "created": 0, "owned_by": "pdray"}
@@ -43,7 +44,7 @@ async def models(request: Request) -> Response:
 
 @router.post("/v1/completions", openapi_extra=documented(Completion, prompt="Once upon a time"))
 async def completions(request: Request) -> Response:
-    body = parse(await read_json(request), Completion)
+    body = await read_body(request, Completion)
     engine, rid = _serving(request, body.model), body.request_id or f"cmpl-{uuid.uuid4().hex}"
     options = body.options(rid)
     options["top_logprobs_num"], options["add_special_tokens"] = body.logprobs, body.add_special_tokens
@@ -58,13 +59,12 @@ async def completions(request: Request) -> Response:
     "/v1/chat/completions", openapi_extra=documented(ChatCompletion, messages=[{"role": "user", "content": "Hi"}])
 )
 async def chat_completions(request: Request) -> Response:
-    body = parse(await read_json(request), ChatCompletion)
+    body = await read_body(request, ChatCompletion)
     engine, rid = _serving(request, body.model), body.request_id or f"chatcmpl-{uuid.uuid4().hex}"
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidRequestError("top_logprobs needs logprobs to be true")
     options = body.options(rid)
     options["top_logprobs_num"] = body.top_logprobs
-    prompt = await asyncio.to_thread(_chat_prompt, engine, body)
+    async with turn_of(request):
+        prompt = await asyncio.to_thread(_chat_prompt, engine, body)
     samples = await _samples(request, prompt, body, options, engine.limits.max_tokens)
     choices = ChatChoices(body, samples, engine.reader.vocabulary)
     return await _answer(request, body, samples, choices, "chat.completion.chunk" if body.stream else "chat.completion")
@@ -72,25 +72,34 @@ async def chat_completions(request: Request) -> Response:
 
 @router.post("/tokenize", openapi_extra=documented(Tokenize))
 async def tokenize(request: Request) -> Response:
-    body = parse(await read_json(request), Tokenize)
+    body = await read_body(request, Tokenize)
     engine = _serving(request, body.model)
     reader = engine.reader
-    if body.prompt is None:
-        tokens = await asyncio.to_thread(_chat_prompt, engine, body)
-    else:
-        tokens = await asyncio.to_thread(reader.encode, body.prompt, add_special_tokens=body.add_special_tokens)
-    names = reader.require_vocabulary().names(tokens) if body.return_token_strs else None
-    return reply(
-        {"count": len(tokens), "max_model_len": reader.limits.max_tokens, "tokens": tokens, "token_strs": names}
-    )
+
+    def answer() -> Response:
+        if body.prompt is None:
+            tokens = _chat_prompt(engine, body)
+        else:
+            tokens = reader.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        names = reader.require_vocabulary().names(tokens) if body.return_token_strs else None
+        return reply(
+            {"count": len(tokens), "max_model_len": reader.limits.max_tokens, "tokens": tokens, "token_strs": names}
+        )
+
+    async with turn_of(request):
+        return await asyncio.to_thread(answer)
 
 
 @router.post("/detokenize", openapi_extra=documented(Detokenize))
 async def detokenize(request: Request) -> Response:
-    body = parse(await read_json(request), Detokenize)
+    body = await read_body(request, Detokenize)
     reader = _serving(request, body.model).reader
-    tokens = token_list("tokens", body.tokens, reader.limits)
-    return reply({"prompt": await asyncio.to_thread(reader.require_vocabulary().decode, tokens)})
+
+    def answer() -> Response:
+        return reply({"prompt": reader.require_vocabulary().decode(token_list("tokens", body.tokens, reader.limits))})
+
+    async with turn_of(request):
+        return await asyncio.to_thread(answer)
 
 
 def _serving(request: Request, model: str | None) -> GatewayEngine:

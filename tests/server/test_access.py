@@ -1,40 +1,104 @@
+import re
+
 import httpx
 import pytest
-from fastapi.testclient import TestClient
 
+from pdray.policies.access import Access
 from pdray.protocol.errors import SettingsError
 from pdray.protocol.settings import make_settings
-from pdray.server.access import Keys
-from pdray.server.app import make_app
 from tests.engines import launch
+from tests.server.route_table import ROUTES, call, gateway
 
-OPEN = {"/live", "/health", "/health_generate"}
-CONTROL = ("pause", "continue", "resume", "abort", "flush", "update", "weights_checker")
-
-
-def opened_by(keys, key):
-    """With no engine behind it, a route that lets a caller in answers anything but 401."""
-    app = make_app(keys)
-    headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
-    with TestClient(app) as client:
-        return {
-            path
-            for path, methods in app.openapi()["paths"].items()
-            for method in methods
-            if client.request(method, path, headers=headers).status_code != 401
-        }
+PAGES = {("GET", "/docs"), ("GET", "/openapi.json")}
+EVERYTHING = {*ROUTES, *PAGES}
+OPEN = {("GET", "/live"), ("GET", "/health"), ("GET", "/health_generate"), *PAGES}
+_CONTROL_WORDS = "/(pause|continue|resume|abort|flush|.*update|weights_checker)"
+GENERATION = {route for route in EVERYTHING if not re.match(_CONTROL_WORDS, route[1])}
+WIDE = {"host": "0.0.0.0"}
+TRUSTED = WIDE | {"trusted_network": True}
+PROXIED = {"allowed_hosts": "Proxy.example, [fd00::1]"}
 
 
-def test_each_key_opens_its_own_routes():
-    everything = opened_by(Keys(), None)
-    generation = {path for path in everything if path == "/is_paused" or not any(word in path for word in CONTROL)}
-    assert OPEN < generation < everything
+def opened(client, headers, refusals=(401, 403)):
+    return {route for route in EVERYTHING if call(client, route, headers=headers).status_code not in refusals}
 
-    both = Keys("a", "b")
-    assert opened_by(both, None) == opened_by(both, "ab") == opened_by(both, "é") == OPEN
-    assert opened_by(both, "a") == opened_by(Keys(admin="b"), None) == generation
-    assert opened_by(both, "b") == opened_by(Keys(api="a"), "a") == everything
-    assert opened_by(Keys(api="a"), None) == OPEN
+
+@pytest.mark.parametrize(
+    ("settings", "by_none", "by_api_key", "by_admin_key"),
+    [
+        ({}, EVERYTHING, EVERYTHING, EVERYTHING),
+        ({"api_key": "a"}, OPEN, EVERYTHING, OPEN),
+        ({"admin_key": "b"}, GENERATION, GENERATION, EVERYTHING),
+        ({"api_key": "a", "admin_key": "b"}, OPEN, GENERATION, EVERYTHING),
+        (WIDE | {"api_key": "a"}, OPEN, GENERATION, OPEN),
+        (WIDE | {"api_key": "a", "admin_key": "b"}, OPEN, GENERATION, EVERYTHING),
+        (TRUSTED, EVERYTHING, EVERYTHING, EVERYTHING),
+        (TRUSTED | {"api_key": "a"}, OPEN, EVERYTHING, OPEN),
+        (TRUSTED | {"admin_key": "b"}, GENERATION, GENERATION, EVERYTHING),
+    ],
+)
+def test_each_key_opens_its_own_routes(settings, by_none, by_api_key, by_admin_key):
+    assert OPEN < GENERATION < EVERYTHING
+    with gateway(**settings) as client:
+        assert opened(client, {}) == by_none
+        for wrong in "Bearer ab", "Bearer é", "Bearer", "Basic a":
+            assert opened(client, {"Authorization": wrong.encode()}) == by_none
+        assert opened(client, {"Authorization": "Bearer a"}) == by_api_key
+        assert opened(client, {"Authorization": "Bearer b"}) == by_admin_key
+
+
+FOREIGN = [
+    {"Origin": "https://other.example"},
+    {"Origin": "null"},
+    {"Origin": "http://127.0.0.1:8080"},
+    {"Origin": "http://proxy.example.other.example"},
+    {"Referer": "http://other.example/127.0.0.1:30000"},
+    {"Sec-Fetch-Site": "cross-site"},
+    {"Sec-Fetch-Site": "same-site"},
+    {"Host": "other.example:30000"},
+    {"Host": "other.example:30000", "Origin": "http://other.example:30000", "Sec-Fetch-Site": "same-origin"},
+    {"Host": "localhost.other.example"},
+    {"Host": "other.example@localhost"},
+    {"Host": "["},
+]
+
+
+@pytest.mark.parametrize("settings", [{}, {"admin_key": "b"}, PROXIED, TRUSTED])
+def test_without_an_api_key_no_route_answers_a_foreign_page_or_host(settings):
+    with gateway(**settings) as client:
+        for headers in FOREIGN:
+            assert not opened(client, headers, [403]), headers
+            assert "allowed_hosts" in client.options("/anything", headers=headers).text
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers"),
+    [
+        ({}, {"Host": "localhost:8000", "Content-Type": "application/x-www-form-urlencoded"}),
+        ({}, {"Host": "[::1]:30000", "Authorization": "Bearer None"}),
+        ({}, {"Origin": "http://127.0.0.1:30000", "Sec-Fetch-Site": "same-origin", "User-Agent": "Mozilla/5.0"}),
+        (PROXIED, {"Host": "proxy.example:443"}),
+        (PROXIED, {"Host": "[fd00::1]"}),
+        (PROXIED, {"Origin": "https://proxy.example", "Sec-Fetch-Site": "cross-site"}),
+        (TRUSTED, {"Host": "192.0.2.7:30000"}),
+        (TRUSTED, {"Host": "node7:30000"}),
+        ({"api_key": "a"}, {"Host": "any.example", "Origin": "https://other.example", "Authorization": "Bearer a"}),
+    ],
+)
+def test_the_users_own_callers_reach_every_route(settings, headers):
+    with gateway(**settings) as client:
+        assert opened(client, headers) == EVERYTHING
+
+
+def test_a_browser_that_hides_its_page_controls_nothing():
+    with gateway(**TRUSTED) as client:
+        assert opened(client, {"Host": "192.0.2.7", "User-Agent": "Mozilla/5.0"}) == GENERATION
+
+
+def test_the_docs_page_loads_only_pinned_files():
+    tags = re.findall(r"<[^>]*//[^>]*>", gateway().get("/docs").text)
+    assert len(tags) == 2
+    assert all(re.search(r'@\d+\.\d+\.\d+/.*integrity="sha384-', tag, re.DOTALL) for tag in tags)
 
 
 def test_keys_come_from_the_environment_and_are_shown_nowhere(shared_ray, checkpoints, monkeypatch, capfd):
@@ -59,8 +123,15 @@ def test_a_bad_key_is_not_repeated():
 
 
 @pytest.mark.parametrize(
-    ("keys", "host", "warns"),
-    [(Keys(), "0.0.0.0", True), (Keys(admin="b"), "node7", True), (Keys("a"), "::", False), (Keys(), "::1", False)],
+    ("settings", "is_safe"),
+    [
+        (WIDE, False),
+        ({"host": "node7", "admin_key": "b"}, False),
+        ({"host": "::", "api_key": "a"}, True),
+        ({"host": "::1"}, True),
+        ({"host": "localhost"}, True),
+        (TRUSTED, True),
+    ],
 )
-def test_an_open_port_beyond_loopback_is_warned_of(keys, host, warns):
-    assert bool(keys.warning(host)) == warns
+def test_beyond_loopback_only_a_key_or_a_trusted_network_is_safe(settings, is_safe):
+    assert (Access.of(make_settings({"model": "m"} | settings)).why_unsafe() is None) == is_safe

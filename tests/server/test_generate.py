@@ -72,7 +72,7 @@ BAD = [
     ('{"input_ids": [[1], 2]}', "prompt 1: input_ids must be a list"),
     ('{"input_ids": [49152]}', "from 0 to 49,151"),
     ('{"text": "\\ud800"}', "text is not valid Unicode"),
-    ('{"text": "a", "\\ud800": 1}', "surrogate"),
+    ('{"text": "a", "\\ud800": 1}', "unknown field '\\ud800'"),
     ('{"text": "a", "sampling_params": {"top_p": NaN}}', "top_p must be"),
     ('{"text": "a", "sampling_params": {"temprature": 1}}', "did you mean 'temperature'"),
     ('{"text": "a", "sampling_params": 3}', "sampling_params must"),
@@ -155,9 +155,9 @@ def test_info_routes_describe_one_engine(smol):
     stream = smol.stream([5], {"max_new_tokens": 4000, "ignore_eos": True, "n": 2})
     next(stream)
     assert get(smol, "/v1/loads").json()["loads"][0].items() >= {"num_running_reqs": 2, "num_waiting_reqs": 0}.items()
-    assert post(smol, "/pause?mode=keep").json()["status"] == "paused"
+    assert post(smol, "/pause?mode=keep&clear_cache=false").json()["status"] == "paused"
     assert (get(smol, "/is_paused").json(), smol.status()["gate"]) == ({"is_paused": True}, "in_place")
-    smol.pause_generation("retract")
+    assert (post(smol, "/pause?mode=keep").status_code, smol.status()["gate"]) == (200, "retract")
     assert get(smol, "/v1/loads").json()["loads"][0]["num_waiting_reqs"] == 2
     assert post(smol, "/resume").json()["status"] == "resumed"
     assert get(smol, "/is_paused").json() == {"is_paused": False}

@@ -85,7 +85,7 @@ def open_request(engine, **fields):
     address, content = urlsplit(engine.url), json.dumps(fields).encode()
     with socket.create_connection((address.hostname, address.port)) as connection:
         connection.sendall(
-            b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(content), content)
+            b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(content), content)
         )
         yield
 

@@ -1,0 +1,124 @@
+"""The bodies of the control and weight routes, in SGLang's dialect and vLLM's."""
+
+from typing import Literal
+
+from pdray.client.weight_calls import DEFAULT_GROUP
+from pdray.protocol.cluster import PauseMode
+from pdray.server.fields import Body
+
+_WHOLE_MODEL = {"selector": ("all", "target")}  # SGLang's other choice is a draft model
+_UPDATE_HINTS = ("flush_cache", "torch_empty_cache")
+_UPDATE_EQUIVALENTS = dict.fromkeys(("version", "new_version"), "weight_version")
+
+
+class PauseBody(Body):
+    mode: PauseMode = "abort"
+
+    equivalents = {
+        "pause_mode": "mode",
+        "wait_for_inflight_requests": "the mode 'drain'",
+        "clear_cache": "/flush_cache",
+    }
+
+
+class VllmPauseBody(Body):
+    mode: Literal["abort", "wait", "keep"] = "abort"
+    wait_for_inflight_requests: bool = False
+    clear_cache: bool = True
+
+    equivalents = {"pause_mode": "mode"}
+
+    @property
+    def our_mode(self) -> PauseMode:
+        if self.wait_for_inflight_requests or self.mode == "wait":
+            return "drain"
+        if self.mode == "keep":  # as vLLM clears its cache, it preempts the requests that it keeps
+            return "retract" if self.clear_cache else "in_place"
+        return "abort"
+
+
+class ContinueBody(Body):
+    hints = ("torch_empty_cache",)
+
+
+class FlushBody(Body):
+    hints = ("timeout",)  # how long SGLang may wait to be idle; our flush does not need to be
+
+
+class AbortBody(Body):
+    rid: str = ""
+    abort_all: bool = False
+
+    hints = ("abort_message",)
+    unsupported = ("prefix",)
+    equivalents = dict.fromkeys(("request_id", "request_ids", "rids", "prefix"), "one whole rid in each call")
+
+
+class _UpdateBody(Body, kw_only=True):
+    weight_version: str | int | None = None
+    abort_all_requests: bool = False
+
+
+class FromDiskBody(_UpdateBody):
+    model_path: str
+    keep_pause: bool = False
+    partial: bool = False
+
+    hints = (*_UPDATE_HINTS, "recapture_cuda_graph", "token_step")
+    unsupported = ("is_async", "manifest")
+    harmless = _WHOLE_MODEL | {"load_format": ("auto", "safetensors")}
+    equivalents = _UPDATE_EQUIVALENTS | dict.fromkeys(("path", "weight_dir"), "model_path")
+
+
+class BucketBody(_UpdateBody):
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    group_name: str = DEFAULT_GROUP
+    load_format: str | None = None
+
+    hints = _UPDATE_HINTS
+    harmless = _WHOLE_MODEL
+    equivalents = _UPDATE_EQUIVALENTS | {"dtype_names": "dtypes", "partial": "it in /end_weight_update"}
+
+
+class BeginBody(Body):
+    harmless = _WHOLE_MODEL
+    equivalents = dict.fromkeys(("weight_version", "version"), "weight_version in /end_weight_update")
+
+
+class EndBody(Body):
+    weight_version: str | int | None = None
+    partial: bool = False
+
+    harmless = _WHOLE_MODEL
+    equivalents = _UPDATE_EQUIVALENTS
+
+
+class GroupNameBody(Body, kw_only=True):
+    group_name: str = DEFAULT_GROUP
+
+
+class GroupBody(GroupNameBody):
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    backend: str = "nccl"
+
+    harmless = {"pp_rank": (0,)}
+
+
+class RenameBody(Body):
+    new_version: str | int
+    abort_all_requests: bool = True
+
+    equivalents = dict.fromkeys(("version", "weight_version"), "new_version")
+
+
+class CheckBody(Body):
+    action: Literal["checksum"]
+
+    hints = ("allow_quant_error",)  # only for an action that compares
+    unsupported = ("skip_tensor_list",)
+    harmless = _WHOLE_MODEL

@@ -1,0 +1,126 @@
+"""Reads a request's JSON at a bounded cost. Decoding holds the interpreter's lock, so no thread could hide it."""
+
+import asyncio
+import codecs
+import contextlib
+import json
+import math
+import time
+from typing import Any
+
+import msgspec
+import numpy as np
+from fastapi import HTTPException, Request
+
+from pdray.protocol.errors import InvalidRequestError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 32
+MAX_CONTAINERS = 1 << 18
+MAX_STRINGS = 1 << 19
+MAX_ITEMS = 1 << 23  # more token ids than fit in a body, if they average three digits
+MAX_DIGITS = 512  # the time to read an integer grows with the square of its length
+
+_SMALL_BYTES = 16 << 10
+_LARGE_BYTES = 1 << 20  # a prompt of 128,000 token ids is less
+_UPLOAD_SECONDS = 60.0
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
+
+
+class Turns:
+    """Makes costly work wait for work on bodies of its own size only, so that many large ones stall no small one."""
+
+    def __init__(self) -> None:
+        self.large_uploads = asyncio.Semaphore(4)
+        self._medium, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
+
+    def for_size(self, num_bytes: int) -> contextlib.AbstractAsyncContextManager[None]:
+        if num_bytes <= _SMALL_BYTES:
+            return contextlib.nullcontext()
+        return self._medium if num_bytes <= _LARGE_BYTES else self._large
+
+
+def turn_of(request: Request) -> contextlib.AbstractAsyncContextManager[None]:
+    """To be held around work that grows with the body that was read, such as tokenising."""
+    turns: Turns = request.app.state.turns
+    return turns.for_size(request.state.body_bytes)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    body, census, chunks = bytearray(), _Census(), request.stream()
+
+    async def receive(enough: float) -> None:
+        while len(body) <= enough and (chunk := await anext(chunks, None)) is not None:
+            _require("bytes", len(body) + len(chunk), MAX_BODY_BYTES)
+            census.add(chunk)
+            body.extend(chunk)
+        request.state.body_bytes = len(body)
+
+    _require("bytes", int(request.headers.get("content-length", 0)), MAX_BODY_BYTES)
+    await receive(_LARGE_BYTES)
+    if len(body) <= _LARGE_BYTES:
+        return await _decode_in_turn(request, body)
+    async with request.app.state.turns.large_uploads:  # the rest of the others stays with their senders
+        try:
+            await asyncio.wait_for(receive(math.inf), _UPLOAD_SECONDS)
+        except TimeoutError:
+            raise HTTPException(408, f"a body of over 1 MiB must arrive within {_UPLOAD_SECONDS:g} s") from None
+        return await _decode_in_turn(request, body)
+
+
+async def _decode_in_turn(request: Request, body: bytearray) -> dict[str, Any]:
+    if body.startswith(codecs.BOM_UTF8):
+        del body[: len(codecs.BOM_UTF8)]
+    is_small = len(body) <= _SMALL_BYTES
+    async with turn_of(request):
+        began = time.thread_time()
+        try:
+            # msgspec is several times faster. json lets NaN through to the validator, which names its field.
+            fields = json.loads(body.decode() or "{}") if is_small else msgspec.json.decode(body)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        finally:
+            body.clear()
+            if not is_small:
+                await asyncio.sleep(time.thread_time() - began)  # so that streams get as much time as decoding does
+    if not isinstance(fields, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return fields
+
+
+class _Census:
+    """Counts what a body would decode to while it arrives, and refuses it as soon as that passes a limit."""
+
+    def __init__(self) -> None:
+        self._quotes = self._containers = self._commas = self._depth = 0
+        self._open_escape = self._last_digits = b""
+
+    def add(self, chunk: bytes) -> None:
+        text = (self._open_escape + chunk).replace(b"\\\\", b"")
+        self._open_escape = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        outside_strings = b" ".join(parts[self._quotes % 2 :: 2])
+        self._quotes += len(parts) - 1
+        _require("strings", self._quotes // 2, MAX_STRINGS)
+
+        steps = np.frombuffer(outside_strings.translate(_DEPTH_STEPS, _NOT_BRACKETS), np.int8)
+        if self._depth + steps.cumsum().max(initial=0) > MAX_NESTING:
+            raise InvalidRequestError(f"the body is nested more than {MAX_NESTING} deep")
+        self._depth += int(steps.sum())
+        self._containers += int(np.count_nonzero(steps > 0))
+        _require("lists and objects", self._containers, MAX_CONTAINERS)
+        self._commas += outside_strings.count(b",")
+        _require("items", self._commas + 1, MAX_ITEMS)
+
+        digits = self._last_digits + outside_strings.translate(_DIGITS_ALIKE)
+        if b"0" * (MAX_DIGITS + 1) in digits:
+            raise InvalidRequestError(f"the body has a number of over {MAX_DIGITS} digits")
+        self._last_digits = digits[-MAX_DIGITS:]
+
+
+def _require(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise HTTPException(413, f"the body has over {limit:,} {what}, which is the limit; send it in several calls")

@@ -1,0 +1,31 @@
+"""The gateway's app with no engine behind it. A call that passes every guard then gets a 503, or its own answer."""
+
+from fastapi.testclient import TestClient
+
+from pdray.policies.access import Access
+from pdray.protocol.settings import make_settings
+from pdray.server.app import make_app
+
+_PATHS = make_app(Access()).openapi()["paths"]
+ROUTES = {(method.upper(), path): spec for path, methods in _PATHS.items() for method, spec in methods.items()}
+
+REQUIRED = {
+    "/generate": {"text": "a"},
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
+    "/detokenize": {"tokens": [1]},
+    "/update_weights_from_disk": {"model_path": "a"},
+    "/update_weights_from_distributed": {"names": [], "dtypes": [], "shapes": []},
+    "/init_weights_update_group": {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2},
+    "/update_weight_version": {"new_version": "a"},
+    "/weights_checker": {"action": "checksum"},
+}
+
+
+def gateway(**settings):
+    return TestClient(make_app(Access.of(make_settings({"model": "m"} | settings))), base_url="http://127.0.0.1:30000")
+
+
+def call(client, route, fields=None, **options):
+    method, path = route
+    return client.request(method, path, json=REQUIRED.get(path, {}) | (fields or {}), **options)

@@ -83,7 +83,7 @@ def pause() -> Figures:
             stream.close()
             engine.continue_generation()
     figures = median_ms(runs, "pause_ms", "step_ms", "after_the_step_ms")
-    return figures | {"pause_ms": at_most(figures["step_ms"] + 20, figures["pause_ms"])}
+    return figures | {"after_the_step_ms": at_most(20, figures["after_the_step_ms"])}
 
 
 def update() -> Figures:

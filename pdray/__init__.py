@@ -2,6 +2,9 @@
 
 import os
 
+from pdray.runtime import imports as _imports  # noqa: F401
+
+# isort: split
 from pdray.client.aio import AsyncEngine
 from pdray.client.connect import connect
 from pdray.client.engine import Engine

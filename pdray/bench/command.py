@@ -86,9 +86,7 @@ async def _measure(workloads: dict[str, Workload], parsed: argparse.Namespace) -
             try:
                 summaries[name] = summarise(await workload.repeat(server, **counts), workload.sizes)
             except* PdrayError as errors:
-                failure = errors.exceptions[0]  # before Python 3.11.4, an error raised here is wrapped in a group
-            if name not in summaries:
-                raise PdrayError(f"{name}: {failure}")
+                raise PdrayError(f"{name}: {errors.exceptions[0]}") from None
     return BenchReport(url=url, model=str(server.model), workloads=summaries, **counts)
 
 

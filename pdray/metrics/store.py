@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from pdray.metrics import catalogue
 from pdray.metrics.catalogue import METRICS, NO_NODE
+from pdray.metrics.rates import WINDOW_SECONDS, Totals
 from pdray.metrics.tally import Tally
 from pdray.protocol.cluster import Readings, Report
 
@@ -30,6 +31,7 @@ class MetricsSnapshot(Struct):
     last_batches: dict[str, int] = {}  # by recent client: the number of its last batch
     paused_for: float | None = None  # None while the gate is open
     as_of: float = 0.0  # by the wall clock
+    history: list[Totals] = []  # one a second, for rates
 
     def by_place(self, readings: Readings) -> Readings:
         places = {name: place for place, name in self.places.items()} | {"": ""}
@@ -92,6 +94,10 @@ class MetricsStore:
         elif not gate_is_open:
             self.tally.add(catalogue.PAUSES)
             snapshot.paused_for = 0.0
+        if not (snapshot.history and 0 <= now - snapshot.history[-1].at < 1):
+            sources = [snapshot.accumulated, *(readings for _, readings in snapshot.reported.values())]
+            recent = [totals for totals in snapshot.history if 0 < now - totals.at <= WINDOW_SECONDS]
+            snapshot.history = [*recent, Totals.of(now, sources)]
 
     def _retire(self, name: str) -> None:
         if reported := self.snapshot.reported.pop(name, None):

@@ -1,61 +1,45 @@
-"""Access to safetensors checkpoints, in a folder or on the Hub."""
+"""A folder of weights, as transformers and trainers save it."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from pdray.model.checksum import row_checksums
+from pdray.model.config_file import CONFIG_FILE, read_config, require_same_model
+from pdray.model.hub import download
 from pdray.model.safetensors_file import SafetensorsFile, StoredTensor, open_safetensors
 from pdray.protocol.digest import RankDigest
-from pdray.protocol.errors import LaunchError, WeightUpdateError, quote
-from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout
+from pdray.protocol.errors import WeightUpdateError, quote
+from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout, Window
 
+ADAPTER_FILE = "adapter_config.json"
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
-_METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_OTHER_FORMATS = {
+    "pytorch_model*.bin": "a pickle; load it with transformers and call save_pretrained",
+    "model_world_size_*.pt": "a shard of FSDP's; merge the shards into a Hugging Face model",
+    "*.distcp": "a shard of a distributed checkpoint; convert that to a Hugging Face model",
+    "*.gguf": "in GGUF; use the model's original weights",
+    "*.safetensors": f"not listed by a {_INDEX_FILE}; the save may be unfinished",
+}
+_ROWS_AT_ONCE = 4096
 
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _DownloadBar(tqdm):  # type: ignore[type-arg]
-    """Shows only on a terminal, and not for files that are in the cache."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.update(disable=None, delay=1)
-        super().__init__(*args, **kwargs)
-
-
-def find_metadata(model: str) -> Path:
-    """The folder with the model's config and tokenizer. No weights are downloaded."""
-    return Path(model).resolve() if Path(model).is_dir() else _download(model, _METADATA_FILES)
-
-
-def find_checkpoint(model: str) -> Path:
-    """The folder with the model's config, tokenizer and weights."""
-    folder = find_metadata(model)
-    try:
-        if not Path(model).is_dir():
-            folder = _download(model, _METADATA_FILES + list(_shards(folder)))
-        _require_files(folder)
-    except WeightUpdateError as error:
-        raise LaunchError(str(error)) from error
-    return folder
-
-
 class Checkpoint:
     """A folder's tensors under the model's own names, with their shapes checked."""
 
-    def __init__(self, files: list[SafetensorsFile], layout: WeightLayout) -> None:
-        self._files = files
+    def __init__(self, folder: Path, files: list[SafetensorsFile], layout: WeightLayout) -> None:
+        self._folder, self._files, self._layout = folder, files, layout
         self.tensors: dict[str, StoredTensor] = {}
         self.tied_head: StoredTensor | None = None
         for file in files:  # of two tensors with one name the later counts, as in transformers
@@ -69,6 +53,12 @@ class Checkpoint:
         if self.tied_head and layout.missing(self.tensors) == [EMBEDDING]:
             self.tensors[EMBEDDING], self.tied_head = self.tied_head, None
 
+    def require_complete(self) -> None:
+        if missing := self._layout.missing(self.tensors):
+            raise WeightUpdateError(
+                f"{self._folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}"
+            )
+
     def digest(self, checksum: str) -> RankDigest:
         files, names = [file.stamp for file in self._files], sorted(self.tensors)
         return RankDigest(_hash(files), _hash(names), int(checksum, 16))
@@ -76,15 +66,55 @@ class Checkpoint:
 
 @contextmanager
 def open_checkpoint(folder: Path, layout: WeightLayout) -> Iterator[Checkpoint]:
-    """Raises as it ends if any file has changed meanwhile."""
-    _require_files(folder)
+    """Refuses another model's folder. It raises as it ends if any file of weights has changed meanwhile."""
+    refuse_adapter(folder)
+    shards = _require_files(folder)
     with ExitStack() as stack:
         files = []
-        for shard, names in _shards(folder).items():
+        for shard, names in shards.items():
             files.append(file := stack.enter_context(open_safetensors(folder / shard)))
             if absent := [name for name in names if name not in file.tensors]:
                 raise WeightUpdateError(f"{file.path} lacks tensor {quote(absent[0])}, which {_INDEX_FILE} puts there")
-        yield Checkpoint(files, layout)
+        is_tied = layout.spec.tied_embeddings
+        if os.path.isfile(folder / CONFIG_FILE):  # an update may be weights alone
+            config = read_config(folder)
+            require_same_model(config, folder, layout.spec)
+            is_tied = bool(config.tie_word_embeddings)
+        # With both tensors at hand, they decide, whatever the config says.
+        if is_tied != layout.spec.tied_embeddings and not any(LM_HEAD in file.tensors for file in files):
+            raise WeightUpdateError(
+                f"tie_word_embeddings is {is_tied} in {folder} but {not is_tied} in the engine, "
+                f"and the folder has no {LM_HEAD!r}"
+            )
+        yield Checkpoint(folder, files, layout)
+
+
+def refuse_adapter(folder: Path) -> None:
+    if os.path.isfile(folder / ADAPTER_FILE):
+        raise WeightUpdateError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), which pdray cannot apply; merge it into its model with "
+            "merge_and_unload(), and save that in a folder of its own"
+        )
+
+
+def download_weights(model: str, commit: str, token: str | None = None) -> Path:
+    """The folder with the config and the weights of a model on the Hub."""
+    folder = download(model, commit, [CONFIG_FILE, _SINGLE_FILE, _INDEX_FILE], token)
+    return download(model, commit, [CONFIG_FILE, *_shards(folder)], token)
+
+
+def find_checkpoint(model: str) -> Path:
+    return Path(model) if Path(model).is_dir() else download_weights(model, "main")
+
+
+def read_row_checksums(matrix: StoredTensor, rows: range, dtype: torch.dtype) -> Tensor:
+    """Those of the values once they are cast."""
+    sums = []
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        window = Window(rows[first : first + _ROWS_AT_ONCE], range(matrix.shape[1]))
+        matrix.read_into(values := torch.empty(len(window.rows), len(window.columns), dtype=dtype), window)
+        sums.append(row_checksums(values))
+    return torch.cat(sums)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -97,35 +127,37 @@ def require_finite(name: str, tensor: Tensor) -> None:
         raise WeightUpdateError(f"tensor {name!r} has values that are not finite in {tensor.dtype}")
 
 
-def _download(model: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_DownloadBar))
-    except Exception as error:  # the Hub's client raises from several unrelated hierarchies
-        reason = str(error).strip().partition("\n")[0]
-        raise LaunchError(
-            f"model {quote(model)} is not a folder, and cannot be had from the Hugging Face Hub: {reason}"
-        ) from error
-
-
 def _shards(folder: Path) -> dict[str, list[str]]:
     """The files of a checkpoint, each with the tensors that its index expects there."""
     index = folder / _INDEX_FILE
     # Saving one file over a sharded checkpoint can leave the index behind. transformers ignores it too.
-    if (folder / _SINGLE_FILE).is_file() or not index.is_file():
+    if os.path.isfile(folder / _SINGLE_FILE) or not os.path.isfile(index):
         return {_SINGLE_FILE: []}
     try:
         files = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, UnicodeDecodeError, RecursionError, msgspec.DecodeError) as error:
         raise WeightUpdateError(f"cannot read {index}: {error}") from error
-    return {file: [name for name in files if files[name] == file] for file in sorted(set(files.values()))}
+    shards: dict[str, list[str]] = {file: [] for file in sorted(set(files.values()))}
+    for name, file in files.items():
+        shards[file].append(name)
+    return shards
 
 
-def _require_files(folder: Path) -> None:
-    if not folder.is_dir():
+def _require_files(folder: Path) -> dict[str, list[str]]:
+    """Only plain files count, as opening a pipe would wait for ever."""
+    if not os.path.isdir(folder):
         raise WeightUpdateError(f"there is no checkpoint folder {quote(str(folder))}")
-    for file in _shards(folder):
-        if not (folder / file).is_file():
-            raise WeightUpdateError(f"{folder} has no {file}; weights are read only from safetensors files")
+    if not os.access(folder, os.X_OK):
+        raise WeightUpdateError(f"cannot read {folder}: permission denied")
+    shards = _shards(folder)
+    for file in shards:
+        if not os.path.isfile(folder / file):
+            others = _OTHER_FORMATS if file == _SINGLE_FILE else {}
+            found = [f". {path.name} is {what}" for pattern, what in others.items() for path in folder.glob(pattern)]
+            raise WeightUpdateError(
+                f"{folder} has no {file}; weights are read only from safetensors files{found[0] if found else ''}"
+            )
+    return shards
 
 
 def _hash(value: object) -> bytes:

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pdray.model.checkpoint import Checkpoint, is_finite, open_checkpoint, require_finite
+from pdray.model.checkpoint import Checkpoint, is_finite, open_checkpoint, read_row_checksums, require_finite
 from pdray.model.checksum import checksum
 from pdray.model.pinned import pinned_empty
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
-from pdray.protocol.weight_layout import Entry, WeightLayout
+from pdray.protocol.weight_layout import EMBEDDING, Entry, WeightLayout
 
 
 class Staging:
@@ -21,6 +21,7 @@ class Staging:
     def __init__(self, layout: WeightLayout, dtype: DType, device: Device, room_on_device: bool = True) -> None:
         self._layout, self._device = layout, torch.device(device)
         self.names: set[str] = set()  # with those of experts that other ranks hold
+        self.tied_head: Tensor | None = None  # has no room here, so only the checksums of this rank's rows are kept
         self._own_stream: AbstractContextManager[None]
         if device == "cuda":
             self.buffer = _allocate_for_gpu(layout.numel, getattr(torch, dtype), room_on_device)
@@ -29,11 +30,18 @@ class Staging:
             self.buffer = torch.empty(layout.numel, dtype=getattr(torch, dtype))
             self._own_stream = nullcontext()
 
+    def clear(self) -> None:
+        self.names.clear()
+        self.tied_head = None
+
     def read_checkpoint(self, folder: str | Path) -> RankDigest:
         """If it fails, nothing that it may have written counts as staged."""
         with self._own_stream, open_checkpoint(Path(folder), self._layout) as checkpoint:
             self.names -= checkpoint.tensors.keys()
             digest = checkpoint.digest(checksum(self._layout, self._read(checkpoint), self._device))
+            if checkpoint.tied_head:
+                rows = self._layout.entries[EMBEDDING].window.rows
+                self.tied_head = read_row_checksums(checkpoint.tied_head, rows, self.buffer.dtype)
         self.names |= checkpoint.tensors.keys()
         return digest
 

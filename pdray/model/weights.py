@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pdray.model.checkpoint import Checkpoint, open_checkpoint, require_finite
-from pdray.model.checksum import checksum
+from pdray.model.checksum import checksum, row_checksums
 from pdray.model.linear import can_pack, pack
 from pdray.model.staging import Staging
 from pdray.protocol.digest import RankDigest
@@ -36,11 +36,22 @@ class Weights:
     def load(self, folder: Path, on_progress: Callable[[float], None]) -> RankDigest:
         """Reads a whole checkpoint straight into place. A failure leaves weights that must not be served."""
         with open_checkpoint(folder, self.layout) as checkpoint:
-            if missing := self.layout.missing(checkpoint.tensors):
-                raise WeightUpdateError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}")
+            checkpoint.require_complete()
             digest = checkpoint.digest(checksum(self.layout, self._load(checkpoint, on_progress), self._device))
         self._synchronize()
         return digest
+
+    def require_tied(self, staging: Staging) -> None:
+        """Refuses a staged head that differs from the embedding that would serve in its place."""
+        if staging.tied_head is None:
+            return
+        entry = self.layout.entries[EMBEDDING]
+        embedding = staging.buffer[entry.span] if EMBEDDING in staging.names else self.tensors[EMBEDDING]
+        if not torch.equal(row_checksums(embedding.view(entry.shape)), staging.tied_head):
+            raise WeightUpdateError(
+                f"{LM_HEAD!r} differs from {EMBEDDING!r}, but this engine's model ties them (tie_word_embeddings); "
+                "tie them in the trainer too, or launch from a checkpoint in which they are untied"
+            )
 
     def commit(self, staging: Staging) -> None:
         """Copies in whatever has been staged, and leaves the other tensors as they are."""

@@ -27,6 +27,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     rope_frequencies: tuple[float, ...]  # radians a position for each pair of dimensions, after any scaling
     rope_amplitude: float  # multiplies the cosines and sines; 1 except under YaRN
+    config_fields: tuple[tuple[str, str], ...] = ()  # what the config of an update must agree with, by name
 
     num_experts: int = 0  # in each expert layer; 0 in a dense model
     experts_per_token: int = 0

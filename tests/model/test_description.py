@@ -1,15 +1,18 @@
 """What is read from a model's folder, and which models are refused."""
 
 import json
-import shutil
+import random
 
 import pytest
+import sentencepiece
+import torch
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from pdray.model.description import describe
-from pdray.protocol.errors import LaunchError
-from tests.models import save_random_model
+from pdray.protocol.errors import LaunchError, SettingsError
+from tests.models import Oracle, save_random_model
+from tests.trained_tokenizers import random_text, save_tokenizer, train_tokenizer
 
 AS_MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
 
@@ -17,24 +20,6 @@ AS_MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
 @pytest.fixture
 def folder(tmp_path):
     return save_random_model(tmp_path / "model", "qwen2")
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """Serves `folder` as the Hub's only model, into the folder that it returns."""
-    cache = tmp_path / "cache"
-    cache.mkdir()
-
-    def snapshot_download(name, allow_patterns, tqdm_class):
-        if name != "org/model":
-            raise OSError("Repository Not Found\nand many more lines")
-        for pattern in allow_patterns:
-            for path in folder.glob(pattern):
-                shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr("pdray.model.checkpoint.snapshot_download", snapshot_download)
-    return cache
 
 
 def edit(path, **changes) -> None:
@@ -93,11 +78,10 @@ def test_context_length_follows_rope_scaling(folder, scaling, context_length):
         ({"hidden_size": "wide"}, "cannot read the config"),
     ],
 )
-def test_unsupported_model_is_refused_before_its_weights_download(folder, hub, changes, message):
+def test_unsupported_model_is_refused(folder, changes, message):
     edit(folder / "config.json", **changes)
     with pytest.raises(LaunchError, match=message):
-        describe("org/model")
-    assert not list(hub.glob("*.safetensors"))
+        describe(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -107,6 +91,7 @@ def test_unsupported_model_is_refused_before_its_weights_download(folder, hub, c
         ("config.json", "{", "cannot read the config"),
         ("model.safetensors", None, "only from safetensors"),
         ("tokenizer.json", "{", "cannot read the tokenizer"),
+        ("tokenizer.model", "version https://git-lfs", "not a SentencePiece model; put the model's tokenizer.json"),
     ],
 )
 def test_broken_folder_is_refused(folder, file, content, message):
@@ -117,17 +102,42 @@ def test_broken_folder_is_refused(folder, file, content, message):
         describe(str(folder))
 
 
-def test_hub_download_leaves_out_pickles_and_code(folder, hub):
-    for name in "pytorch_model.bin", "modeling.py", "consolidated.safetensors":
-        (folder / name).touch()
-    assert describe("org/model").folder == hub
-    assert {path.name for path in hub.iterdir()} == {
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-    }
+def test_context_length_may_only_shorten(folder):
+    assert describe(str(folder), context_length=100).spec.context_length == 100
+    assert describe(str(folder), context_length=2048).spec.context_length == 2048
+    with pytest.raises(SettingsError, match="context_length cannot be 2,049, as the model takes 2,048"):
+        describe(str(folder), context_length=2049)
 
 
-def test_missing_model_is_refused_in_one_line(hub):
-    with pytest.raises(LaunchError, match=r"'org/typo' is not a folder.*Repository Not Found$"):
-        describe("org/typo")
+def test_tensors_give_the_type_that_the_config_does_not(folder):
+    Oracle(folder).model.to(torch.bfloat16).save_pretrained(folder)
+    edit(folder / "config.json", dtype=None)
+    assert describe(str(folder)).spec.checkpoint_dtype == "bfloat16"
+
+
+def test_generation_stops_at_the_end_token_of_the_config_and_of_the_tokenizer(tmp_path):
+    save_tokenizer(save_random_model(tmp_path, eos_token_id=0), "byte_level")
+    assert describe(str(tmp_path)).spec.eos_token_ids == (0, 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "LlamaTokenizer"])
+def test_byte_level_tokenizer_behaves_as_its_file_whatever_its_label(tmp_path, family, label):
+    save_tokenizer(save_random_model(tmp_path, family), "byte_level", tokenizer_class=label)
+    served, own = Tokenizer.from_str(describe(str(tmp_path)).tokenizer.json), train_tokenizer("byte_level")
+    for text in "two small words", *(random_text(random.Random(seed)) for seed in range(20)):
+        assert served.encode(text).ids == own.encode(text).ids
+        assert served.decode(served.encode(text).ids) == text
+
+
+def test_sentencepiece_model_alone_is_served(tmp_path):
+    texts = [random_text(random.Random(seed)).replace("\n", "").strip() for seed in range(200)]
+    with (save_random_model(tmp_path) / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts), model_writer=file, vocab_size=500, num_threads=1, **options
+        )
+    served = Tokenizer.from_str(describe(str(tmp_path)).tokenizer.json)
+    own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    assert served.encode("two small words 🦊", add_special_tokens=False).ids == own.encode("two small words 🦊")
+    assert served.decode(own.encode("two small words 🦊")) == "two small words 🦊"

@@ -130,7 +130,7 @@ def signal_last_rank_in(engine, node, method, number, after=0):
 
         setattr(rank_actor._rank, method, faulty)
 
-    ray.get(inside(engine, node, lambda actor: actor._followers[-1].actor).__ray_call__.remote(plant))
+    ray.get(inside(engine, node, lambda actor: actor._followers[-1].remote.handle).__ray_call__.remote(plant))
 
 
 def signal_node(engine, node, number):

@@ -11,8 +11,7 @@ from pdray.client.prompts import Options, Params, Prompts
 from pdray.client.reading import collect_async, pieces_async
 from pdray.client.threads import in_thread
 from pdray.client.weight_calls import WeightCalls
-from pdray.core.controller.coordinator import DRAIN_TIMEOUT
-from pdray.protocol.cluster import PauseMode
+from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode
 from pdray.protocol.results import Result, has_news
 from pdray.protocol.validation import short_text
 from pdray.runtime.controller_api import ControllerApi

@@ -68,6 +68,7 @@ def group_for(address: str, port: int, rank: int, world_size: int, name: str, ba
 
 
 def broadcast_for(
+    owner: str,
     names: Sequence[str],
     dtypes: Sequence[object],
     shapes: Sequence[Sequence[int]],
@@ -81,6 +82,7 @@ def broadcast_for(
     if load_format not in (None, "flattened_bucket"):
         raise InvalidRequestError(f"load_format must be null or 'flattened_bucket', not {quote(load_format)}")
     return Broadcast(
+        owner=owner,
         names=[short_text("names", name) for name in names],
         dtypes=[str(dtype) for dtype in dtypes],
         shapes=[[integer("a size in shapes", size, 0, 2**40) for size in shape] for shape in shapes],

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from pdray.client.aio import AsyncEngine
-from pdray.client.arguments import Version, commit_for
+from pdray.client.arguments import Version, commit_for, version_name
 from pdray.client.control import RESTART_PATIENCE
 from pdray.client.handle import Handle
 from pdray.client.prompts import Options
@@ -15,15 +15,18 @@ from pdray.protocol.budget import Budget
 from pdray.protocol.cluster import View
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.results import Result
-from pdray.protocol.updates import BROADCAST_OWNER
+from pdray.protocol.updates import HTTP_OWNER
 from pdray.runtime.controller_api import ControllerApi
 
 
 class GatewayEngine(AsyncEngine):
     """The async client, with what routes need and users do not. Making one blocks until the engine serves."""
 
+    _broadcast_owner = HTTP_OWNER
+
     def __init__(self, handle: Handle) -> None:
         super().__init__(handle)
+        self._has_broadcast = True  # through this gateway or another
         connection = handle.connect()
         self._controller, self._session = connection.controller, connection.session
         self.deployment = connection.deployment
@@ -59,9 +62,13 @@ class GatewayEngine(AsyncEngine):
 
     async def begin_broadcast_update(self) -> None:
         await self._for_update()
-        await self._controller.call(ControllerApi.begin_update, BROADCAST_OWNER)
+        await self._controller.call(ControllerApi.begin_update, HTTP_OWNER)
 
     async def commit_broadcast_update(self, weight_version: Version | None, *, partial: bool) -> None:
         commit = commit_for(weight_version, partial, None)
         await self._for_update()
-        await self._controller.call(ControllerApi.commit_update, BROADCAST_OWNER, commit)
+        await self._controller.call(ControllerApi.commit_update, HTTP_OWNER, commit)
+
+    async def rename_weights(self, weight_version: Version) -> None:
+        """In the middle of a round of buckets, this names the weights that are being sent."""
+        await self._controller.call(ControllerApi.rename, version_name(weight_version), HTTP_OWNER)

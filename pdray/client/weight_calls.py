@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
 from pdray.client.handle import Connection, Handle
@@ -23,9 +23,11 @@ DEFAULT_GROUP = "weight_update_group"
 class WeightCalls:
     """The base of `AsyncEngine`."""
 
+    _broadcast_owner: ClassVar[str] = BROADCAST_OWNER
+
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._staged: str | None = None  # the update that `stage_weights` adds to
+        self._has_broadcast = False
 
     async def update_weights(
         self,
@@ -52,7 +54,7 @@ class WeightCalls:
 
     async def stage_weights(self, source: NamedTensors | Folder) -> None:
         """Moves and checks some or all of the next weights while the engine generates. Calls add up."""
-        self._staged = await self._stage(source, adds_to=self._staged)
+        await self._stage(source)
 
     async def commit_weights(
         self, mode: PauseMode | None = None, *, weight_version: Version | None = None, partial: bool = False
@@ -68,14 +70,15 @@ class WeightCalls:
         await connection.controller.call(ControllerApi.discard_update, connection.session.id)
 
     async def continue_generation(self) -> None:
-        """Commits an update that has been staged, and resumes even if that fails."""
-        self._staged = None
-        await (await self._handle.connected()).controller.call(ControllerApi.resume)
+        """Commits an update that this handle has staged, and resumes even if that fails."""
+        connection = await self._handle.connected()
+        owners = [connection.session.id, *[self._broadcast_owner] * self._has_broadcast]
+        await connection.controller.call(ControllerApi.resume, owners)
 
     async def rename_weights(self, weight_version: Version) -> None:
-        """Gives the weights that serve a new name, or names the update that is being staged. No request is aborted."""
+        """Gives the weights that serve a new name. No request is aborted."""
         name = version_name(weight_version)
-        await (await self._handle.connected()).controller.call(ControllerApi.rename, name)
+        await (await self._handle.connected()).controller.call(ControllerApi.rename, name, None)
 
     async def weights_checksums(self) -> dict[str, str]:
         """A digest of each serving node's weights, by node."""
@@ -94,7 +97,8 @@ class WeightCalls:
         group = group_for(master_address, master_port, rank_offset, world_size, group_name, backend)
         controller = (await self._for_update()).controller
         await controller.call(ControllerApi.join_group, group)
-        await controller.call(ControllerApi.discard_update, BROADCAST_OWNER)  # what a trainer that died left behind
+        await controller.call(ControllerApi.discard_update, self._broadcast_owner)  # what a dead trainer left behind
+        self._has_broadcast = True
 
     async def update_weights_from_distributed(
         self,
@@ -107,25 +111,24 @@ class WeightCalls:
         load_format: str | None = None,
     ) -> None:
         """Stages one bucket while rank 0 broadcasts it. A continue commits; with no pause, the last bucket does."""
-        broadcast = broadcast_for(names, dtypes, shapes, load_format, weight_version)
+        broadcast = broadcast_for(self._broadcast_owner, names, dtypes, shapes, load_format, weight_version)
+        self._has_broadcast = True
         await (await self._handle.connected()).controller.call(ControllerApi.receive_broadcast, group_name, broadcast)
 
     async def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
         await (await self._handle.connected()).controller.call(ControllerApi.leave_group, group_name)
 
-    async def _stage(
-        self, source: NamedTensors | Folder, commit: Commit | None = None, adds_to: str | None = None
-    ) -> str:
+    async def _stage(self, source: NamedTensors | Folder, commit: Commit | None = None) -> None:
         connection = await self._for_update()
-        bucket = Bucket(connection.session.id, commit, adds_to)
+        bucket = Bucket(connection.session.id, commit)
         if isinstance(source, str | os.PathLike):
-            return await connection.controller.call(ControllerApi.stage_from_disk, bucket, folder_path(source))
-        named_tensors = source.items() if isinstance(source, Mapping) else source
-        return await in_thread(lambda: connection.sender.send(named_tensors, bucket))
+            await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
+        else:
+            named_tensors = source.items() if isinstance(source, Mapping) else source
+            await in_thread(lambda: connection.sender.send(named_tensors, bucket))
 
     async def _for_update(self) -> Connection:
         """The connection, once the nodes have the requests that were made before."""
-        self._staged = None
         connection = await self._handle.connected()
         await connection.session.flush()
         return connection

@@ -16,6 +16,9 @@ NodeState = Literal["starting", "joining", "serving", "draining", "failed"]
 PAUSE_MODES: tuple[PauseMode, ...] = ("drain", "in_place", "retract", "abort")
 """From the weakest to the strongest."""
 
+DRAIN_TIMEOUT = 600.0
+HEARTBEAT_SECONDS = 1.0
+
 Readings = dict[tuple[str, str, str], list[float]]
 """By metric, node and label: one value, or a histogram's count in each bucket and then its sum."""
 
@@ -79,7 +82,7 @@ class ClusterState(Struct, frozen=True):
 
     serial: tuple[int, int] = (0, 0)  # the controller's term, then a count
     node_resources: dict[str, NodeResources] = {}  # of every node that there should be, by name
-    members: tuple[Member, ...] = ()  # those that serve
+    members: tuple[Member, ...] = ()  # those that take work. One that misses a commit waits until it has the weights
     leaving: frozenset[str] = frozenset()  # these finish what they have, and are sent no more
     evicted: dict[str, int] = {}  # by name: this incarnation and earlier ones are out for good
     dead: dict[str, int] = {}  # by name: this incarnation and earlier ones no longer run
@@ -87,6 +90,8 @@ class ClusterState(Struct, frozen=True):
     caller_paused: bool = False  # if not, a closed gate belongs to an update that will reopen it
     version: Version = Version()
     update_id: str = ""  # the staged update that makes `version`
+    model_path: str | None = None  # the last folder that weights were read from, other than the launch's
+    unfinished: dict[str, str] = {}  # by owner: an update that is open, or lost without its owner's knowledge
     num_flushes: int = 0
     launched: bool = False  # every node has served
 
@@ -101,7 +106,7 @@ class Status(Struct, frozen=True):
     """What the controller waits on. A change is reported at once."""
 
     state: NodeState = "starting"
-    serial: tuple[int, int] = (0, 0)  # of the orders in force
+    serial: tuple[int, int] = (0, 0)  # of the cluster state in force
     version: Version | None = None
     staged_update: str | None = None
     endpoint: Endpoint | None = None
@@ -156,6 +161,7 @@ class View(Struct, frozen=True):
     leaving: frozenset[str] = frozenset()
     loads: dict[str, int] = {}
     version: Version = Version()
+    model_path: str | None = None
     gate: Gate = "open"
     healthy: bool = False
     problems: tuple[str, ...] = ()

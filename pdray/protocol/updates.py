@@ -1,8 +1,11 @@
 """The messages of a weight update."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from pdray.protocol.cluster import Endpoint, PauseMode
+from pdray.protocol.weight_layout import Window
 
 
 class Writer(Struct, frozen=True):
@@ -24,20 +27,38 @@ class Bucket(Struct, frozen=True):
 
     owner: str
     commit: Commit | None = None  # makes this bucket a whole update
-    adds_to: str | None = None  # the update that the owner's earlier buckets went into
     weight_version: str | None = None
-    commit_when_complete: bool = False  # unless a pause is in force, whose end then commits
+    is_broadcast: bool = False  # it came in SGLang's dialect, which does not say when an update begins or ends
+
+
+class GrantId(NamedTuple):
+    update_id: str
+    number: int
 
 
 class Grant(Struct, frozen=True):
-    """The sole right to write into the staging buffers, which lapses unless it is renewed."""
+    """The right to write into the staging buffers, which lapses unless it is renewed."""
 
-    id: str
-    endpoints: list[Endpoint]
+    id: GrantId
+    ranks: list[Endpoint]
 
+
+class Part(NamedTuple):
+    name: str
+    window: Window | None = None  # None is the whole tensor
+
+
+class Written(Struct, frozen=True):
+    """What a writer has written under one grant."""
+
+    parts: list[Part]
+
+
+HTTP_OWNER = "http"
+"""All HTTP callers count as one owner."""
 
 BROADCAST_OWNER = "broadcast"
-"""All process groups add to one update, since a trainer has a group for each pipeline stage."""
+"""The Python callers that broadcast count as one owner, since a trainer has a group for each pipeline stage."""
 
 
 class TrainerGroup(Struct, frozen=True):
@@ -54,8 +75,10 @@ class TrainerGroup(Struct, frozen=True):
 class Broadcast(Struct, frozen=True):
     """Announces tensors that rank 0 sends in this order, or as one tensor of all their bytes."""
 
+    owner: str
     names: list[str]
     dtypes: list[str]
     shapes: list[list[int]]
     flattened: bool
     weight_version: str | None
+    refusal: str | None = None  # the bucket is received, so that the trainer does not hang, and then fails with this

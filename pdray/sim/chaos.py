@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from math import inf
 from random import Random
 
 from pdray.core.dispatcher import MAX_NODES_LOST
@@ -15,13 +16,13 @@ from pdray.protocol.requests import FinishReason, Request
 from pdray.sim.client_process import Stream
 from pdray.sim.clock import Script
 from pdray.sim.cluster import Cluster
-from pdray.sim.controller_process import ControlCall
+from pdray.sim.control import ControlCall
+from pdray.sim.faults import Faults, Kind
 from pdray.sim.model import VOCABULARY
 from pdray.sim.node_process import NodeProcess
 from pdray.sim.setup import HANDOFF, Setup
-
-# A call may fail for these reasons. A barrier that times out is a bug, as every fault here ends or is evicted.
-_FAIR_FAILURES = ("controller died", "was lost", "last holder", "did not drain", "staged", "no node", "every node")
+from pdray.sim.trainer import Trainer
+from pdray.sim.weight_store import ROWS
 
 
 def random_setup(random: Random) -> Setup:
@@ -65,6 +66,9 @@ class Chaos:
         self._is_resizing = False
         self._abort_messages = {"aborted on request"}
         self._other_client = cluster.connect()
+        self._faults = Faults()
+        self._trainers: dict[Trainer, ControlCall] = {}
+        self._world.outside.spawn(self._note_healing())
 
     def play(self, num_moves: int) -> None:
         cluster, random = self._cluster, self._random
@@ -72,7 +76,8 @@ class Chaos:
             self._abort: 3,
             self._pause: 2,
             cluster.resume: 2,
-            self._update: 3,
+            self._update: 4,
+            self._disturb_trainer: 2,
             cluster.flush_cache: 1,
             lambda: cluster.rename("renamed"): 1,
             self._resize: 1,
@@ -95,7 +100,7 @@ class Chaos:
         for stream in cluster.streams:
             assert stream.succeeded or stream.abandoned or self._was_fair(stream), f"it ended with {stream.ending}"
         for call in cluster.calls:
-            assert not call.error or any(reason in str(call.error) for reason in _FAIR_FAILURES), call.error
+            assert not call.error or self._faults.excuse(call), f"no fault excuses this: {call.error}"
 
     def _recover(self) -> None:
         """Does what an operator would: continues, and sends weights again if every holder was lost."""
@@ -150,12 +155,57 @@ class Chaos:
         self._other_client = self._cluster.connect()
 
     def _pause(self) -> None:
-        self._cluster.pause(self._mode(), drain_timeout=self._random.choice([0.2, 30]))
+        call = self._cluster.pause(self._mode(), drain_timeout=(timeout := self._random.choice([0.2, 30])))
+        if timeout < 1:
+            self._fault_during(call, "drain")
         if self._random.random() < 0.7:
             self._world.outside.after(self._random.uniform(0, 0.5), self._cluster.resume)
 
     def _update(self) -> None:
-        self._cluster.update(next(self._numbers), self._random.choice([None, "in_place", self._mode()]))
+        random, trainer = self._random, self._cluster.trainer(next(self._numbers))
+        trainer.row_seconds, is_overwritten = random.choice([0.002, 0.002, 0.1]), False
+        mode, way = random.choice([None, "in_place", self._mode()]), random.random()
+        if way < 0.25:
+            story = trainer.update(mode)
+        elif way < 0.4:
+            is_overwritten = len(self._cluster.nodes) > 1 and random.random() < 0.3
+            story = trainer.update_from_disk(mode, is_overwritten=is_overwritten)
+        else:
+            rows, num_writers = random.sample(ROWS, len(ROWS)), random.choice([1, 2, 3])
+            shares = [rows[index::num_writers] for index in range(num_writers)]
+            writers = [[share[:1], share[1:]] if share[1:] and random.random() < 0.5 else [share] for share in shares]
+            paused, is_broadcast = random.random() < 0.5, random.random() < 0.5
+            story = trainer.update_in_buckets(writers, mode or "retract", paused=paused, is_broadcast=is_broadcast)
+        rivals = [call for call in self._trainers.values() if not call.done]
+        call = self._trainers[trainer] = self._cluster.train(trainer, story)
+        if rivals:
+            self._fault_during(call, "rival")
+        if is_overwritten:
+            self._fault_during(call, "checkpoint")
+
+    def _disturb_trainer(self) -> None:
+        if trainers := [trainer for trainer, call in self._trainers.items() if not call.done]:
+            trainer, seconds = self._random.choice(trainers), self._random.choice([1, 12, None])
+            if seconds:
+                trainer.stop()
+                self._world.outside.after(seconds, trainer.resume)
+            else:
+                trainer.kill()
+            if seconds != 1:  # the news waits for the next continue
+                self._fault("trainer", inf)
+
+    def _fault(self, kind: Kind, seconds: float = 0.0) -> None:
+        self._faults.add(kind, self._cluster.now, seconds + 2 * self._world.setup.longest_delay + 0.1)
+
+    def _fault_during(self, call: ControlCall, kind: Kind) -> None:
+        fault = self._faults.add(kind, self._cluster.now, inf)
+        call.when_done(lambda: setattr(fault, "lasts_until", self._cluster.now))
+
+    def _note_healing(self) -> Script:
+        while True:
+            yield 0.5
+            if self._faults.needs_healing(self._cluster.now) and self._cluster.is_whole():
+                self._faults.heal(self._cluster.now)
 
     def _mode(self) -> PauseMode:
         if (mode := self._random.choice(PAUSE_MODES)) == "abort":
@@ -186,15 +236,18 @@ class Chaos:
     def _crash(self) -> None:
         if self._can_spare(node := self._any_node()):
             self._cluster.kill(node.name)
+            self._fault("node")
 
     def _stop(self) -> None:
         node = self._any_node()
         node.stop()
-        self._world.outside.after(self._random.choice([0.1, 1, 3.5, 5, 12]), node.resume)
+        self._world.outside.after(seconds := self._random.choice([0.1, 1, 3.5, 5, 12]), node.resume)
+        self._fault("node", seconds)
 
     def _crash_controller(self) -> None:
         if any(map(_is_sound, self._cluster.nodes.values())):
             self._cluster.kill_controller(restart_after=self._random.choice([0.05, 1.0]))
+            self._fault("controller")
 
     def _stop_controller(self) -> None:
         controller = self._cluster.controller
@@ -205,10 +258,13 @@ class Chaos:
         trap = self._cluster.trap_next_write(self._random.choice(["stall", "fail"]))
         if seconds := self._random.choice([0.3, 2, 7, None]):
             self._world.outside.after(seconds, trap.release)
+        if trap.kind == "stall" and seconds in (7, None):  # its writer may be evicted
+            self._fault("node", seconds or inf)
 
     def _cut(self) -> None:
         restore = self._cluster.cut(self._any_node().name, self._any_node().name)
-        self._world.outside.after(self._random.choice([0.5, 3, 12]), restore)
+        self._world.outside.after(seconds := self._random.choice([0.5, 3, 12]), restore)
+        self._fault("node", seconds)
 
     def _can_spare(self, node: NodeProcess) -> bool:
         """The orders live only in the controller and the nodes, so some process must outlast each crash."""

@@ -4,18 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from pdray.core.controller.coordinator import DRAIN_TIMEOUT
-from pdray.protocol.cluster import PauseMode, Role, View
+from pdray.core.controller.controller import Controller
+from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode, Role, View
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import Request
 from pdray.sim.actors import Actors
 from pdray.sim.client_process import ClientProcess, Stream
-from pdray.sim.clock import Process, Script
-from pdray.sim.control import ControlTasks
-from pdray.sim.controller_process import ControlCall, ControllerProcess, Task
+from pdray.sim.clock import Process
+from pdray.sim.control import ControlCall, ControlCalls
+from pdray.sim.controller_process import ControllerProcess
 from pdray.sim.fabric import Trap
 from pdray.sim.setup import Setup
+from pdray.sim.trainer import Story, Trainer
 from pdray.sim.world import World
 
 PATIENCE = 300.0
@@ -35,8 +36,7 @@ class Cluster:
         self.clients: list[ClientProcess] = []
         self.client = self.connect()
         self.calls: list[ControlCall] = []
-        self.controller = ControllerProcess(self.world, self._actors, self._publish)
-        self._control = ControlTasks(self.world, self._actors)
+        self._control = ControlCalls(self.world, self._actors, self._publish)
         self._traps: list[Trap] = []
         self.run_until(self.is_whole)
         self.run_for(0.01)  # for the client to hear of it
@@ -44,6 +44,10 @@ class Cluster:
     @property
     def now(self) -> float:
         return self.world.clock.now
+
+    @property
+    def controller(self) -> ControllerProcess:
+        return self._control.process
 
     @property
     def streams(self) -> list[Stream]:
@@ -54,7 +58,7 @@ class Cluster:
         view = self.controller.view
         if not self.controller.alive or not view.healthy or view.problems:
             return False
-        serial = self.controller.coordinator.cluster_state.serial
+        serial = self.controller.controller.state.serial
         return all(node.alive and node.status.serial == serial for node in self.nodes.values())
 
     def run_for(self, seconds: float) -> None:
@@ -73,37 +77,39 @@ class Cluster:
         return self.clients[-1]
 
     def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> ControlCall:
-        return self._call(lambda controller: self._control.pause(controller, mode, drain_timeout))
+        return self._noted(self._control.pause(mode, drain_timeout))
 
     def resume(self) -> ControlCall:
-        return self._call(self._control.resume)
+        return self._noted(self._control.resume())
 
     def flush_cache(self) -> ControlCall:
-        return self._call(self._control.flush_cache)
+        return self._noted(self._control.start(Controller.flush_cache))
 
     def rename(self, name: str) -> ControlCall:
-        return self._call(lambda controller: self._control.rename(controller, name))
+        return self._noted(self._control.start(lambda controller: controller.rename(name)))
+
+    def trainer(self, weights: int, owner: str | None = None) -> Trainer:
+        """For the weights with this number, which must be new."""
+        return Trainer(self.world, self._control, weights, owner)
+
+    def train(self, trainer: Trainer, story: Story[None]) -> ControlCall:
+        return self._noted(trainer.play(story))
 
     def update(self, weights: int, mode: PauseMode | None = None) -> ControlCall:
-        """Stages and commits the weights with this number, which must be new. It is also their version's name."""
-        return self._call(lambda controller: self._control.update(controller, weights, mode))
+        trainer = self.trainer(weights)
+        return self.train(trainer, trainer.update(mode))
 
     def add_node(self, name: str, role: Role) -> ControlCall:
-        return self._call(lambda controller: self._control.add(controller, name, role))
+        return self._noted(self._control.add_node(name, role))
 
     def remove_node(self, name: str) -> ControlCall:
-        return self._call(lambda controller: self._control.remove(controller, name))
+        return self._noted(self._control.remove_node(name))
 
     def kill(self, name: str) -> None:
         self._actors.kill(name)
 
     def kill_controller(self, restart_after: float = 1.0) -> None:
-        def restart() -> None:
-            self.controller = ControllerProcess(self.world, self._actors, self._publish)
-
-        if self.controller.alive:
-            self.controller.kill()
-            self.world.outside.after(restart_after, restart)
+        self._control.kill_controller(restart_after)
 
     def cut(self, one: str, other: str) -> Callable[[], None]:
         """Returns the function that restores the link."""
@@ -139,14 +145,8 @@ class Cluster:
         nodes = self.nodes.values()
         return not any(node.counters.load or node.counters.pages_in_use for node in nodes) and self.is_whole()
 
-    def _call(self, task: Callable[[ControllerProcess], Task]) -> ControlCall:
-        def ask() -> Script:
-            while not self.controller.alive:
-                yield 0.2
-            self.controller.start(task(self.controller), call)
-
-        self.calls.append(call := ControlCall())
-        self.world.outside.spawn(ask())
+    def _noted(self, call: ControlCall) -> ControlCall:
+        self.calls.append(call)
         return call
 
     def _publish(self, controller: Process, view: View) -> None:

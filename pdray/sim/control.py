@@ -1,22 +1,111 @@
 """What a caller can ask of the controller, each with the promise that holds when it returns."""
 
-from pdray.protocol.cluster import PAUSE_MODES, NodeResources, PauseMode, Role
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from pdray.core.controller.controller import Controller
+from pdray.core.controller.operation import Operation, Steps
+from pdray.protocol.cluster import DRAIN_TIMEOUT, NodeResources, PauseMode, Role, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
 from pdray.protocol.events import WritePages
+from pdray.protocol.updates import GrantId
 from pdray.sim.actors import Actors
-from pdray.sim.controller_process import ControllerProcess, Task
+from pdray.sim.clock import Action, Process, Script
+from pdray.sim.controller_process import ControllerProcess
 from pdray.sim.world import World
 
 
-class ControlTasks:
-    def __init__(self, world: World, actors: Actors) -> None:
-        self._world, self._actors = world, actors
-        self._num_resumes = 0
+@dataclass(eq=False)
+class ControlCall:
+    """A caller's side of a call."""
 
-    def pause(self, controller: ControllerProcess, mode: PauseMode, drain_timeout: float) -> Task:
-        num_resumes = self._num_resumes
-        yield from controller.finish(controller.coordinator.pause(mode, drain_timeout))
-        if num_resumes != self._num_resumes:
+    began_at: float
+    ended_at: float | None = None
+    error: PdrayError | None = None
+    value: Any = None
+    _waiters: list[Action] = field(default_factory=list)
+
+    @property
+    def done(self) -> bool:
+        return self.ended_at is not None
+
+    def when_done(self, action: Action) -> None:
+        action() if self.done else self._waiters.append(action)
+
+    def end(self, now: float, error: PdrayError | None = None, value: Any = None) -> None:
+        if not self.done:
+            self.ended_at, self.error, self.value = now, error, value
+            for action in self._waiters:
+                action()
+
+
+class ControlCalls:
+    """Calls wait for a controller, and fail if it dies under them."""
+
+    def __init__(self, world: World, actors: Actors, publish: Callable[[Process, View], None]) -> None:
+        self._world, self._actors = world, actors
+        self._new_controller = partial(ControllerProcess, world, actors, publish)
+        self.process = self._new_controller()
+        self._resumes: list[ControlCall] = []
+
+    def kill_controller(self, restart_after: float) -> None:
+        def restart() -> None:
+            self.process = self._new_controller()
+
+        if self.process.alive:
+            self.process.kill()
+            self._world.outside.after(restart_after, restart)
+
+    def start(self, task: Callable[[Controller], Steps[Any]]) -> ControlCall:
+        def ask() -> Script:
+            while not self.process.alive:
+                yield 0.2
+            self.process.start(task(self.process.controller), end)
+
+        def end(operation: Operation[Any]) -> None:
+            error = operation.error if operation.done else EngineUnavailableError("the controller died")
+            call.end(self._world.clock.now, error, None if error else operation.result())
+
+        call = ControlCall(self._world.clock.now)
+        self._world.outside.spawn(ask())
+        return call
+
+    def renew(self, sender: Process, grant: GrantId, num_sent: int) -> None:
+        self._world.network.send(sender, self.process, partial(self.process.controller.renew_write, grant, num_sent))
+
+    def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> ControlCall:
+        return self.start(partial(self._pause, mode, drain_timeout))
+
+    def resume(self, owners: Collection[str] = ()) -> ControlCall:
+        self._world.paused = False
+        self._resumes.append(self.start(lambda controller: controller.resume(owners)))
+        return self._resumes[-1]
+
+    def add_node(self, name: str, role: Role) -> ControlCall:
+        def add(controller: Controller) -> Steps[None]:
+            if name not in self._actors.nodes:
+                self._actors.start(name, role)
+            yield from controller.resize(controller.state.node_resources | {name: NodeResources(role)})
+
+        return self.start(add)
+
+    def remove_node(self, name: str) -> ControlCall:
+        def remove(controller: Controller) -> Steps[None]:
+            if name in self._actors.nodes:
+                yield from controller.drain_nodes(controller.state.node_resources, frozenset([name]))
+                self._actors.kill(name, restart=False)
+            yield from controller.resize(
+                {key: own for key, own in controller.state.node_resources.items() if key != name}
+            )
+
+        return self.start(remove)
+
+    def _pause(self, mode: PauseMode, drain_timeout: float, controller: Controller) -> Steps[None]:
+        asked_at = self._world.clock.now
+        yield from controller.pause(mode, drain_timeout)
+        if any(call.ended_at is None or call.ended_at >= asked_at for call in self._resumes):
             return
         self._world.paused = True
         for node in self._actors.nodes.values():
@@ -24,71 +113,3 @@ class ControlTasks:
         for link in self._world.fabric.busy_links:
             writes = any(isinstance(operation, WritePages) for operation in link.queue)
             assert not (writes and link.can_land), f"a pause returned during a write to {link.endpoint.agent}"
-
-    def resume(self, controller: ControllerProcess) -> Task:
-        self._num_resumes += 1
-        self._world.paused = False
-        yield from controller.finish(controller.coordinator.resume())
-
-    def flush_cache(self, controller: ControllerProcess) -> Task:
-        yield from controller.finish(controller.coordinator.flush_cache())
-
-    def rename(self, controller: ControllerProcess, name: str) -> Task:
-        yield from controller.finish(controller.coordinator.rename(name))
-
-    def update(self, controller: ControllerProcess, weights: int, mode: PauseMode | None) -> Task:
-        while controller.is_updating:
-            yield
-        controller.is_updating = True
-        try:
-            yield from self._stage_and_commit(controller, weights, mode)
-        finally:
-            controller.is_updating = False
-
-    def add(self, controller: ControllerProcess, name: str, role: Role) -> Task:
-        coordinator = controller.coordinator
-        yield from controller.finish(coordinator.settle())
-        if name not in self._actors.nodes:
-            self._actors.start(name, role)
-        cluster_state = coordinator.cluster_state
-        yield from controller.finish(
-            coordinator.resize(cluster_state.node_resources | {name: NodeResources(role)}, cluster_state.leaving)
-        )
-
-    def remove(self, controller: ControllerProcess, name: str) -> Task:
-        coordinator = controller.coordinator
-        yield from controller.finish(coordinator.settle())
-        yield from controller.finish(coordinator.resize(coordinator.cluster_state.node_resources, frozenset([name])))
-        while (report := controller.reports.get(name)) and report.counters.load:
-            if coordinator.cluster_state.is_evicted(report.id) or coordinator.cluster_state.gate in PAUSE_MODES:
-                break
-            yield
-        if name in self._actors.nodes:
-            if all(record.id.name == name for record in coordinator.membership.holders(coordinator.cluster_state)):
-                yield from controller.finish(coordinator.resize(coordinator.cluster_state.node_resources, frozenset()))
-                raise EngineUnavailableError("the node that would leave is the last holder of the weights")
-            self._actors.kill(name, restart=False)
-        node_resources = {
-            other: resources for other, resources in coordinator.cluster_state.node_resources.items() if other != name
-        }
-        yield from controller.finish(coordinator.resize(node_resources, frozenset()))
-
-    def _stage_and_commit(self, controller: ControllerProcess, weights: int, mode: PauseMode | None) -> Task:
-        coordinator, membership = controller.coordinator, controller.coordinator.membership
-        yield from controller.finish(coordinator.settle())
-        sound = [record for record in membership.active(coordinator.cluster_state) if not membership.fault(record)]
-        nodes = [record.id for record in membership.holders(coordinator.cluster_state) or sound]
-        if not nodes:
-            raise EngineUnavailableError("no node is ready to take weights")
-        try:
-            yield from controller.on_nodes(nodes, lambda node: node.stage(weights))
-            yield from controller.on_nodes(nodes, lambda node: node.seal(weights))
-            yield from controller.finish(coordinator.commit(str(weights), str(weights), mode, keep_pause=False))
-        except PdrayError:
-            if coordinator.cluster_state.update_id != str(weights):
-                yield from controller.on_nodes(nodes, lambda node: node.stage(None))
-            raise
-        self._world.history.confirmed_epoch = coordinator.cluster_state.version.epoch
-        members = [member.id for member in coordinator.cluster_state.members]
-        for node in self._actors.nodes.values():
-            assert node.id not in members or node.weights == weights, f"{node.id} serves other weights"

@@ -3,22 +3,26 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from pdray.core.node.node import Node
-from pdray.protocol.cluster import ClusterState, Counters, NodeId, Report, Role, Status
+from pdray.protocol.cluster import HEARTBEAT_SECONDS, ClusterState, Counters, NodeId, Report, Role, Status
 from pdray.protocol.errors import WeightUpdateError
-from pdray.protocol.events import CommitWeights, Effect, Event, Send, Staged, Step, StepEnded, WeightsInstalled
+from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step, StepEnded, WeightsInstalled
 from pdray.protocol.handoff import Job
 from pdray.protocol.plan import StepPlan
 from pdray.protocol.requests import Output, Refused, Version
+from pdray.protocol.weight_tasks import WeightTask
 from pdray.sim.audit import Audit
 from pdray.sim.clock import Process, Script
 from pdray.sim.fabric import Transport
 from pdray.sim.runner import HashRunner
+from pdray.sim.weight_store import NumberedWeights
 from pdray.sim.world import World
 
-HEARTBEAT_SECONDS = 1.0
 _IDLE_TURN_SECONDS = 0.5
+
+R = TypeVar("R")
 
 
 class NodeProcess(Process):
@@ -29,7 +33,6 @@ class NodeProcess(Process):
         self.runners = [
             HashRunner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_lanes)
         ]
-        self.weights: int | None = None  # None until they have been loaded, and while they are being replaced
         self.steps: list[Step] = []  # all that it has launched
         self.steps_in_flight = 0
         self.is_suspect = False  # a fault has touched it, so it may be evicted
@@ -46,7 +49,7 @@ class NodeProcess(Process):
         self._node: Node | None = None
         self._inbox: list[Event] = []
         self._results: deque[StepEnded] = deque()
-        self._staged: int | None = None
+        self._store = NumberedWeights(world, self)
         self._term = 0
         self._send_report: Callable[[Report], None] = lambda report: None
         self._device_free_at = 0.0
@@ -54,6 +57,10 @@ class NodeProcess(Process):
         self._collecting = False
         world.nodes[self.id] = self, self.post
         self.spawn(self._keep_time())
+
+    @property
+    def weights(self) -> int | None:
+        return self._store.weights
 
     @property
     def plans(self) -> list[StepPlan]:
@@ -85,17 +92,16 @@ class NodeProcess(Process):
         self._inbox.append(event)
         self._wake()
 
-    def stage(self, weights: int | None) -> None:
-        self._staged = weights
-        self.post(Staged(None))
+    def run_weight_task(self, term: int, task: WeightTask[R]) -> R:
+        if term < self._term:
+            raise WeightUpdateError("the controller was replaced")
+        result = task.run(self._store)
+        if task.outcome:
+            self.post(task.outcome)
+        return result
 
-    def seal(self, weights: int) -> None:
-        if self._staged != weights:
-            raise WeightUpdateError(f"{self.name} no longer has this update staged")
-        self.post(Staged(str(weights)))
-
-    def install(self, weights: int | None, version: Version) -> None:
-        self.weights, self._staged = weights, None
+    def _commit(self, version: Version) -> None:
+        self._store.commit()
         self.post(WeightsInstalled(version))
 
     def _keep_time(self) -> Script:
@@ -153,8 +159,8 @@ class NodeProcess(Process):
                     peer, post = world.nodes[to]
                     world.network.send(self, peer, partial(post, message))
                 case CommitWeights(version):
-                    self.weights = None
-                    self.after(world.setup.step_seconds, partial(self.install, self._staged, version))
+                    self._store.weights = None
+                    self.after(world.setup.step_seconds, partial(self._commit, version))
                 case _:
                     self._transport.perform(effect)
         for name, batch in replies.items():

@@ -1,5 +1,6 @@
 """Judges what a caller receives against a model that has no pages, no cache and no neighbours."""
 
+from pdray.protocol.cluster import ClusterState
 from pdray.protocol.requests import Output, Request, Span
 from pdray.sim import model
 
@@ -11,6 +12,25 @@ class History:
         self.weights = {0: model.LAUNCH_WEIGHTS}  # by epoch
         self.clean_epochs = {0}  # those that began with no KV anywhere
         self.confirmed_epoch = 0  # of the last update that returned
+        self.offered: set[int] = set()  # weights whose trainers have asked for a commit, and not been refused
+
+    def on_state(self, state: ClusterState) -> None:
+        epoch = state.version.epoch
+        assert epoch >= max(self.weights), "the cluster went back to older weights"
+        if epoch not in self.weights:
+            self.weights[epoch] = int(state.version.name)
+            assert self.weights[epoch] in self.offered, f"weights {state.version.name} were committed unasked"
+            if state.gate != "in_place":
+                self.clean_epochs.add(epoch)
+
+    def confirm(self, weights: int) -> None:
+        epochs = [epoch for epoch, committed in self.weights.items() if committed == weights]
+        assert epochs, f"an update to weights {weights} seemed to succeed, and was never committed"
+        self.confirmed_epoch = max(self.confirmed_epoch, *epochs)
+
+    def refuse(self, weights: int) -> None:
+        assert weights not in self.weights.values(), f"an update to weights {weights} was refused, and yet committed"
+        self.offered.discard(weights)
 
 
 class Oracle:

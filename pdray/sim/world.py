@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import count
 from random import Random
 
-from pdray.protocol.cluster import NodeId
+from pdray.protocol.cluster import ClusterState, NodeId
 from pdray.protocol.events import Event
 from pdray.protocol.requests import Output, Refused
 from pdray.sim.clock import Clock, Process
@@ -23,6 +23,10 @@ class World:
         self.numbers = count(1)  # for incarnations, terms and weights
         self.nodes: dict[NodeId, tuple[Process, Callable[[Event], None]]] = {}
         self.clients: dict[str, tuple[Process, Callable[[list[Output | Refused]], None]]] = {}
+
+        self.stored_state: ClusterState | None = None  # with Ray's head
+        self.buffers: dict[str, tuple[Process, dict[tuple[str, int], int]]] = {}  # for staging, by agent
+        self.checkpoints: dict[str, Callable[[], int]] = {}  # what reading each folder gives
 
         # What callers have been told, which no process may contradict.
         self.history = History()

@@ -41,8 +41,8 @@ def test_losing_a_decoding_rank_loses_no_request(shared_ray, tmp_path):
 def test_a_rank_that_ray_never_starts_is_named(monkeypatch):
     monkeypatch.setattr("pdray.actors.node.follower._START_TIMEOUT", 0.1)
     follower = Follower.__new__(Follower)
-    follower.shard, follower.actor = mock.Mock(rank=3), mock.Mock()
-    follower.actor.follow.remote().future = Future
+    follower.shard, follower.remote = mock.Mock(rank=3), mock.Mock()
+    follower.remote.send().future = Future
     with pytest.raises(LaunchError, match=r"Ray did not start rank 3 within 0\.1 s"):
         follower.start(None, None, None, "", print)
 

@@ -88,13 +88,34 @@ def test_a_partial_update_changes_only_its_tensors(engine, checkpoints):
     assert engine.weights_checksums() != partial
 
 
-def test_an_unnamed_update_still_retires_old_kv(engine, checkpoints):
+def test_an_unnamed_update_gets_a_new_name_and_retires_old_kv(engine, checkpoints):
     prompt = fresh_prompt(100)
     engine.generate(prompt, params(1))
     engine.update_weights(checkpoints[1].tensors())
     (result,) = engine.generate(prompt, params(3))
-    assert result.weight_version == "start"
     assert_matches(checkpoints[1].oracle, prompt, result)
+    engine.update_weights(checkpoints[2].tensors())
+    assert len({"start", result.weight_version, engine.weight_version}) == 3
+
+
+def test_only_the_handle_that_staged_weights_commits_them(engine, checkpoints):
+    engine.stage_weights(checkpoints[1].tensors())
+    with pdray.connect(engine.name) as other:
+        other.pause_generation()
+        other.continue_generation()
+    assert_serves(engine, checkpoints[0], "start")
+    engine.commit_weights(weight_version="mine")
+    assert_serves(engine, checkpoints[1], "mine")
+
+
+def test_a_continue_fails_if_another_handle_replaced_what_was_staged(engine, checkpoints):
+    engine.pause_generation()
+    engine.stage_weights(checkpoints[1].tensors())
+    with pdray.connect(engine.name) as other:
+        other.update_weights(checkpoints[2].tensors(), "theirs")
+    with pytest.raises(pdray.WeightUpdateError, match="another caller's update replaced it"):
+        engine.continue_generation()
+    assert_serves(engine, checkpoints[2], "theirs")
 
 
 def test_continue_commits_a_complete_update(engine, checkpoints):
@@ -140,8 +161,8 @@ def test_a_caller_whose_buckets_were_replaced_is_told(engine, checkpoints):
 
 
 @pytest.mark.long
-def test_a_trainer_whose_tensors_stop_coming_loses_its_turn(engine, checkpoints, monkeypatch):
-    monkeypatch.setattr("pdray.client.weight_sender._TENSOR_TIMEOUT", 1)
+def test_a_trainer_that_falls_silent_loses_its_turn(engine, checkpoints, monkeypatch):
+    monkeypatch.setattr("pdray.client.weight_sender._RENEW_SECONDS", 60)
 
     def hanging():
         yield from checkpoints[1].tensors().items()
@@ -176,7 +197,7 @@ def test_a_trainer_lost_midway_changes_nothing(engine, checkpoints, number):
     command = [sys.executable, "-c", TRAINER, engine.name, file, str(int(number))]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as trainer:
         try:
-            wait_until(lambda: inside(engine, "decode-0", lambda actor: actor._driver.ranks.leader.weights._writer))
+            wait_until(lambda: inside(engine, "decode-0", lambda actor: actor._driver.ranks.leader.weights._writers))
             assert_serves(engine, checkpoints[0], "start")
             engine.stage_weights(checkpoints[2].tensors())
         finally:
@@ -198,15 +219,31 @@ def test_storage_never_moves(engine, checkpoints):
         assert_sound(engine, checkpoint)
 
 
-def test_a_restarted_node_gets_the_weights_from_a_peer(engine, checkpoints, tmp_path):
+def test_a_restarted_node_gets_the_weights_from_a_peer_and_then_the_round_that_it_missed(engine, checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints[1].folder, tmp_path / "step")
     engine.update_weights_from_disk(folder, "next")
     shutil.rmtree(folder)
+    first, *rest = checkpoints[2].tensors().items()
+    engine.stage_weights([first])
 
     wait_for_successor(engine, "decode-0", signal_node(engine, "decode-0", signal.SIGKILL))
 
     assert_serves(engine, checkpoints[1], "next")
     assert total(engine, "kv_bytes_received") > 0
+    pids = [node["pid"] for node in engine.nodes()]
+    engine.stage_weights(rest)
+    engine.commit_weights(weight_version="last")
+    assert_serves(engine, checkpoints[2], "last")
+    assert [node["pid"] for node in engine.nodes()] == pids
+
+
+@pytest.mark.long
+def test_a_full_update_replaces_last_holders_that_stay_stopped(engine, checkpoints):
+    for node in engine.nodes():
+        os.kill(node["pid"], signal.SIGSTOP)
+    engine.update_weights(checkpoints[1].tensors(), "next")
+    wait_until(lambda: not engine.status()["problems"])
+    assert_serves(engine, checkpoints[1], "next")
 
 
 def test_an_update_rolls_forward_past_a_node_that_dies_committing(engine, checkpoints):
@@ -250,7 +287,7 @@ def test_a_continue_says_that_staged_weights_were_lost_with_the_controller(engin
     engine.pause_generation()
     engine.stage_weights(checkpoints[1].tensors())
     kill_actor(engine, "controller")
-    with pytest.raises(pdray.WeightUpdateError, match="lacks"):
+    with pytest.raises(pdray.WeightUpdateError, match="an update was lost: the controller was replaced"):
         engine.continue_generation()
     assert_serves(engine, checkpoints[0], "start")
 

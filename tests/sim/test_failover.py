@@ -103,7 +103,7 @@ def test_update_whose_controller_dies_before_the_commit_point_changes_nothing():
 def test_new_controller_kills_a_node_that_its_predecessor_only_evicted(monkeypatch):
     cluster, streams = busy_cluster()
     (silent := cluster.nodes["p0"]).stop()
-    monkeypatch.setattr(cluster.controller.coordinator.membership, "take_kills", lambda cluster_state: [])
+    monkeypatch.setattr(cluster.controller.controller.membership, "take_victims", list)
     cluster.run_until(lambda: cluster.nodes["d0"].cluster_state.is_evicted(silent.id))
     cluster.kill_controller()
     succeed(cluster, cluster.pause("retract"), within=10)

@@ -97,9 +97,9 @@ def test_joiner_that_has_the_weights_outlives_their_source():
     cluster = updated_cluster()
     cluster.kill("d0")
     cluster.run_until(lambda: cluster.nodes["d0"].alive and cluster.nodes["d0"].weights)
-    cluster.controller.coordinator.membership.records["p0"].gone = True  # this news overtakes the joiner's report
+    cluster.controller.controller.on_gone("p0")  # this news overtakes the joiner's report
     cluster.kill("p0")
-    cluster.controller.coordinator.advance(0)
+    cluster.controller.controller.advance(0)
     finish_exactly(cluster, submit(cluster, 1), weights=1)
 
 

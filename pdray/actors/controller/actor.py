@@ -7,15 +7,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from pdray.actors.controller.driver import HEARTBEAT_SECONDS, ControllerDriver
+from pdray.actors.controller.driver import ControllerDriver
 from pdray.actors.weights.groups import Groups
-from pdray.actors.weights.updates import Updates
-from pdray.core.controller.coordinator import DRAIN_TIMEOUT
-from pdray.protocol.cluster import PAUSE_MODES, Counters, NodeResources, PauseMode, Readings, Report, Role, View
+from pdray.core.controller.controller import Controller
+from pdray.protocol.cluster import HEARTBEAT_SECONDS, Counters, NodeResources, PauseMode, Readings, Role, View
 from pdray.protocol.deployment import Deployment, EngineInfo
-from pdray.protocol.errors import EngineUnavailableError, LaunchError, PdrayError
+from pdray.protocol.errors import LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, TrainerGroup, Writer
+from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, TrainerGroup, Writer, Written
 from pdray.runtime.controller_api import ControllerApi
 
 _REPORT_PATIENCE = 0.5
@@ -31,12 +30,8 @@ class ControllerActor:
 
     # Ray runs __init__ outside the actor's event loop, which these need.
     @cached_property
-    def _cluster(self) -> ControllerDriver:
+    def _driver(self) -> ControllerDriver:
         return ControllerDriver(self._deployment)
-
-    @cached_property
-    def _updates(self) -> Updates:
-        return Updates(self._cluster, self._deployment)
 
     @cached_property
     def _groups(self) -> Groups:
@@ -44,17 +39,17 @@ class ControllerActor:
 
     async def launch_progress(self, names: list[str]) -> float | None:
         """How much of the weights these new nodes have loaded, or None once they all serve."""
-        coordinator, reports = self._cluster.coordinator, self._cluster.reports
+        controller, reports = self._driver.controller, self._driver.reports
 
         def all_serve() -> bool:
-            records = coordinator.membership.records
-            return coordinator.cluster_state.launched and not any(coordinator.problem(records[name]) for name in names)
+            records = controller.membership.records
+            return controller.state.launched and not any(controller.problem(records[name]) for name in names)
 
-        await self._cluster.until(lambda: coordinator.recovered)
+        await self._driver.until(lambda: controller.recovered)
         await self._briefly_until(all_serve, 0.2)
         for name in names:
-            record = coordinator.membership.records[name]
-            if reason := record.join_error or coordinator.membership.fault(record):
+            record = controller.membership.records[name]
+            if reason := record.join_error or controller.membership.fault(record):
                 raise LaunchError(f"{name} could not start: {reason}")
         return (
             None if all_serve() else sum(reports[name].load_progress for name in names if name in reports) / len(names)
@@ -64,21 +59,21 @@ class ControllerActor:
         """Shows that this controller has started."""
 
     async def info(self) -> EngineInfo:
-        cluster = self._cluster
-        await cluster.until(lambda: cluster.coordinator.cluster_state.launched and self._pool_sizes())
+        driver = self._driver
+        await driver.until(lambda: driver.controller.state.launched and self._pool_sizes())
         return EngineInfo(self._deployment, min(self._pool_sizes()) * PAGE_TOKENS)
 
     async def view(self, seen: View | None = None) -> View:
         """Waits a heartbeat for something other than loads to differ from `seen`."""
-        coordinator = self._cluster.coordinator
-        await self._cluster.until(lambda: coordinator.recovered)
+        controller = self._driver.controller
+        await self._driver.until(lambda: controller.recovered)
         if seen:
-            await self._briefly_until(lambda: coordinator.view(seen.loads) != seen, HEARTBEAT_SECONDS)
-        return coordinator.view({name: report.counters.load for name, report in self._cluster.reports.items()})
+            await self._briefly_until(lambda: controller.view(seen.loads) != seen, HEARTBEAT_SECONDS)
+        return controller.view({name: report.counters.load for name, report in self._driver.reports.items()})
 
     async def nodes(self) -> list[dict[str, Any]]:
-        await self._cluster.refresh(_REPORT_PATIENCE)
-        coordinator = self._cluster.coordinator
+        await self._driver.refresh(_REPORT_PATIENCE)
+        controller = self._driver.controller
         return [
             {
                 "name": name,
@@ -89,33 +84,29 @@ class ControllerActor:
                 "weight_version": report.status.version.name if report.status.version else None,
                 **{field: getattr(report.counters, field) for field in _SHOWN_COUNTERS},
             }
-            for name, record in coordinator.membership.records.items()
-            if (report := self._cluster.reports.get(name))
-            and not (record.gone or coordinator.cluster_state.is_evicted(report.id))
+            for name, record in controller.membership.records.items()
+            if (report := self._driver.reports.get(name))
+            and not (record.gone or controller.state.is_evicted(report.id))
         ]
 
     async def record(self, client: str, number: int, readings: Readings, wait: bool) -> None:
         """Takes a client's counts. With `wait`, it returns once the next controller would have them too."""
-        metrics_publisher = self._cluster.metrics_publisher
+        metrics_publisher = self._driver.metrics_publisher
         metrics_publisher.on_batch(client, number, readings)
         if wait:
             await metrics_publisher.until_stored()
 
     async def pause(self, mode: PauseMode, drain_timeout: float) -> None:
-        await self._cluster.run(self._cluster.coordinator.pause(mode, drain_timeout))
+        await self._driver.run(lambda controller: controller.pause(mode, drain_timeout))
 
-    async def resume(self) -> None:
-        try:
-            await self._updates.commit_pending()
-        finally:
-            await self._cluster.run(self._cluster.coordinator.resume())
+    async def resume(self, owners: list[str]) -> None:
+        await self._driver.run(lambda controller: controller.resume(owners))
 
     async def flush_cache(self) -> None:
-        await self._cluster.run(self._cluster.coordinator.flush_cache())
+        await self._driver.run(Controller.flush_cache)
 
-    async def rename(self, weight_version: str) -> None:
-        if not self._updates.name_pending(weight_version):
-            await self._cluster.run(self._cluster.coordinator.rename(weight_version))
+    async def rename(self, weight_version: str, owner: str | None) -> None:
+        await self._driver.run(lambda controller: controller.rename(weight_version, owner))
 
     async def scale(self, prefill: int | None, decode: int | None) -> None:
         """Passes the wish to the supervisor, which comes back with `drain_nodes` and `resize`."""
@@ -135,53 +126,37 @@ class ControllerActor:
             done.set_result(error)
 
     async def resize(self, node_resources: dict[str, NodeResources]) -> None:
-        await self._cluster.run(self._cluster.coordinator.resize(node_resources, frozenset()))
+        await self._driver.run(lambda controller: controller.resize(node_resources))
 
     async def drain_nodes(self, node_resources: dict[str, NodeResources], leaving: frozenset[str]) -> None:
-        """Returns when they may be killed. A request that is still on one then goes on elsewhere."""
-        cluster, coordinator = self._cluster, self._cluster.coordinator
-        await cluster.run(coordinator.resize(node_resources, leaving))
-        await asyncio.sleep(HEARTBEAT_SECONDS)  # for clients to hear of it
-        await cluster.refresh(_REPORT_PATIENCE)
-
-        def is_done(report: Report) -> bool:
-            frozen = report.role == "decode" and coordinator.cluster_state.gate in PAUSE_MODES
-            return frozen or report.counters.load == 0 or coordinator.cluster_state.is_evicted(report.id)
-
-        def may_go() -> bool:
-            return all(is_done(cluster.reports[name]) for name in leaving if name in cluster.reports)
-
-        await self._briefly_until(may_go, DRAIN_TIMEOUT)
-        if all(record.id.name in leaving for record in coordinator.membership.holders(coordinator.cluster_state)):
-            await self.resize(node_resources)
-            raise EngineUnavailableError("the nodes that would leave are the only ones that hold the weights")
+        await self._driver.run(lambda controller: controller.drain_nodes(node_resources, leaving))
 
     async def begin_update(self, owner: str) -> None:
-        await self._updates.begin(owner)
+        await self._driver.run(lambda controller: controller.begin_update(owner))
 
-    async def stage_from_disk(self, bucket: Bucket, folder: str) -> str:
-        return await self._updates.stage_from_disk(bucket, folder)
+    async def read_checkpoint(self, bucket: Bucket, folder: str) -> None:
+        await self._driver.run(lambda controller: controller.read_checkpoint(bucket, folder))
 
-    async def grant(self, bucket: Bucket, writer: Writer) -> Grant:
-        return await self._updates.grant(bucket, writer)
+    async def open_write(self, bucket: Bucket, writer: Writer) -> Grant:
+        return await self._driver.run(lambda controller: controller.open_write(bucket, writer))
 
-    async def renew_grant(self, grant: str) -> None:
-        await self._updates.renew(grant)
+    async def renew_write(self, grant: GrantId, num_sent: int) -> None:
+        self._driver.controller.renew_write(grant, num_sent)
 
-    async def finish_grant(self, grant: str, bucket: Bucket, names: list[str]) -> str:
-        return await self._updates.finish_grant(grant, bucket, names)
+    async def finish_write(self, bucket: Bucket, grant: GrantId, written: Written) -> None:
+        await self._driver.run(lambda controller: controller.finish_write(bucket, grant, written))
 
-    async def abandon_grant(self, grant: str, unfinished: list[str]) -> None:
-        await self._updates.abandon_grant(grant, unfinished)
+    async def abandon_write(self, owner: str, grant: GrantId, unfinished: list[str], lost_trainer: str | None) -> None:
+        await self._driver.run(lambda controller: controller.abandon_write(owner, grant, unfinished, lost_trainer))
 
     async def commit_update(self, owner: str, commit: Commit) -> None:
-        await self._updates.commit(owner, commit)
+        await self._driver.run(lambda controller: controller.commit_update(owner, commit))
 
     async def discard_update(self, owner: str) -> None:
-        await self._updates.discard(owner)
+        await self._driver.run(lambda controller: controller.discard_update(owner))
 
     async def checksums(self) -> dict[str, str]:
-        return await self._updates.checksums()
+        return await self._driver.run(Controller.checksums)
 
     async def join_group(self, group: TrainerGroup) -> None:
         await self._groups.join(group)
@@ -194,11 +169,11 @@ class ControllerActor:
 
     async def _briefly_until(self, condition: Callable[[], object], seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._cluster.until(condition), seconds)
+            await asyncio.wait_for(self._driver.until(condition), seconds)
 
     def _pool_sizes(self) -> list[int]:
         """In pages. Under data-parallel attention a node has a pool for each rank, and a request lives in one."""
-        totals = (report.counters.pages_total for report in self._cluster.reports.values())
+        totals = (report.counters.pages_total for report in self._driver.reports.values())
         return [pages // self._deployment.settings.dp_attention for pages in totals if pages]
 
 

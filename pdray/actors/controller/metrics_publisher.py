@@ -3,7 +3,8 @@
 import asyncio
 import time
 
-from pdray.core.controller.coordinator import Coordinator
+from pdray.core.controller.context import UpdateEnded
+from pdray.core.controller.controller import Controller
 from pdray.metrics import catalogue
 from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot, MetricsStore, number_of
 from pdray.metrics.tally import Tally
@@ -18,8 +19,8 @@ _REST_SECONDS = 0.2
 class MetricsPublisher:
     """A scrape sees only what has been stored, so the death of a controller takes back nothing that one saw."""
 
-    def __init__(self, deployment: Deployment, coordinator: Coordinator) -> None:
-        self._engine, self._coordinator = deployment.name, coordinator
+    def __init__(self, deployment: Deployment, controller: Controller) -> None:
+        self._engine, self._controller = deployment.name, controller
         self._due, self._stored = asyncio.Event(), asyncio.Event()
         self._due_at = 0.0
         self._stored_state: ClusterState | None = None
@@ -33,7 +34,7 @@ class MetricsPublisher:
             self._store()
 
     def on_report(self, report: Report) -> None:
-        if self._coordinator.recovered:  # until then, it is not known which nodes belong
+        if self._controller.recovered:  # until then, it is not known which nodes belong
             self.metrics_store.on_report(report)
             if (summary := (report.status, report.counters.is_idle)) != self._summaries.get(report.id.name):
                 self._summaries[report.id.name], self._due_at = summary, 0.0
@@ -43,11 +44,18 @@ class MetricsPublisher:
         self._due_at = 0.0
         self.on_advance()
 
+    def on_update_ended(self, ended: UpdateEnded) -> None:
+        tally = self.metrics_store.tally
+        tally.add(catalogue.UPDATES, label="committed" if ended.committed else "discarded")
+        for phase, seconds in ended.seconds.items():
+            tally.observe(catalogue.UPDATE_TIME, seconds, label=phase)
+        self._due_at = 0.0
+
     def on_advance(self) -> None:
-        if (coordinator := self._coordinator).recovered:
-            self.metrics_store.set_nodes(coordinator.membership.records)
-            self.metrics_store.pass_time(time.time(), gate_is_open=coordinator.cluster_state.gate == "open")
-            if time.monotonic() >= self._due_at or coordinator.cluster_state is not self._stored_state:
+        if (controller := self._controller).recovered:
+            self.metrics_store.set_nodes(controller.membership.records)
+            self.metrics_store.pass_time(time.time(), gate_is_open=controller.state.gate == "open")
+            if time.monotonic() >= self._due_at or controller.state is not self._stored_state:
                 self._due.set()
 
     async def until_stored(self) -> None:
@@ -57,25 +65,25 @@ class MetricsPublisher:
         while True:
             await self._due.wait()
             self._due.clear()
-            self._due_at, self._stored_state = time.monotonic() + _ROUTINE_SECONDS, self._coordinator.cluster_state
+            self._due_at, self._stored_state = time.monotonic() + _ROUTINE_SECONDS, self._controller.state
             self._store()
             self._stored.set()
             self._stored.clear()
             await asyncio.sleep(_REST_SECONDS)
 
     def _store(self) -> None:
-        coordinator, snapshot, gauges = self._coordinator, self.metrics_store.snapshot, Tally()
-        cluster_state, records = coordinator.cluster_state, coordinator.membership.records
+        controller, snapshot, gauges = self._controller, self.metrics_store.snapshot, Tally()
+        cluster_state, records = controller.state, controller.membership.records
         gauges.add(catalogue.GATE, label=cluster_state.gate)
         gauges.add(catalogue.PAUSE_AGE, snapshot.paused_for or 0)
         gauges.add(catalogue.COMMITTED_EPOCH, cluster_state.version.epoch)
-        gauges.add(catalogue.HEALTHY, coordinator.view({}).healthy)
+        gauges.add(catalogue.HEALTHY, controller.view({}).healthy)
         self._summaries = {name: summary for name, summary in self._summaries.items() if name in records}
         snapshot.lost = {name for name, record in records.items() if record.gone or cluster_state.is_evicted(record.id)}
         for name, record in records.items():
             version = None if name in snapshot.lost else record.status.version
             gauges.add(catalogue.WEIGHT_EPOCH, version.epoch if version else -1, node=name)
-            gauges.add(catalogue.NODE_HEALTHY, not (name in snapshot.lost or coordinator.problem(record)), node=name)
+            gauges.add(catalogue.NODE_HEALTHY, not (name in snapshot.lost or controller.problem(record)), node=name)
             gauges.add(catalogue.NODE_NUMBER, number_of(name), node=name)
         snapshot.gauges = gauges.readings
         store(self._engine, SNAPSHOT_KEY, snapshot)

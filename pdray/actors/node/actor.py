@@ -6,13 +6,14 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import ray
 from msgspec.structs import replace
 
 from pdray.actors.node.follower import Follower
 from pdray.actors.node.outbox import Outbox
+from pdray.actors.node.rank_actor import RankActor
 from pdray.actors.node.threads import on_new_thread, tune_for_torch
 from pdray.protocol.cluster import ClusterState, NodeId, Report, Role, Status
 from pdray.protocol.deployment import Deployment, Survey
@@ -20,9 +21,12 @@ from pdray.protocol.events import Event, Send
 from pdray.protocol.geometry import Device
 from pdray.protocol.requests import AbortMatching, Output, Refused
 from pdray.protocol.shard import Shard
+from pdray.protocol.weight_tasks import WeightTask
 from pdray.runtime.node_channel import NodeChannel
 
 _MAX_SENDERS = 1 << 16
+
+R = TypeVar("R")
 
 
 class NodeActor:
@@ -49,7 +53,7 @@ class NodeActor:
     async def survey(self, device: Device) -> Survey:
         from pdray.actors.node.survey import survey
 
-        others = [follower.actor.survey.remote(device) for follower in self._followers]
+        others = [follower.remote.call(RankActor.survey, device) for follower in self._followers]
         own = await on_new_thread(survey, device)
         return replace(own, followers=tuple(await asyncio.gather(*others)))
 
@@ -97,12 +101,12 @@ class NodeActor:
         for message in messages:
             self._driver.post(message)
 
-    async def run_weights_task(self, incarnation: int, task: str, *arguments: Any) -> Any:
-        """Runs a method of `RankWeights`."""
-        if incarnation != self._id.incarnation:
-            raise RuntimeError("the node has restarted")
+    async def run_weight_task(self, incarnation: int, term: int, task: WeightTask[R]) -> list[R] | None:
+        """Each rank's result. None means that the controller is about to hear that this incarnation was lost."""
         async with self._weights_lock:
-            return await self._driver.ranks.run_weights_task(task, *arguments)
+            if incarnation != self._id.incarnation or term < self._term:
+                return None
+            return await self._driver.ranks.run_weight_task(task)
 
     def _publish(self, mail: list[Output | Refused | Send]) -> None:
         assert self._event_loop is not None

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Client
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -16,8 +16,16 @@ from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.events import LinkMoved
 from pdray.protocol.shard import Shard
+from pdray.runtime.remote import Remote
+
+if TYPE_CHECKING:
+    from pdray.actors.node.rank import Rank
 
 _START_TIMEOUT = 120.0
+
+P = ParamSpec("P")
+R = TypeVar("R")
+RankMethod = Callable[Concatenate["Rank", P], R]
 
 
 class Follower:
@@ -34,12 +42,13 @@ class Follower:
         group = ray.util.get_current_placement_group()
         assert group is not None
         remote_class: Any = ray.remote(RankActor)
-        self.actor = remote_class.options(
+        handle = remote_class.options(
             num_cpus=0,
             num_gpus=group.bundle_specs[shard.rank].get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, shard.rank),
             enable_task_events=False,
         ).remote()
+        self.remote = Remote[RankActor](handle)
 
     def start(
         self,
@@ -49,7 +58,7 @@ class Follower:
         rendezvous: str,
         post: Callable[[LinkMoved], None],
     ) -> None:
-        following = self.actor.follow.remote(node, deployment, resources, self.shard, rendezvous)
+        following = self.remote.send(RankActor.follow, node, deployment, resources, self.shard, rendezvous)
         try:
             self.pid, address, key = following.future().result(_START_TIMEOUT)  # ray.get warns, on any thread
         except TimeoutError:
@@ -60,15 +69,19 @@ class Follower:
             target=self._listen, args=(patience, post), name=f"rank-{self.shard.rank}", daemon=True
         ).start()
 
-    def tell(self, method: str, *arguments: Any) -> None:
-        self._socket.send(RankCall(None, method, arguments))
+    def tell(self, method: RankMethod[P, None], *arguments: P.args, **keywords: P.kwargs) -> None:
+        self._socket.send(RankCall(None, method.__name__, arguments, keywords))
 
-    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+    def ask(self, method: RankMethod[P, R], *arguments: P.args, **keywords: P.kwargs) -> Future[R]:
         """A rank that is lost never answers. The node reports that, and is replaced."""
         number = next(self._numbers)
         reply = self._replies[number] = Future()
-        self._socket.send(RankCall(number, method, arguments))
+        self._socket.send(RankCall(number, method.__name__, arguments, keywords))
         return reply
+
+    def begin(self, method: RankMethod[P, Future[R]], *arguments: P.args, **keywords: P.kwargs) -> Future[R]:
+        """The rank answers when the future that the method returns is done."""
+        return cast(Future[R], self.ask(method, *arguments, **keywords))
 
     def _listen(self, patience: float, post: Callable[[LinkMoved], None]) -> None:
         is_starting = True

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Connection, Listener
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pdray.actors.node.threads import describe_failure, on_new_thread, tune_for_torch
 from pdray.protocol.cluster import NodeId, NodeResources
@@ -18,14 +18,18 @@ from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.events import LinkMoved
 from pdray.protocol.geometry import Device
 from pdray.protocol.shard import Shard
+from pdray.protocol.weight_tasks import WeightTask
 
 _BEAT_SECONDS = 0.5
+
+R = TypeVar("R")
 
 
 class RankCall(NamedTuple):
     number: int | None  # None wants no reply
     method: str  # of `Rank`
     arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
 class RankReply(NamedTuple):
@@ -64,8 +68,8 @@ class RankActor:
         threading.Thread(target=self._run, args=(listener, plan), name="loop", daemon=True).start()
         return os.getpid(), address, key
 
-    async def run_weights_task(self, task: str, *arguments: Any) -> Any:
-        return await on_new_thread(getattr(self._rank.weights, task), *arguments)
+    async def run_weight_task(self, task: WeightTask[R]) -> R:
+        return await on_new_thread(task.run, self._rank.weights)
 
     def _run(self, listener: Listener, plan: tuple[NodeId, Deployment, NodeResources, Shard, str]) -> None:
         with listener:
@@ -83,7 +87,7 @@ class RankActor:
             threading.Event().wait()  # the controller ends the whole node
 
     def _serve(self, call: RankCall) -> None:
-        value = getattr(self._rank, call.method)(*call.arguments)
+        value = getattr(self._rank, call.method)(*call.arguments, **call.keywords)
         if call.number is None:
             return
         if isinstance(value, Future):

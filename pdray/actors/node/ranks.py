@@ -5,13 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayActorError, RayTaskError
 
-from pdray.actors.node.follower import Follower
+from pdray.actors.node.follower import Follower, RankMethod
 from pdray.actors.node.rank import Rank
+from pdray.actors.node.rank_actor import RankActor
 from pdray.actors.node.threads import on_new_thread
 from pdray.protocol.cluster import Endpoint, NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
@@ -23,13 +24,17 @@ from pdray.protocol.events import (
     Event,
     Fence,
     Fenced,
-    Staged,
     Step,
     StepEnded,
     WeightsInstalled,
     WriteEnded,
     WritePages,
 )
+from pdray.protocol.weight_tasks import WeightTask
+
+P = ParamSpec("P")
+R = TypeVar("R")
+E = TypeVar("E")
 
 
 class Ranks:
@@ -49,7 +54,7 @@ class Ranks:
         for follower in followers:
             follower.start(node, deployment, resources, rendezvous, post)
         self.leader = Rank(node, deployment, resources, self._shard, rendezvous, post)
-        geometries, endpoints = zip(*self._on_all("pool"), strict=True)
+        geometries, endpoints = zip(*self._on_all(Rank.pool), strict=True)
         self.endpoint = _joined(endpoints)
         self.num_lanes = len(geometries) if self._shard.data_parallel else 1
         page_bytes = sum(geometry.page_bytes for geometry in geometries) // self.num_lanes
@@ -58,61 +63,52 @@ class Ranks:
     def launch(self, step: Step, threads: int) -> None:
         # The others first: on a CPU launching is computing, which needs them.
         for follower in self._followers:
-            follower.tell("launch", step.plans[follower.shard.rank % self.num_lanes], threads)
+            follower.tell(Rank.launch, step.plans[follower.shard.rank % self.num_lanes], threads)
         self.leader.launch(step.plans[0], threads)
 
     def collect(self) -> None:
-        self._post(StepEnded(self._on_all("collect")[: self.num_lanes]))
+        self._post(StepEnded(self._on_all(Rank.collect)[: self.num_lanes]))
 
     def perform(self, effect: CommitWeights | Connect | WritePages | Disconnect | Fence) -> None:
         match effect:
             case CommitWeights(version):
-                self._on_all("commit")
+                self._on_all(Rank.commit)
                 self._post(WeightsInstalled(version))
             case Connect(peer):
-                self._post_when_done("connect", effect, lambda ok: Connected(peer.agent, ok))
+                self._post_when_done(Rank.connect, effect, lambda ok: Connected(peer.agent, ok))
             case WritePages():
-                self._post_when_done("write", effect, lambda ok: WriteEnded(effect, ok))
+                self._post_when_done(Rank.write, effect, lambda ok: WriteEnded(effect, ok))
             case Disconnect():
-                self._on_all("disconnect", effect)
+                self._on_all(Rank.disconnect, effect)
             case Fence():
-                self._post(Fenced(_joined(self._on_all("fence"))))
+                self._post(Fenced(_joined(self._on_all(Rank.fence))))
 
-    async def run_weights_task(self, task: str, *arguments: Any) -> Any:
-        """Runs a method of `RankWeights` on every rank, and tells the loop what that changed."""
-        match task, arguments:
-            case "load_checkpoint" | "install_from_peer", (version,):
-                await self._beside_loop(task)
-                self._post(WeightsInstalled(version))
-            case "discard", _:
-                self._post(Staged(None))
-                await self._beside_loop(task, *arguments)
-            case "seal", (update_id,):
-                await self._beside_loop(task, update_id)
-                self._post(Staged(update_id))
-            case "open_to", _:
-                return _joined(await self._beside_loop(task, *arguments))
-            case "checksum", _:
-                return f"{sum(int(part, 16) for part in await self._beside_loop(task)) % 2**64:016x}"
-            case _:
-                return (await self._beside_loop(task, *arguments))[0]
-        return None
+    async def run_weight_task(self, task: WeightTask[R]) -> list[R] | None:
+        """Each rank's result, or None if a rank was lost. The node then reports that, and is replaced."""
+        others = [follower.remote.call(RankActor.run_weight_task, task) for follower in self._followers]
+        calls = [asyncio.ensure_future(on_new_thread(task.run, self.leader.weights)), *others]
+        await asyncio.wait(calls)
+        errors = [call.exception() for call in calls]
+        for follower, error in zip(self._followers, errors[1:], strict=True):
+            if isinstance(error, RayActorError):
+                follower.failure = "its process has gone"
+        if any(follower.failure for follower in self._followers):
+            return None
+        if error := next(filter(None, errors), None):
+            raise error.cause if isinstance(error, RayTaskError) else error
+        if task.outcome:
+            self._post(task.outcome)
+        return [call.result() for call in calls]
 
-    async def _beside_loop(self, task: str, *arguments: Any) -> list[Any]:
-        calls = [follower.actor.run_weights_task.remote(task, *arguments) for follower in self._followers]
-        own = on_new_thread(getattr(self.leader.weights, task), *arguments)
-        results: list[Any] = await asyncio.gather(own, *calls, return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result.cause if isinstance(result, RayTaskError) else result
-        return results
+    def _on_all(self, method: RankMethod[P, R], *arguments: P.args, **keywords: P.kwargs) -> list[R]:
+        replies = [follower.ask(method, *arguments, **keywords) for follower in self._followers]
+        own: R = getattr(self.leader, method.__name__)(*arguments, **keywords)
+        return [own, *(reply.result() for reply in replies)]
 
-    def _on_all(self, method: str, *arguments: Any) -> list[Any]:
-        replies = [follower.ask(method, *arguments) for follower in self._followers]
-        return [getattr(self.leader, method)(*arguments), *(reply.result() for reply in replies)]
-
-    def _post_when_done(self, method: str, effect: Connect | WritePages, event: Callable[[bool], Event]) -> None:
-        parts = [getattr(self.leader, method)(effect), *(follower.ask(method, effect) for follower in self._followers)]
+    def _post_when_done(
+        self, method: Callable[[Rank, E], Future[bool]], effect: E, event: Callable[[bool], Event]
+    ) -> None:
+        parts = [method(self.leader, effect), *(follower.begin(method, effect) for follower in self._followers)]
         others = threading.Semaphore(len(parts) - 1)
 
         def on_done(_: Future[bool]) -> None:

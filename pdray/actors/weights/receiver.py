@@ -12,10 +12,10 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d
 
 from pdray.client.control import ControllerClient
-from pdray.client.weight_sender import WeightSender
+from pdray.client.weight_sender import TrainerLostError, WeightSender
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import WeightUpdateError, quote
-from pdray.protocol.updates import BROADCAST_OWNER, Broadcast, Bucket, TrainerGroup
+from pdray.protocol.updates import Broadcast, Bucket, TrainerGroup
 
 _TIMEOUT = timedelta(minutes=5)
 
@@ -46,9 +46,9 @@ class Receiver:
         dtypes = [_dtype(name, dtype) for name, dtype in zip(broadcast.names, broadcast.dtypes, strict=True)]
         receive = self._receive_flattened if broadcast.flattened else self._receive_each
         tensors = receive(broadcast.shapes, dtypes)
-        bucket = Bucket(BROADCAST_OWNER, weight_version=broadcast.weight_version, commit_when_complete=True)
+        bucket = Bucket(broadcast.owner, weight_version=broadcast.weight_version, is_broadcast=True)
         try:
-            self._sender.send(zip(broadcast.names, tensors, strict=True), bucket)
+            self._sender.send(_named(broadcast, tensors), bucket)
         finally:
             # A refused bucket is still received to its end, or the trainer would hang.
             with contextlib.suppress(WeightUpdateError):
@@ -70,8 +70,14 @@ class Receiver:
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
             distributed_c10d.broadcast(tensor, src=0, group=self._group)
         except RuntimeError as error:
-            raise WeightUpdateError(f"the broadcast in group {quote(self._spec.name)} failed: {error}") from None
+            raise TrainerLostError(f"the broadcast in group {quote(self._spec.name)} failed: {error}") from None
         return tensor
+
+
+def _named(broadcast: Broadcast, tensors: Iterator[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    if broadcast.refusal:
+        raise WeightUpdateError(broadcast.refusal)
+    yield from zip(broadcast.names, tensors, strict=True)
 
 
 def _dtype(tensor: str, name: str) -> torch.dtype:

@@ -1,62 +1,65 @@
-"""Waits for the whole cluster to confirm the controller's latest orders."""
+"""Waits for the whole cluster to confirm the controller's latest state."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
+from pdray.core.controller.context import ControllerContext
+from pdray.core.controller.holders import Holders
 from pdray.core.controller.membership import Membership, NodeRecord
-from pdray.protocol.cluster import ClusterState
+from pdray.core.controller.operation import Steps
 from pdray.protocol.errors import EngineUnavailableError
 
 BARRIER_TIMEOUT = 120.0
 
-Steps = Generator[None, None, None]
-"""An operation, which yields whenever it must wait for reports or for time."""
-
 
 class Barrier:
-    """Evictions change the orders during a wait, so they are read afresh each time."""
+    """Evictions change the state during a wait, so it is read afresh each time."""
 
-    def __init__(self, membership: Membership, cluster_state: Callable[[], ClusterState]) -> None:
-        self._membership, self._cluster_state = membership, cluster_state
+    def __init__(self, context: ControllerContext, membership: Membership, holders: Holders) -> None:
+        self._context, self._membership, self._holders = context, membership, holders
 
-    def until_quiet(self) -> Steps:
+    def until_quiet(self) -> Steps[None]:
         def is_quiet(record: NodeRecord) -> bool:
             return record.status.quiet and (record.role == "decode" or self._no_mail_in_transit())
 
         yield from self.until(is_quiet, "pause")
 
-    def until_confirmed(self, action: str) -> Steps:
+    def until_confirmed(self, action: str, *, excuse_ailing: bool = False) -> Steps[None]:
+        """Every holder of the weights has then installed them, under their latest name."""
+
         def is_current(record: NodeRecord) -> bool:
-            cluster_state = self._cluster_state()
-            return record.status.version == cluster_state.version or all(
-                member.id != record.id for member in cluster_state.members
-            )
+            return record.status.version == self._context.state.version or not self._holders.holds(record)
 
-        yield from self.until(is_current, action)
+        yield from self.until(is_current, action, excuse_ailing=excuse_ailing)
 
-    def until(self, condition: Callable[[NodeRecord], bool], action: str, timeout: float = BARRIER_TIMEOUT) -> Steps:
-        """Waits until every node has the latest orders and meets the condition, or is evicted and dead."""
-        membership = self._membership
-        deadline = membership.now + timeout
+    def until(
+        self,
+        condition: Callable[[NodeRecord], bool],
+        action: str,
+        timeout: float = BARRIER_TIMEOUT,
+        *,
+        excuse_ailing: bool = False,
+    ) -> Steps[None]:
+        """Waits until every node has the latest state and meets the condition, or is evicted and dead."""
+        context, membership = self._context, self._membership
+        deadline = context.now + timeout
         while True:
-            cluster_state = self._cluster_state()
-            active = membership.active(cluster_state)
-            late = [
-                record for record in active if record.status.serial != cluster_state.serial or not condition(record)
-            ]
-            late += membership.dying(cluster_state)
+            asked = membership.sound() if excuse_ailing else membership.active()
+            late = [record for record in asked if record.status.serial != context.state.serial or not condition(record)]
+            late += membership.dying()
             if not late:
                 return
-            for record in active:
+            for record in asked:
                 if fault := membership.fault(record):
                     raise EngineUnavailableError(
-                        f"cannot {action}: {record.id.name} ({fault}) is the last holder of the weights"
+                        f"cannot {action}: {record.id.name} ({fault}) is the last holder of the weights; "
+                        "wait for it, or send a full update, which replaces it"
                     )
-            if membership.now > deadline:
+            if context.now > deadline:
                 names = ", ".join(record.id.name for record in late)
                 raise EngineUnavailableError(f"{names} did not {action} within {timeout:g} s")
             yield
 
     def _no_mail_in_transit(self) -> bool:
-        """A job or a settlement on its way would leave the two roles counting different handoffs."""
-        records = self._membership.active(self._cluster_state())
+        """A job or its answer on the way would leave the two roles counting different handoffs."""
+        records = self._membership.active()
         return not sum(record.status.open_handoffs * (1 if record.role == "decode" else -1) for record in records)

@@ -1,268 +1,205 @@
-"""The controller's state machine: pauses, commits and joins, one at a time."""
+"""The changes that the whole cluster makes together, one at a time: pauses, commits, joins and resizes."""
 
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec.structs import replace
-
-from pdray.core.controller.barrier import Barrier, Steps
-from pdray.core.controller.membership import Membership, NodeRecord
-from pdray.protocol.cluster import PAUSE_MODES, ClusterState, NodeId, NodeResources, PauseMode, Role, View
+from pdray.core.controller.barrier import Barrier
+from pdray.core.controller.context import ControllerContext
+from pdray.core.controller.holders import Holders
+from pdray.core.controller.joining import Joining
+from pdray.core.controller.membership import Membership
+from pdray.core.controller.operation import Operation, Steps
+from pdray.core.controller.update import ANYONE, Update
+from pdray.protocol.cluster import DRAIN_TIMEOUT, PAUSE_MODES, NodeId, NodeResources, PauseMode
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.requests import Version
+from pdray.protocol.updates import Commit
 
-DRAIN_TIMEOUT = 600.0
-JOIN_TIMEOUT = 1800.0
-
-
-class Kill(NamedTuple):
-    node: NodeId
-
-
-class Join(NamedTuple):
-    """Give `node` the committed weights: from `source`, or from the launch checkpoint if that is None.
-
-    If that fails, for the loss of `source` too, the driver sets the seat's `join_error`.
-    """
-
-    node: NodeId
-    source: NodeId | None
-    version: Version
-
-
-@dataclass(eq=False)
-class Operation:
-    steps: Steps
-    mode: PauseMode | None = None
-    done: bool = False
-    error: PdrayError | None = None
+_TARGET_TIMEOUT = 180.0  # long enough for a node to restart
 
 
 class Coordinator:
     """Operations run in the order that they were asked for, so any race between them has a serial result."""
 
-    def __init__(
-        self, roles: Mapping[str, Role], node_resources: dict[str, NodeResources], *, term: int, node_timeout: float
-    ) -> None:
-        """`roles` names the nodes that can be asked for their orders. `shares` stands if none has any."""
-        self.membership = Membership(roles, node_timeout)
-        self.cluster_state = ClusterState(node_resources=node_resources)
-        self.term = term
-        self.recovered = False
-        self._barrier = Barrier(self.membership, lambda: self.cluster_state)
-        self._recalled: set[str] = set()
-        self._effects: list[Kill | Join] = []
-        self._operations = deque([Operation(self._recover())])
-        self._last_join: Operation | None = None
+    def __init__(self, context: ControllerContext, membership: Membership, holders: Holders, joining: Joining) -> None:
+        self.num_enqueued = 0
+        self._context, self._membership, self._holders, self._joining = context, membership, holders, joining
+        self._barrier = Barrier(context, membership, holders)
+        self._queue: deque[Operation[None]] = deque()
+        self._pause_modes: dict[Operation[None], PauseMode] = {}
+        self._last_join: Operation[None] | None = None
 
-    def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> Operation:
-        return self._enqueue(self._pause(mode, drain_timeout), mode)
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._holders.sound())
 
-    def resume(self) -> Operation:
-        return self._enqueue(self._resume())
+    def recover(self) -> Operation[None]:
+        """Finishes a commit that the last controller began, and lifts a pause that no caller was told of."""
+        return self._enqueue(self._recover())
 
-    def flush_cache(self) -> Operation:
+    def pause(self, mode: PauseMode, drain_timeout: float) -> Operation[None]:
+        operation = self._enqueue(self._pause(mode, drain_timeout))
+        self._pause_modes[operation] = mode
+        return operation
+
+    def resume(self) -> Operation[None]:
+        return self._enqueue(self._confirm("continue", gate="open", caller_paused=False))
+
+    def flush_cache(self) -> Operation[None]:
         return self._enqueue(self._flush_cache())
 
-    def commit(self, update_id: str, name: str | None, mode: PauseMode | None, keep_pause: bool) -> Operation:
-        return self._enqueue(self._commit(update_id, name, mode, keep_pause))
-
-    def rename(self, name: str) -> Operation:
+    def rename(self, name: str) -> Operation[None]:
         return self._enqueue(self._while_paused("in_place", self._rename(name), escalate=False))
 
-    def resize(self, node_resources: dict[str, NodeResources], leaving: frozenset[str]) -> Operation:
+    def commit(self, update: Update, commit: Commit) -> Operation[None]:
+        """For an update that its nodes have sealed."""
+        return self._enqueue(self._commit(update, commit))
+
+    def resize(self, resources: dict[str, NodeResources], leaving: frozenset[str] = frozenset()) -> Operation[None]:
         """Sets which nodes there should be. Any that is left out must have been drained and then killed."""
         # Noted at once, since a pause that is ahead in the queue may be waiting to hear that a writer is dead.
-        self.membership.wanted = frozenset(node_resources)
-        return self._enqueue(self._resize(node_resources, leaving))
+        self._membership.wanted = frozenset(resources)
+        return self._enqueue(self._resize(resources, leaving))
 
-    def settle(self) -> Operation:
-        """Ends once earlier operations have, a commit that a new controller found among them."""
-        return self._enqueue(self._barrier.until_confirmed("answer"))
+    def between_commits(self, steps: Steps[None]) -> Operation[None]:
+        """Runs `steps` after earlier operations, when every sound holder serves the committed weights."""
+        return self._enqueue(self._between_commits(steps))
 
-    def recall(self, name: str, cluster_state: ClusterState) -> None:
-        """Takes the orders that a node had when it first heard from this controller."""
-        self._recalled.add(name)
-        if not self.recovered and cluster_state.serial > self.cluster_state.serial:
-            self.cluster_state = cluster_state
-
-    def advance(self, elapsed: float) -> list[Kill | Join]:
-        # If the controller itself was stopped or starved, that says nothing about the nodes.
-        self.membership.now += min(elapsed, 1.0)
-        self._review()
-        # A join takes its turn like any other operation, or a busy trainer would keep replacements out.
-        may_join = self.recovered and (self._last_join is None or self._last_join.done)
-        if may_join and self.membership.joiners(self.cluster_state):
-            self._last_join = self._enqueue(self._join())
-        while self._operations and self._step(self._operations[0]):
-            self._operations.popleft().done = True
-        effects, self._effects = self._effects, []
-        return effects
-
-    def view(self, loads: dict[str, int]) -> View:
-        cluster_state, records = self.cluster_state, self.membership.records
-        problems = {name: problem for name, record in records.items() if (problem := self.problem(record))}
-        usable = [member for member in cluster_state.members if member.id.name not in problems]
-        decode_nodes = tuple(member.id for member in usable if member.role == "decode")
-        return View(
-            decode_nodes=decode_nodes,
-            leaving=cluster_state.leaving,
-            loads=loads,
-            version=cluster_state.version,
-            gate=cluster_state.gate,
-            healthy=cluster_state.launched and bool(decode_nodes),
-            problems=tuple(f"{name}: {problem}" for name, problem in problems.items()),
-        )
-
-    def problem(self, record: NodeRecord) -> str | None:
-        if problem := self.membership.fault(record) or record.join_error:
-            return problem
-        if record.status.state == "joining" and self.cluster_state.version.epoch and not self.cluster_state.members:
-            return "no node holds the committed weights; send a full update"
-        if record.status.state not in ("serving", "draining"):
-            return record.status.state
-        return "evicted, and being replaced" if self.cluster_state.is_evicted(record.id) else None
-
-    def _recover(self) -> Steps:
-        """Carries on from the latest orders that any node has, finishing a commit that it finds."""
-        membership = self.membership
-        records = membership.records
-        while not all(name in self._recalled or record.gone for name, record in records.items()):
-            if self.cluster_state.launched and membership.now > membership.timeout:
-                break
+    def find_targets(self, *, may_replace_last_holder: bool) -> Steps[list[NodeId]]:
+        """The nodes on which to stage an update: those that hold weights, or if none does, those that wait for them."""
+        context, membership = self._context, self._membership
+        yield from self._enqueue(self._between_commits(None)).wait()
+        began_at = context.now
+        while not (records := self._holders.sound() or membership.sound()):
+            is_restarting = len(ailing := self._holders.ailing()) < len(membership.records)
+            if context.now > began_at + _TARGET_TIMEOUT or not (is_restarting or may_replace_last_holder):
+                raise EngineUnavailableError("no node is ready to take weights")
+            # Its successor is the only place to stage them. That costs the old weights, so it gets time to come back.
+            if not is_restarting and context.now > began_at + membership.timeout:
+                membership.review(evict=ailing[:1])
             yield
-        membership.adopt(self.cluster_state)
-        self.recovered = True
-        self._order(serial=(self.term, 0))
-        self._review()
+        if context.now > began_at:  # a holder that has come back may be in the middle of a commit
+            yield from self._enqueue(self._between_commits(None)).wait()
+        return [record.id for record in records]
+
+    def advance(self) -> bool:
+        """Returns whether any operation ended."""
+        # A join takes its turn like any other operation, or a busy trainer would keep replacements out.
+        if (self._last_join is None or self._last_join.done) and self._holders.joiners():
+            self._last_join = self._enqueue(self._joining.run())
+        length = len(self._queue)
+        while self._queue and self._queue[0].step():
+            self._pause_modes.pop(self._queue.popleft(), None)
+        return len(self._queue) < length
+
+    def _recover(self) -> Steps[None]:
         try:
             yield from self._barrier.until_confirmed("recover")
         finally:
-            if not self.cluster_state.caller_paused:
-                self._order(gate="open")
+            self._reopen()
+        yield from self._catch_up()
 
-    def _pause(self, mode: PauseMode, drain_timeout: float) -> Steps:
+    def _pause(self, mode: PauseMode, drain_timeout: float) -> Steps[None]:
         yield from self._close_gate(mode, drain_timeout)
-        self._order(caller_paused=True)
+        self._context.publish(caller_paused=True)
         yield from self._barrier.until_quiet()
 
-    def _resume(self) -> Steps:
-        self._order(gate="open", caller_paused=False)
-        yield from self._barrier.until_confirmed("continue")
+    def _flush_cache(self) -> Steps[None]:
+        yield from self._confirm("flush", num_flushes=self._context.state.num_flushes + 1)
 
-    def _resize(self, node_resources: dict[str, NodeResources], leaving: frozenset[str]) -> Steps:
-        removed = {
-            name: record.id.incarnation
-            for name, record in self.membership.records.items()
-            if name not in node_resources
-        }
-        self.membership.resize(node_resources)
-        self._order(node_resources=node_resources, leaving=leaving, dead=self.cluster_state.dead | removed)
-        self._review()
+    def _rename(self, name: str) -> Steps[None]:
+        yield from self._confirm("take the new name", version=self._context.state.version._replace(name=name))
+
+    def _resize(self, resources: dict[str, NodeResources], leaving: frozenset[str]) -> Steps[None]:
+        records = self._membership.records
+        removed = {name: record.id.incarnation for name, record in records.items() if name not in resources}
+        self._membership.resize(resources)
+        self._context.publish(node_resources=resources, leaving=leaving, dead=self._context.state.dead | removed)
+        self._holders.review()
         yield from self._barrier.until_confirmed("resize")
 
-    def _flush_cache(self) -> Steps:
-        self._order(num_flushes=self.cluster_state.num_flushes + 1)
-        yield from self._barrier.until_confirmed("flush")
+    def _between_commits(self, steps: Steps[None] | None) -> Steps[None]:
+        yield from self._barrier.until_confirmed("answer", excuse_ailing=True)
+        yield from steps or ()
 
-    def _commit(self, update_id: str, name: str | None, mode: PauseMode | None, keep_pause: bool) -> Steps:
-        steps = self._roll_forward(update_id, name, keep_pause)
-        yield from self._while_paused(mode or "retract", steps, escalate=mode is not None)
+    def _commit(self, update: Update, commit: Commit) -> Steps[None]:
+        if not (update.coverage.missing() or all(map(self._membership.loss, update.nodes))):
+            self._membership.review(evict=self._holders.ailing())  # nothing that only they have is needed now
+        steps = self._roll_forward(update, commit)
+        yield from self._while_paused(commit.mode or "retract", steps, escalate=commit.mode is not None)
+        update.end_phase("resume", self._context.now)
+        yield from self._catch_up()
 
-    def _roll_forward(self, update_id: str, name: str | None, keep_pause: bool) -> Steps:
-        if not any(record.status.staged_update == update_id for record in self.membership.active(self.cluster_state)):
+    def _roll_forward(self, update: Update, commit: Commit) -> Steps[None]:
+        context, state = self._context, self._context.state
+        update.end_phase("pause", context.now)
+        if not any(record.status.staged_update == update.id for record in self._membership.active()):
             raise WeightUpdateError("every node that staged this update has gone; send it again")
-        old = self.cluster_state.version
-        version = Version(old.epoch + 1, old.name if name is None else name)
-        # The commit point. From here a node either commits or is evicted.
-        self._order(version=version, update_id=update_id, caller_paused=self.cluster_state.caller_paused or keep_pause)
-        self._review()
+        epoch = state.version.epoch + 1
+        name = commit.weight_version if commit.weight_version is not None else update.weight_version
+        # The commit point. From here on, a node runs no step until it has these weights.
+        context.publish(
+            version=Version(epoch, f"update-{epoch}-{context.term % 16**6:06x}" if name is None else name),
+            update_id=update.id,
+            model_path=update.folder or state.model_path,
+            unfinished={owner: each for owner, each in state.unfinished.items() if owner not in (update.owner, ANYONE)},
+            caller_paused=state.caller_paused or commit.keep_pause,
+        )
+        self._holders.review()
         yield from self._barrier.until_confirmed("commit")
-        if not self.cluster_state.members:
-            raise EngineUnavailableError("every node died while committing; send a full update")
+        update.end_phase("commit", context.now)
+        if not self._holders.sound():
+            raise EngineUnavailableError("every node that had the update died while committing; send a full update")
 
-    def _rename(self, name: str) -> Steps:
-        self._order(version=self.cluster_state.version._replace(name=name))
-        yield from self._barrier.until_confirmed("take the new name")
+    def _catch_up(self) -> Steps[None]:
+        """A member that missed a commit holds requests, so it gets the weights before anything else happens."""
+        if any(map(self._membership.is_member, self._holders.joiners())):
+            yield from self._joining.run()
 
-    def _while_paused(self, mode: PauseMode, steps: Steps, *, escalate: bool) -> Steps:
+    def _while_paused(self, mode: PauseMode, steps: Steps[None], *, escalate: bool) -> Steps[None]:
         """Runs `steps` on a quiet cluster. It lifts a pause of its own making, never a caller's."""
-        if self.cluster_state.caller_paused and not escalate:
-            self._order()
+        if self._context.state.caller_paused and not escalate:
+            self._context.publish()
             yield from self._barrier.until_quiet()
         else:
             yield from self._close_gate(mode, DRAIN_TIMEOUT)
         try:
             yield from steps
         finally:
-            if not self.cluster_state.caller_paused:
-                self._order(gate="open")
+            self._reopen()
         yield from self._barrier.until_confirmed("continue")
 
-    def _close_gate(self, mode: PauseMode, drain_timeout: float) -> Steps:
-        before = self.cluster_state.gate
+    def _close_gate(self, mode: PauseMode, drain_timeout: float) -> Steps[None]:
+        before = self._context.state.gate
         try:
             if before in PAUSE_MODES:
                 mode = max(mode, before, key=PAUSE_MODES.index)
             elif mode == "drain":
-                self._order(gate="draining")
+                self._context.publish(gate="draining")
                 yield from self._barrier.until(
                     lambda record: record.status.drained or self._escalation() != "drain", "drain", drain_timeout
                 )
                 mode = self._escalation()
-            self._order(gate=mode)
+            self._context.publish(gate=mode)
             yield from self._barrier.until_quiet()
         except PdrayError:
-            self._order(gate=before)
+            self._context.publish(gate=before)
             raise
+
+    def _reopen(self) -> None:
+        if not self._context.state.caller_paused:
+            self._context.publish(gate="open")
 
     def _escalation(self) -> PauseMode:
         """The strongest pause that has been asked for. It cuts a drain short."""
-        modes: list[PauseMode] = ["drain", *(op.mode for op in self._operations if op.mode)]
+        modes: list[PauseMode] = ["drain", *self._pause_modes.values()]
         return max(modes, key=PAUSE_MODES.index)
 
-    def _join(self) -> Steps:
-        membership = self.membership
-        joiners = membership.joiners(self.cluster_state)
-        source = membership.donor(self.cluster_state) if self.cluster_state.launched else None
-        self._effects += [
-            Join(record.id, source.id if source else None, self.cluster_state.version) for record in joiners
-        ]
-        deadline = membership.now + JOIN_TIMEOUT
-        # Losing the source ends nothing by itself: a joiner may have all that is left of the weights by then.
-        while membership.now < deadline and any(record in joiners for record in membership.lacking(self.cluster_state)):
-            yield
-        for record in joiners:
-            if record in membership.active(self.cluster_state) and record not in membership.holders(self.cluster_state):
-                record.join_error = record.join_error or "the weights did not arrive"
-                if source:  # one of its writes may yet land, so the joiner starts afresh
-                    self._order(evicted=self.cluster_state.evicted | {record.id.name: record.id.incarnation})
+    def _confirm(self, action: str, **changes: Any) -> Steps[None]:
+        self._context.publish(**changes)
+        yield from self._barrier.until_confirmed(action)
 
-    def _enqueue(self, steps: Steps, mode: PauseMode | None = None) -> Operation:
-        self._operations.append(Operation(steps, mode))
-        return self._operations[-1]
-
-    def _step(self, operation: Operation) -> bool:
-        try:
-            next(operation.steps)
-        except StopIteration:
-            return True
-        except PdrayError as error:
-            operation.error = error
-            return True
-        return False
-
-    def _review(self) -> None:
-        if not self.recovered:
-            return
-        reviewed = self.membership.review(self.cluster_state)
-        if reviewed != self.cluster_state:
-            self.cluster_state = reviewed
-            self._order()
-        self._effects += map(Kill, self.membership.take_kills(self.cluster_state))
-
-    def _order(self, **changes: Any) -> None:
-        cluster_state = replace(self.cluster_state, **changes)
-        self.cluster_state = replace(cluster_state, serial=(self.term, cluster_state.serial[1] + 1))
+    def _enqueue(self, steps: Steps[None]) -> Operation[None]:
+        self.num_enqueued += 1
+        self._queue.append(Operation(steps))
+        return self._queue[-1]

@@ -1,0 +1,27 @@
+"""One weight update, from its beginning to its commit or failure."""
+
+from dataclasses import dataclass, field
+
+from pdray.core.controller.coverage import Coverage
+from pdray.protocol.cluster import NodeId
+
+ANYONE = ""
+"""Owns the news that an update lost its writer during a pause, which whoever continues must hear."""
+
+
+@dataclass(eq=False)
+class Update:
+    id: str
+    owner: str
+    coverage: Coverage
+    is_single_call: bool  # that call commits it, so it is no business of a continue
+    lap_began_at: float
+    nodes: list[NodeId] = field(default_factory=list)  # those that have all of it so far
+    weight_version: str | None = None
+    folder: str | None = None  # the last that it was read from
+    is_committing: bool = False
+    failure: str | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+
+    def end_phase(self, phase: str, now: float) -> None:
+        self.seconds[phase], self.lap_began_at = self.seconds.get(phase, 0.0) + now - self.lap_began_at, now

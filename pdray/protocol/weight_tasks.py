@@ -1,0 +1,76 @@
+"""The slow work on weights that the controller has a node's ranks do, beside their steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
+
+from pdray.protocol.cluster import Endpoint
+from pdray.protocol.digest import RankDigest
+from pdray.protocol.events import Staged, WeightsInstalled
+from pdray.protocol.updates import GrantId, Writer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class CheckpointContent(NamedTuple):
+    names: list[str]
+    digest: RankDigest
+
+
+class WeightStore(Protocol):
+    """One rank's weights, and the buffer in which the next are staged.
+
+    The buffer belongs to one update at a time. A task for any other is refused, so a late one does no harm.
+    """
+
+    def load_checkpoint(self) -> None:
+        """Reads the launch checkpoint straight into place."""
+
+    def open(self, update_id: str) -> None:
+        """Gives this update an empty buffer. One that an earlier writer may still reach is never used again."""
+
+    def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent: ...
+
+    def admit(self, grant: GrantId, writer: Writer) -> Endpoint:
+        """Opens the buffer to a writer, until it is accepted or dismissed."""
+
+    def accept(self, grant: GrantId, names: list[str]) -> None:
+        """That writer has finished, and these tensors are now whole. Checks them."""
+
+    def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
+        """That writer has given up. Unless it names this rank's agent, all that it wrote here has landed."""
+
+    def seal(self, update_id: str) -> None:
+        """Confirms that the buffer still holds this update."""
+
+    def send_to(self, ranks: list[Endpoint]) -> None:
+        """Writes this rank's part of the committed weights to the ranks of another node."""
+
+    def install_from_peer(self, grant: GrantId) -> None: ...
+
+    def checksum(self) -> str:
+        """In hex. A node's checksum is the sum of its ranks', modulo 2**64."""
+
+
+@dataclass(frozen=True)
+class WeightTask(Generic[R]):
+    """A call of one of those methods, on every rank of a node."""
+
+    method: Callable[..., R]
+    arguments: tuple[Any, ...]
+    outcome: Staged | WeightsInstalled | None = None  # what the node's loop is told once every rank has done it
+
+    def then(self, outcome: Staged | WeightsInstalled) -> "WeightTask[R]":
+        return replace(self, outcome=outcome)
+
+    def run(self, store: WeightStore) -> R:
+        result: R = getattr(store, self.method.__name__)(*self.arguments)
+        return result
+
+
+def task(
+    method: Callable[Concatenate[WeightStore, P], R], /, *arguments: P.args, **keywords: P.kwargs
+) -> WeightTask[R]:
+    assert not keywords
+    return WeightTask(method, arguments)

@@ -1,0 +1,82 @@
+"""A node's weights and staging buffer, in which each row holds the number of the weights that it came from."""
+
+from pdray.protocol.cluster import Endpoint
+from pdray.protocol.digest import RankDigest
+from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.updates import GrantId, Writer
+from pdray.protocol.weight_layout import Window
+from pdray.protocol.weight_tasks import CheckpointContent, WeightStore
+from pdray.sim import model
+from pdray.sim.clock import Process
+from pdray.sim.world import World
+
+TENSORS = {name: Window(range(2), range(1)) for name in ("first", "second")}
+ROWS = [(name, row) for name, window in TENSORS.items() for row in window.rows]
+
+
+class NumberedWeights(WeightStore):
+    def __init__(self, world: World, node: Process) -> None:
+        self.weights: int | None = None  # None until they have been loaded, and while they are being replaced
+        self._world, self._node = world, node
+        self._update_id: str | None = None
+        self._writers: set[GrantId] = set()
+        self._accepted: set[str] = set()
+        self._allocate()
+
+    def load_checkpoint(self) -> None:
+        self.weights = model.LAUNCH_WEIGHTS
+
+    def open(self, update_id: str) -> None:
+        if self._writers:
+            self._allocate()
+        self._update_id, self._writers, self._accepted = update_id, set(), set()
+
+    def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
+        self._require(update_id)
+        weights = self._world.checkpoints[folder]()
+        self._buffer |= dict.fromkeys(ROWS, weights)
+        self._accepted |= TENSORS.keys()
+        return CheckpointContent(list(TENSORS), RankDigest(b"", b"", weights))
+
+    def admit(self, grant: GrantId, writer: Writer) -> Endpoint:
+        self._require(grant.update_id)
+        self._writers.add(grant)
+        return Endpoint(self._agent, 0, b"", 0, "cpu", 0, 0, 0, "", False)
+
+    def accept(self, grant: GrantId, names: list[str]) -> None:
+        self._require(grant.update_id)
+        self._writers.discard(grant)
+        self._accepted.update(names)
+
+    def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
+        if self._agent not in unfinished:
+            self._writers.discard(grant)
+
+    def seal(self, update_id: str) -> None:
+        self._require(update_id)
+
+    def send_to(self, ranks: list[Endpoint]) -> None:
+        assert self.weights is not None, "a node gave another weights that it did not have"
+        self._world.buffers[ranks[0].agent][1].update(dict.fromkeys(ROWS, self.weights))
+
+    def install_from_peer(self, grant: GrantId) -> None:
+        self.accept(grant, list(TENSORS))
+        self.commit()
+
+    def checksum(self) -> str:
+        return f"{self.weights:x}"
+
+    def commit(self) -> None:
+        assert self._accepted == TENSORS.keys(), "a node committed tensors that it had not checked"
+        sources = {self._buffer.get(row) for row in ROWS}
+        assert len(sources) == 1, f"a node committed a mix of weights: {self._buffer}"
+        self.weights = sources.pop()
+
+    def _require(self, update_id: str) -> None:
+        if update_id != self._update_id:
+            raise WeightUpdateError("a node was given other weights while it staged these")
+
+    def _allocate(self) -> None:
+        self._agent = f"staging-{next(self._world.numbers)}"
+        self._buffer: dict[tuple[str, int], int] = {}
+        self._world.buffers[self._agent] = self._node, self._buffer

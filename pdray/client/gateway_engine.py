@@ -22,11 +22,10 @@ from pdray.runtime.controller_api import ControllerApi
 class GatewayEngine(AsyncEngine):
     """The async client, with what routes need and users do not. Making one blocks until the engine serves."""
 
-    _broadcast_owner = HTTP_OWNER
+    _shared_owner = HTTP_OWNER
 
     def __init__(self, handle: Handle) -> None:
         super().__init__(handle)
-        self._has_broadcast = True  # through this gateway or another
         connection = handle.connect()
         self._controller, self._session = connection.controller, connection.session
         self.deployment = connection.deployment

@@ -23,7 +23,7 @@ DEFAULT_GROUP = "weight_update_group"
 class WeightCalls:
     """The base of `AsyncEngine`."""
 
-    _broadcast_owner: ClassVar[str] = BROADCAST_OWNER
+    _shared_owner: ClassVar[str | None] = None  # owns every update of this client's, in place of its own handle
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -62,17 +62,19 @@ class WeightCalls:
         """Switches every node to what this handle has staged, stopping them only for one local copy."""
         commit = commit_for(weight_version, partial, mode)
         connection = await self._for_update()
-        await connection.controller.call(ControllerApi.commit_update, connection.session.id, commit)
+        await connection.controller.call(ControllerApi.commit_update, self._owner(connection), commit)
 
     async def discard_weights(self) -> None:
         """Drops what this handle has staged."""
         connection = await self._for_update()
-        await connection.controller.call(ControllerApi.discard_update, connection.session.id)
+        await connection.controller.call(ControllerApi.discard_update, self._owner(connection))
 
     async def continue_generation(self) -> None:
         """Commits an update that this handle has staged, and resumes even if that fails."""
         connection = await self._handle.connected()
-        owners = [connection.session.id, *[self._broadcast_owner] * self._has_broadcast]
+        owners = [self._owner(connection)]
+        if self._has_broadcast and not self._shared_owner:
+            owners.append(BROADCAST_OWNER)
         await connection.controller.call(ControllerApi.resume, owners)
 
     async def rename_weights(self, weight_version: Version) -> None:
@@ -97,7 +99,9 @@ class WeightCalls:
         group = group_for(master_address, master_port, rank_offset, world_size, group_name, backend)
         controller = (await self._for_update()).controller
         await controller.call(ControllerApi.join_group, group)
-        await controller.call(ControllerApi.discard_update, self._broadcast_owner)  # what a dead trainer left behind
+        await controller.call(
+            ControllerApi.discard_update, self._shared_owner or BROADCAST_OWNER
+        )  # what a dead trainer left behind
         self._has_broadcast = True
 
     async def update_weights_from_distributed(
@@ -111,7 +115,9 @@ class WeightCalls:
         load_format: str | None = None,
     ) -> None:
         """Stages one bucket while rank 0 broadcasts it. A continue commits; with no pause, the last bucket does."""
-        broadcast = broadcast_for(self._broadcast_owner, names, dtypes, shapes, load_format, weight_version)
+        broadcast = broadcast_for(
+            self._shared_owner or BROADCAST_OWNER, names, dtypes, shapes, load_format, weight_version
+        )
         self._has_broadcast = True
         await (await self._handle.connected()).controller.call(ControllerApi.receive_broadcast, group_name, broadcast)
 
@@ -120,12 +126,15 @@ class WeightCalls:
 
     async def _stage(self, source: NamedTensors | Folder, commit: Commit | None = None) -> None:
         connection = await self._for_update()
-        bucket = Bucket(connection.session.id, commit)
+        bucket = Bucket(self._owner(connection), commit)
         if isinstance(source, str | os.PathLike):
             await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
         else:
             named_tensors = source.items() if isinstance(source, Mapping) else source
             await in_thread(lambda: connection.sender.send(named_tensors, bucket))
+
+    def _owner(self, connection: Connection) -> str:
+        return self._shared_owner or connection.session.id
 
     async def _for_update(self) -> Connection:
         """The connection, once the nodes have the requests that were made before."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -173,9 +173,11 @@ def is_switch(name: str) -> bool:
     return _FIELDS[name].type.__origin__ in (bool, bool | None)
 
 
-def make_settings(values: Mapping[str, object], file: str | os.PathLike[str] | None = None) -> Settings:
+def make_settings(
+    values: Mapping[str, object], file: str | os.PathLike[str] | None = None, *, needs_model: bool = True
+) -> Settings:
     """Checks a file's values, and then those that override it. Numbers may be text, and None is not a value."""
-    checked = {}
+    checked: dict[str, Any] = {} if needs_model else {"model": ""}
     environment = {name: os.environ.get(f"PDRAY_{name.upper()}") or None for name in _SECRETS}
     for name, value in [*(_read_file(file) if file is not None else {}).items(), *environment.items(), *values.items()]:
         if name not in _FIELDS:

@@ -1,6 +1,5 @@
 """Puts the routes together, each behind its guard."""
 
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -11,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdray.policies.access import Access, Denial
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
+from pdray.protocol.version import VERSION
 from pdray.server import (
     control_routes,
     docs_route,
@@ -34,7 +34,7 @@ def make_app(access: Access) -> FastAPI:
         _enforce(access.check_control(request.headers))
 
     handlers: dict[Any, Any] = dict.fromkeys((PdrayError, HTTPException, ClientDisconnect), _refuse)
-    app = FastAPI(title="pdray", version=version("pdray"), docs_url=None, redoc_url=None, exception_handlers=handlers)
+    app = FastAPI(title="pdray", version=VERSION, docs_url=None, redoc_url=None, exception_handlers=handlers)
     app.state.engine, app.state.turns = None, Turns()
     app.state.probe, app.state.retry_hint = health_routes.Probe(), RetryHint()
     app.add_middleware(_OriginGuard, access)

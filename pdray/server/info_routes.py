@@ -1,12 +1,12 @@
 """The routes that describe the cluster as one SGLang engine."""
 
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
 from pdray.protocol.cluster import PAUSE_MODES
+from pdray.protocol.version import VERSION
 from pdray.server.fields import Body
 from pdray.server.http import engine_of, get, reply
 
@@ -56,7 +56,7 @@ async def server_info(request: Request) -> Response:
     return reply(
         settings
         | await _model_info(request)
-        | {"name": deployment.name, "device": deployment.device, "dtype": deployment.dtype, "version": version("pdray")}
+        | {"name": deployment.name, "device": deployment.device, "dtype": deployment.dtype, "version": VERSION}
         | {"port": request.scope["server"][1]}  # the setting may be 0
         | {"context_length": limits.context_length, "max_total_num_tokens": limits.pool_tokens}
         | {"tp_size": 1, "pp_size": 1, "dp_size": 1, "disaggregation_mode": "null", "enable_memory_saver": False}

@@ -6,9 +6,10 @@ from concurrent.futures import Future
 import torch
 from msgspec.structs import replace
 
+from pdray.actors.node.runner_config import runner_config
 from pdray.actors.weights.rank_weights import RankWeights
 from pdray.model.ranks import join
-from pdray.model.runner import Runner, RunnerConfig
+from pdray.model.runner import Runner
 from pdray.policies.health import LONGEST_STEP
 from pdray.protocol.cluster import Endpoint, NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
@@ -32,22 +33,7 @@ class Rank:
         rendezvous: str,
         on_progress: Callable[[LinkMoved], None],
     ) -> None:
-        settings, spec = deployment.settings, deployment.spec
-        config = RunnerConfig(
-            spec=spec,
-            device=deployment.device,
-            dtype=deployment.dtype,
-            max_sequences=settings.max_running_requests,
-            max_step_tokens=deployment.chunk_tokens(resources.role) + settings.max_running_requests,
-            context_length=spec.context_length,
-            memory_bytes=resources.memory_bytes,
-            kv_tokens=resources.kv_tokens or settings.kv_tokens,
-            threads=resources.threads,
-            decodes=resources.role == "decode",
-            host_cache_tokens=settings.host_cache_tokens,
-            host_memory_bytes=resources.host_memory_bytes,
-            shard=shard,
-        )
+        config = runner_config(deployment, resources, shard)
         group = join(shard, rendezvous, deployment.device, LONGEST_STEP) if shard.num_ranks > 1 else None
         self._repeats_leader = shard.rank > 0 and not shard.data_parallel  # so its results need not be sent
         self.runner = runner = Runner(config, group=group)
@@ -58,7 +44,7 @@ class Rank:
             memory_of(runner.kv),
             runner.geometry,
             shard,
-            spec.num_kv_heads,
+            deployment.spec.num_kv_heads,
             loopback=deployment.loopback,
             writes=resources.role == "prefill",
             on_progress=on_progress,

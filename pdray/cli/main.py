@@ -13,11 +13,13 @@ from msgspec.structs import fields, replace
 
 from pdray.bench import command as bench
 from pdray.cli.hidden_keys import restart_without_keys
-from pdray.cli.status_table import render
+from pdray.cli.status_table import show
 from pdray.client.connect import connect
+from pdray.launcher.activity_log import logging_activity
 from pdray.launcher.detached import start_detached
 from pdray.launcher.stop import finish_requests, stop
 from pdray.protocol.errors import PdrayError, SettingsError, unknown_name
+from pdray.protocol.setting_hints import unknown_setting
 from pdray.protocol.settings import Settings, describe_setting, is_switch, make_settings
 
 DEFAULT_PORT = 30000
@@ -67,8 +69,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     parsed, extra = parser.parse_known_args(arguments)
     if extra:
-        known = commands.choices[parsed.command]._option_string_actions
-        raise SettingsError(unknown_name("flag", extra[0].partition("=")[0], known))
+        flag, known = extra[0].partition("=")[0], commands.choices[parsed.command]._option_string_actions
+        if "--tp" in known:  # the command takes the settings
+            names = ["model", *(name.lstrip("-").replace("-", "_") for name in known)]
+            raise SettingsError(unknown_setting(flag, names, as_flag=True))
+        raise SettingsError(unknown_name("flag", flag, known))
     return parsed
 
 
@@ -87,8 +92,9 @@ def _serve(parsed: argparse.Namespace) -> int:
         return 0
     from pdray.launcher.starting import start  # slow to import, and --help does not need it
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # a container's first process would ignore it
     events: queue.SimpleQueue[str] = queue.SimpleQueue()
-    with start(settings, on_end=lambda: events.put("stopped")) as engine:
+    with start(settings, on_end=lambda: events.put("stopped")) as engine, logging_activity(engine):
         signal.signal(signal.SIGTERM, lambda *_: events.put("terminated"))
         print(f"Serving at {engine.url} as {engine.name}; Ctrl-C stops it", flush=True)
         if events.get() == "terminated":
@@ -105,5 +111,8 @@ def _stop(parsed: argparse.Namespace) -> int:
 def _status(parsed: argparse.Namespace) -> int:
     with connect(parsed.name, address=parsed.address) as engine:
         status = engine.status()
-    print(json.dumps(status, indent=2) if parsed.json else render(status))
+    if parsed.json:
+        print(json.dumps(status, indent=2))
+    else:
+        show(status)
     return 0 if status["healthy"] else 1

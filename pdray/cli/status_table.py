@@ -1,22 +1,32 @@
-"""Lays out an engine's status for a terminal."""
+"""Lays out an engine's status."""
 
+import sys
 from typing import Any
 
+from rich.console import Console
+from rich.table import Column, Table
+
+from pdray.launcher.activity_log import describe_gate, describe_rates
+
 _HEADINGS = ("NODE", "STATE", "HOST", "PID", "VERSION", "STEPS", "PAGES", "QUEUES")
+_UNFOLDED = 1 << 16
 
 
-def render(status: dict[str, Any]) -> str:
-    rows = [_HEADINGS, *map(_row, status["nodes"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    health = "healthy" if status["healthy"] else "UNHEALTHY"
-    gate = {"open": "generating", "draining": "draining"}.get(status["gate"], f"paused ({status['gate']})")
-    return "\n".join(
-        [
-            f"{status['name']}: {health}, {gate}, weight version {status['weight_version']!r}",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
-            *(f"problem: {problem}" for problem in status["problems"]),
-        ]
-    )
+def show(status: dict[str, Any]) -> None:
+    """Only a terminal has lines folded. Users' text is never taken for markup."""
+    console = Console(width=None if sys.stdout.isatty() else _UNFOLDED, markup=False, emoji=False, highlight=False)
+    table = Table(*(Column(heading, overflow="fold") for heading in _HEADINGS), box=None, pad_edge=False)
+    for node in status["nodes"]:
+        table.add_row(*_row(node), style=None if node["state"] == "serving" else "yellow")
+    health, style = ("healthy", "bold green") if status["healthy"] else ("UNHEALTHY", "bold red")
+    gate, version = describe_gate(status["gate"]), status["weight_version"]
+    console.print(f"{status['name']}: {health}, {gate}, weight version {version!r}", style=style)
+    console.print(f"{status['dtype']} on {status['device']}, with KV pools of {status['kv_tokens']:,} tokens")
+    console.print(describe_rates(status["rates"]))
+    console.print(table)
+    for kind, color in ("problem", "red"), ("warning", "yellow"):
+        for text in status[f"{kind}s"]:
+            console.print(f"{kind}: {text}", style=color)
 
 
 def _row(node: dict[str, Any]) -> tuple[str, ...]:

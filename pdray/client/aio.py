@@ -11,10 +11,13 @@ from pdray.client.prompts import Options, Params, Prompts
 from pdray.client.reading import collect_async, pieces_async
 from pdray.client.threads import in_thread
 from pdray.client.weight_calls import WeightCalls
+from pdray.metrics.rates import rates
+from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot
 from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode
 from pdray.protocol.results import Result, has_news
 from pdray.protocol.validation import short_text
 from pdray.runtime.controller_api import ControllerApi
+from pdray.runtime.directory import load
 
 
 class AsyncEngine(WeightCalls):
@@ -55,10 +58,11 @@ class AsyncEngine(WeightCalls):
         return await (await self._handle.connected()).controller.call(ControllerApi.nodes)
 
     async def status(self) -> dict[str, Any]:
-        """The nodes, with the engine's health and the reason for any trouble."""
+        """The nodes, with the engine's health, the reason for any trouble, and its rates over the last 10 s."""
         connection = await self._handle.connected()
         controller, info = connection.controller, connection.info
         nodes, view = await controller.call(ControllerApi.nodes), await controller.call(ControllerApi.view)
+        snapshot = await in_thread(load, self.name, SNAPSHOT_KEY, MetricsSnapshot)
         return {
             "name": self.name,
             "healthy": view.healthy,
@@ -69,6 +73,7 @@ class AsyncEngine(WeightCalls):
             "device": info.deployment.device,
             "dtype": info.deployment.dtype,
             "kv_tokens": info.pool_tokens,
+            "rates": rates(snapshot.history if snapshot else []),
             "nodes": nodes,
         }
 

@@ -1,5 +1,6 @@
 """Launches an engine from an actor, so that it outlives the command that asked for it."""
 
+import contextlib
 import os
 import threading
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
 from pdray.client.engine import Engine
+from pdray.launcher.activity_log import logging_activity
 from pdray.launcher.progress import LaunchProgress
 from pdray.protocol.deployment import LAUNCHER, NAMESPACE, actor_name
 from pdray.protocol.errors import LaunchError, PdrayError, SettingsError
@@ -27,7 +29,10 @@ class LauncherActor:
 
         try:
             os.chdir(folder)  # the model may be a relative path
-            self._outcome: Engine | Exception = start(settings)
+            engine = start(settings)
+            self._logging = contextlib.ExitStack()  # for as long as this process lives
+            self._logging.enter_context(logging_activity(engine))
+            self._outcome: Engine | Exception = engine
         except Exception as error:
             self._outcome = error
             threading.Timer(_LINGER_SECONDS, ray.kill, [ray.get_runtime_context().current_actor]).start()

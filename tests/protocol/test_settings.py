@@ -155,3 +155,20 @@ def test_a_file_with_every_setting_of_the_first_release_still_loads(monkeypatch)
         monkeypatch.delenv(variable, raising=False)
     path = Path(__file__).with_name("settings_v1.yaml")
     assert make_settings({}, path) == Settings(**yaml.safe_load(path.read_text()))
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        ("--max-model-len 4096 org/model", "equivalent is '--context-length'$"),
+        ("org/model --tensor-parallel-size=2", "equivalent is '--tp'$"),
+        ("org/model -tp 2", "did you mean '--tp'"),
+        ("--model-path org/model", "the model needs no flag"),
+        ("--model org/model", "the model needs no flag"),
+        ("org/model --enforce-eager", "no equivalent of enforce_eager"),
+        ("org/model --detatch", "did you mean '--detach'"),
+    ],
+)
+def test_another_engines_flag_gets_our_equivalent(flags, hint):
+    with pytest.raises(SettingsError, match=hint):
+        parse(["serve", *flags.split()])

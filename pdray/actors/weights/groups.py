@@ -23,8 +23,8 @@ class ReceiverActor:
 
     def join(self, deployment: Deployment, group: TrainerGroup, gpu: str | None) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu or ""
-        if deployment.loopback:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        # Both ends of a group must agree on this, and the trainers that broadcast set it as SGLang does.
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
         from pdray.actors.weights.receiver import Receiver
 
         self._receiver = Receiver(deployment, group)
@@ -49,7 +49,7 @@ class Groups:
             await self.leave(group.name)
         if len(self._receivers) == _MAX_GROUPS:
             raise WeightUpdateError(f"the engine is in {_MAX_GROUPS} groups, which is the limit; destroy one")
-        beside_node = NodeAffinitySchedulingStrategy(ray_node, soft=gpu is None)
+        beside_node = NodeAffinitySchedulingStrategy(ray_node, soft=gpu is None and not self._deployment.loopback)
         actor_class: Any = ray.remote(ReceiverActor)
         receiver = actor_class.options(num_cpus=0, scheduling_strategy=beside_node).remote()
         self._receivers[group.name] = receiver

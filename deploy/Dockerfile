@@ -13,8 +13,7 @@ COPY pdray pdray
 RUN pip install --no-cache-dir --constraint constraints.txt . 'ray[default]'
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    RAY_USAGE_STATS_ENABLED=0 \
-    RAY_worker_niceness=0
+    RAY_USAGE_STATS_ENABLED=0
 
 RUN useradd --create-home --uid 1000 pdray
 USER 1000

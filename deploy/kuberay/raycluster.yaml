@@ -24,6 +24,9 @@ spec:
               - name: PDRAY_API_KEY
                 valueFrom:
                   secretKeyRef: {name: pdray-keys, key: api-key}
+              - name: PDRAY_ADMIN_KEY  # for pausing and for replacing the weights
+                valueFrom:
+                  secretKeyRef: {name: pdray-keys, key: admin-key}
             resources:
               requests: {cpu: "4", memory: 16Gi}
               limits: {memory: 16Gi}
@@ -62,7 +65,14 @@ spec:
               image: *image
               resources:
                 requests: {cpu: "8", memory: 64Gi}
-                limits: {memory: 64Gi, nvidia.com/gpu: "1"}  # at least as many GPUs as a node has ranks
+                limits:
+                  memory: 64Gi
+                  nvidia.com/gpu: "1"  # at least as many GPUs as a node has ranks
+                  # As your device plugin names it; on EKS, vpc.amazonaws.com/efa. Without one, KV goes over TCP.
+                  rdma/hca_shared_devices_a: "1"
+              securityContext:
+                capabilities: {add: [IPC_LOCK]}  # RDMA locks the memory that it writes to
+                runAsUser: 0  # an added capability reaches no other user
               startupProbe: *startup
               readinessProbe: *readiness
               livenessProbe: *liveness

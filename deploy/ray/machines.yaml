@@ -11,25 +11,28 @@ auth:
 
 file_mounts:
   ~/pdray-dist: dist
+  ~/pdray-constraints.txt: constraints.txt  # a host that is set up later must get the same Ray
   ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands:
   - python3 -m venv ~/pdray-venv
-  - ~/pdray-venv/bin/pip install ~/pdray-dist/pdray-*.whl 'ray[default]'
+  - ~/pdray-venv/bin/pip install --constraint ~/pdray-constraints.txt ~/pdray-dist/pdray-*.whl 'ray[default]'
   # A wheel that was built again has the same version.
   - ~/pdray-venv/bin/pip install --force-reinstall --no-deps ~/pdray-dist/pdray-*.whl
   - grep -qs pdray-venv ~/.bashrc || echo 'export PATH=~/pdray-venv/bin:$PATH' >> ~/.bashrc
 
 # This provider has one type of node, so each host keeps its own labels, as lines such as `pool: decode`.
+# For the same reason, version 2 of the autoscaler would count the head as a worker, and leave one host out.
+# RDMA needs rdma-core on each host, and `memlock unlimited` for this user in /etc/security/limits.conf.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_worker_niceness=0 ray start --head --port=6379 --disable-usage-stats
+    ulimit -n 65536; RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
     $(test -f /etc/pdray/labels.yaml && echo --labels-file=/etc/pdray/labels.yaml)
 
 worker_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+    ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
     $(test -f /etc/pdray/labels.yaml && echo --labels-file=/etc/pdray/labels.yaml)

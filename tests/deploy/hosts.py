@@ -49,6 +49,8 @@ class Host:
             "HEAD": ADDRESSES["head"],
             "HERE": ADDRESSES[name],
             "POOL": name,
+            "PDRAY_API_KEY": "for-generation",
+            "PDRAY_ADMIN_KEY": "for-control",
             "UCX_TLS": "tcp",  # the hosts share a kernel, through which UCX would copy
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled",

@@ -69,6 +69,7 @@ class Dispatcher(Generic[T]):
         self._router = PrefixRouter(affinity=16)
         self._nodes: defaultdict[NodeId, _Node] = defaultdict(_Node)
         self._tickets: dict[T, _Ticket[T]] = {}
+        self._by_rid: defaultdict[str, dict[_Ticket[T], None]] = defaultdict(dict)
         self._placed: dict[RequestKey, _Ticket[T]] = {}
         self._unplaced: dict[_Ticket[T], None] = {}  # these go as soon as any node serves
         self._backlog: OrderedDict[_Ticket[T], None] = OrderedDict()  # these wait for room
@@ -88,6 +89,7 @@ class Dispatcher(Generic[T]):
         self._pass_time(now)
         for owner, request in samples:
             ticket = self._tickets[owner] = _Ticket(owner, request, now)
+            self._by_rid[request.rid][ticket] = None
             (self._backlog if request.wait_for_room else self._unplaced)[ticket] = None
             if request.timeout is not None:
                 self._deadlines[ticket] = self._unpaused_time + request.timeout
@@ -112,9 +114,8 @@ class Dispatcher(Generic[T]):
     def abort_matching(self, rid: str | None) -> None:
         """Aborts the requests of every client that have this `rid`, or all."""
         self.mail += [(node, AbortMatching(rid)) for node in self._view.decode_nodes]
-        for ticket in list(self._tickets.values()):
-            if rid in (None, ticket.request.rid):
-                self.abort(ticket.owner, "aborted on request")
+        for ticket in self._matching(rid):
+            self.abort(ticket.owner, "aborted on request")
 
     def on_replies(self, replies: Iterable[Output | Refused]) -> None:
         for reply in replies:
@@ -126,7 +127,7 @@ class Dispatcher(Generic[T]):
                 self.outputs.append((ticket.owner, reply))
                 if reply.finish:
                     if ticket.placement and len(self._nodes) > 1:  # so that its next turn returns to this KV
-                        self._router.learn(ticket.request.prompt + ticket.delivered, ticket.placement[0])
+                        self._router.learn(ticket.request.prompt, ticket.delivered, ticket.placement[0])
                     self._forget(ticket)
         self._place()
 
@@ -157,6 +158,9 @@ class Dispatcher(Generic[T]):
             for ticket in list(self._tickets.values()):
                 if now - ticket.submitted_at > PLACEMENT_TIMEOUT:
                     self._fail(ticket, EngineUnavailableError(reason))
+
+    def _matching(self, rid: str | None) -> list[_Ticket[T]]:
+        return list(self._tickets.values() if rid is None else self._by_rid.get(rid, ()))
 
     def _pass_time(self, now: float) -> None:
         if self._view.gate == "open":
@@ -252,4 +256,6 @@ class Dispatcher(Generic[T]):
             self._unplace(ticket)
         self._dequeue(ticket)
         self._deadlines.pop(ticket, None)
-        del self._tickets[ticket.owner]
+        del self._tickets[ticket.owner], self._by_rid[ticket.request.rid][ticket]
+        if not self._by_rid[ticket.request.rid]:
+            del self._by_rid[ticket.request.rid]

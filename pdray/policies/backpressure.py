@@ -1,11 +1,36 @@
 """How much may wait at a decode node, and how a client that waits for room finds it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from pdray.protocol.events import Event
+from pdray.protocol.handoff import Job
+from pdray.protocol.requests import Submit
+
+_BATCH_TOKENS = 1 << 17
+_MESSAGE_TOKENS = 128  # stands for what any message costs
 
 
 def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
     """The shares add up to the cluster's limit, so no request needs to ask the controller."""
     return limit // num_nodes + (rank < limit % num_nodes)
+
+
+def batch_length(messages: Iterable[Event]) -> int:
+    """How many go to a node in one call. Packing and unpacking hold the GIL, and a turn takes in all that has come."""
+    count = cost = 0
+    last_prompt = None
+    for message in messages:
+        if cost >= _BATCH_TOKENS:
+            break
+        count, cost = count + 1, cost + _MESSAGE_TOKENS
+        if isinstance(message, Submit):
+            prompt = message.request.prompt
+            cost += len(message.resumed) + (0 if prompt is last_prompt else len(prompt))  # pickle sends a list once
+            last_prompt = prompt
+        elif isinstance(message, Job):
+            cost += len(message.token_ids)
+    return count
 
 
 @dataclass

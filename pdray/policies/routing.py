@@ -1,6 +1,6 @@
 """Which node gets a prompt."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pdray.protocol.cluster import NodeId
 
 _BLOCK_TOKENS = 64
+_RECENT_PROMPTS = 16
 
 
 @dataclass
@@ -17,19 +18,30 @@ class PrefixRouter:
     affinity: float  # the load that a fully known prompt outweighs
     max_blocks: int = 1 << 16
     _sent_to: OrderedDict[int, NodeId] = field(default_factory=OrderedDict)
+    _recent: deque[tuple[Sequence[int], list[int]]] = field(default_factory=lambda: deque(maxlen=_RECENT_PROMPTS))
 
     def choose(self, token_ids: Sequence[int], loads: Mapping[NodeId, int]) -> NodeId:
         if len(loads) == 1:
             return next(iter(loads))
-        blocks = _block_hashes(token_ids)
+        blocks = self._blocks_of(token_ids)
         known = {self._sent_to.get(block): (depth + 1) / len(blocks) for depth, block in enumerate(blocks)}
         chosen = min(loads, key=lambda node: loads[node] - self.affinity * known.get(node, 0))
         self._remember(blocks, chosen)
         return chosen
 
-    def learn(self, token_ids: Sequence[int], node: NodeId) -> None:
-        """The node has come to hold these tokens by generating them."""
-        self._remember(_block_hashes(token_ids), node)
+    def learn(self, prompt: Sequence[int], output: Sequence[int], node: NodeId) -> None:
+        """The node has come to hold the output's blocks by generating them."""
+        if len(rest := [*prompt[len(prompt) - len(prompt) % _BLOCK_TOKENS :], *output]) >= _BLOCK_TOKENS:
+            blocks = self._blocks_of(prompt)
+            self._remember(_block_hashes(rest, after=blocks[-1] if blocks else 0), node)
+
+    def _blocks_of(self, prompt: Sequence[int]) -> list[int]:
+        """A prompt's samples share one list, which is hashed once."""
+        for known, blocks in self._recent:
+            if known is prompt:
+                return blocks
+        self._recent.appendleft((prompt, _block_hashes(prompt)))
+        return self._recent[0][1]
 
     def _remember(self, blocks: list[int], node: NodeId) -> None:
         for block in blocks:
@@ -57,8 +69,8 @@ def choose_rank(offers: Sequence[RankOffer], *, decodes: bool, hint: int | None 
     return min(range(len(offers)), key=cost)
 
 
-def _block_hashes(token_ids: Sequence[int]) -> list[int]:
-    hashes = [0]
+def _block_hashes(token_ids: Sequence[int], after: int = 0) -> list[int]:
+    hashes = [after]
     for end in range(_BLOCK_TOKENS, len(token_ids) + 1, _BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *token_ids[end - _BLOCK_TOKENS : end])))
     return hashes[1:]

@@ -2,12 +2,15 @@
 
 import math
 
+import pytest
+
 from pdray.core.node.node import Node
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.protocol.cluster import ClusterState, Endpoint, Member, NodeId
-from pdray.protocol.events import Staged, StepEnded, WeightsInstalled
-from pdray.protocol.plan import Sampling, StepResult
-from pdray.protocol.requests import Output, Request, RequestKey, Submit, Version
+from pdray.protocol.events import Send, Staged, StepEnded, WeightsInstalled
+from pdray.protocol.handoff import Settled
+from pdray.protocol.plan import LogprobSpec, Sampling, ScoreRun, StepResult, TokenScore
+from pdray.protocol.requests import Output, Request, RequestKey, Span, Submit, Version
 from pdray.sim.setup import Setup
 
 ID = NodeId("d0", 1)
@@ -43,6 +46,26 @@ def test_logits_that_are_not_finite_end_only_their_own_request():
     effects = turn(node, StepEnded([StepResult([3, 4], [math.nan, -1.0])]))
     outputs = [effect for effect in effects if isinstance(effect, Output)]
     assert [(output.token_ids, output.finish.type) for output in outputs] == [([], "abort"), ([4], "length")]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("logprob", [math.nan, -math.inf])
+def test_prompt_logprob_that_is_not_finite_is_an_abort_that_says_where(logprob, remote):
+    node = serving_node()
+    if remote:
+        members = (Member(ID, "decode", ENDPOINT), Member(NodeId("p0", 1), "prefill", ENDPOINT))
+        turn(node, ClusterState(serial=(1, 2), members=members))
+    request = Request([5] * 20, Sampling(), max_new_tokens=1, scoring=ScoreRun(9, [5] * 10, LogprobSpec()))
+    scores = [TokenScore(5, logprob if position == 13 else -1.0, [], []) for position in range(10, 20)]
+
+    effects = turn(node, Submit(RequestKey("client", 1), request))
+    if remote:
+        (job,) = [effect.message for effect in effects if isinstance(effect, Send)]
+        turn(node, Settled(job.attempt, True, [Span(Version(), 19)], scores=scores))
+    (output,) = turn(node, StepEnded([StepResult([3], [-1.0], prompt_scores=[] if remote else [scores])]))
+
+    assert (output.token_ids, output.prompt_scores, output.finish.type) == ([], None, "abort")
+    assert "not finite for prompt token 13" in output.finish.message
 
 
 def test_join_withdraws_an_update_that_was_staged_before_it():

@@ -1,7 +1,5 @@
 """The life of a request on its decode node."""
 
-import math
-
 from msgspec.structs import replace
 
 from pdray.core.node.admission import Admitter
@@ -13,7 +11,7 @@ from pdray.core.node.queue_limit import QueueLimit
 from pdray.core.node.remote_prefill import RemotePrefill
 from pdray.core.node.role import Activity, NodeRole, Paused
 from pdray.core.node.stages import Stages
-from pdray.core.node.stop_check import check_stop
+from pdray.core.node.stop_check import check_stop, find_overflow
 from pdray.core.scheduling.prompt import PromptTable
 from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.scheduler import Scheduler
@@ -51,8 +49,8 @@ class DecodeRole(NodeRole):
             case AbortMatching(rid, client):
                 if client is not None and rid is None:  # it has gone
                     self._last_submitted.pop(client, None)
-                for generation in list(live.values()):
-                    if rid in (None, generation.request.rid) and client in (None, generation.key.client):
+                for generation in self._stages.with_rid(rid):
+                    if client in (None, generation.key.client):
                         self._abort(generation, "aborted on request")
             case ClusterState(gate="open"):
                 for generation in self._stages.queues[Stage.HELD]:
@@ -138,10 +136,11 @@ class DecodeRole(NodeRole):
             self._admitter.on_restored(generation, progress.num_written)
         if progress.sampled is None:
             return
-        if not math.isfinite(progress.sampled[1]):
+        if where := find_overflow(generation, progress.sampled[1]):
+            problem = f"the model's logits were not finite {where}"
+            self._context.journal.warn(generation.request.rid, problem)
             generation.output.pop()
-            self._context.journal.warn(generation.request.rid, "the model's logits were not finite")
-            self._abort(generation, "the model's logits were not finite; check its weights and the dtype")
+            self._abort(generation, f"{problem}; check its weights, and whether it overflows the dtype (float16 may)")
             return
         self._context.journal.sample(generation, self._context.now)
         self._outputs.add(progress, finish := check_stop(generation))

@@ -19,10 +19,16 @@ class Stages:
             stage: RequestQueue() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
         }
         self.restored: dict[Generation, None] = {}  # in PREALLOC, holding pages that came from the host tier
+        self._by_rid: dict[str, dict[Generation, None]] = {}
         self._context, self._scheduler, self._receiver = context, scheduler, receiver
+
+    def with_rid(self, rid: str | None) -> list[Generation]:
+        """None matches any."""
+        return list(self.live.values() if rid is None else self._by_rid.get(rid, ()))
 
     def add(self, generation: Generation) -> None:
         self.live[generation.key] = generation
+        self._by_rid.setdefault(generation.request.rid, {})[generation] = None
         self._enter(generation)
 
     def move(self, generation: Generation, stage: Stage) -> None:
@@ -43,6 +49,9 @@ class Stages:
         if stage is Stage.RUNNING:
             self._scheduler.run(generation)
         elif stage is Stage.ENDED:
-            del self.live[generation.key]
+            rid = generation.request.rid
+            del self.live[generation.key], self._by_rid[rid][generation]
+            if not self._by_rid[rid]:
+                del self._by_rid[rid]
         else:
             self.queues[stage].add(generation)

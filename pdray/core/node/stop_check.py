@@ -1,4 +1,6 @@
-"""Whether a generation's output is complete."""
+"""Whether a generation ends at its newest token."""
+
+import math
 
 from pdray.core.node.generation import Generation
 from pdray.protocol.requests import FinishReason
@@ -12,3 +14,12 @@ def check_stop(generation: Generation) -> FinishReason | None:
     if num_tokens >= request.max_new_tokens:
         return FinishReason("length", length=num_tokens)
     return None
+
+
+def find_overflow(generation: Generation, logprob: float) -> str | None:
+    """Where a logprob that is about to be reported is not finite. A prefill node's scores pass here too."""
+    if generation.scoring:
+        for position, score in enumerate(generation.scores, start=generation.scoring.offset + 1):
+            if not math.isfinite(score.logprob or 0.0):
+                return f"for prompt token {position}"
+    return None if math.isfinite(logprob) else f"for output token {generation.num_output_tokens - 1}"

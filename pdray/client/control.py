@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
+from pdray.client.long_wait import LongWait
 from pdray.protocol.deployment import CONTROLLER
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
 from pdray.runtime.controller_api import SENT_ONCE, ControllerApi
@@ -17,6 +18,13 @@ from pdray.runtime.remote import Method, Remote
 
 RESTART_PATIENCE = 60.0
 _POLL_SECONDS = 0.2  # Ray never answers a call that was under way when it shut down
+_AWAITED = {
+    ControllerApi.info.__name__: "a node to serve",
+    ControllerApi.pause.__name__: "the nodes to pause; a drain lasts as long as their requests",
+    ControllerApi.scale.__name__: "new nodes to load, or old ones to finish their requests",
+    ControllerApi.join_group.__name__: "the trainer, and every other rank, to join the group",
+    ControllerApi.receive_broadcast.__name__: "the trainer to broadcast the bucket",
+}
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,14 +43,14 @@ class ControllerClient:
             await self.call(ControllerApi.ping)
         patience = _Patience(method)
         while True:
-            self._require_open()
-            answer = self.remote.call(method, *arguments, **keywords)
-            try:
-                while not (await asyncio.wait([answer], timeout=_POLL_SECONDS))[0]:
-                    self._require_open()
-            finally:
-                answer.cancel()
             with self._translating(patience):
+                self._keep_waiting(patience)
+                answer = self.remote.call(method, *arguments, **keywords)
+                try:
+                    while not (await asyncio.wait([answer], timeout=_POLL_SECONDS))[0]:
+                        self._keep_waiting(patience)
+                finally:
+                    answer.cancel()
                 return answer.result()
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -52,11 +60,11 @@ class ControllerClient:
             self.get(ControllerApi.ping)
         patience = _Patience(method)
         while True:
-            self._require_open()
-            answer: concurrent.futures.Future[R] = self.remote.send(method, *arguments, **keywords).future()
-            while not concurrent.futures.wait([answer], _POLL_SECONDS).done:
-                self._require_open()
             with self._translating(patience):
+                self._keep_waiting(patience)
+                answer: concurrent.futures.Future[R] = self.remote.send(method, *arguments, **keywords).future()
+                while not concurrent.futures.wait([answer], _POLL_SECONDS).done:
+                    self._keep_waiting(patience)
                 return answer.result()
             time.sleep(_POLL_SECONDS)
 
@@ -64,9 +72,10 @@ class ControllerClient:
         """Fails the calls that are under way, and all later ones."""
         self._closed = True
 
-    def _require_open(self) -> None:
+    def _keep_waiting(self, patience: "_Patience") -> None:
         if self._closed or not is_connected():
             raise unavailable(self.engine)
+        patience.on_wait()
 
     @contextlib.contextmanager
     def _translating(self, patience: "_Patience") -> Iterator[None]:
@@ -89,6 +98,11 @@ class _Patience:
     def __init__(self, method: Callable[..., Any]) -> None:
         self._may_repeat = method not in SENT_ONCE
         self._deadline: float | None = None
+        self._awaited = _AWAITED.get(method.__name__, f"the controller to finish {method.__name__}")
+        self._long_wait = LongWait()
+
+    def on_wait(self) -> None:
+        self._long_wait.note("the controller to restart" if self._deadline else self._awaited)
 
     def on_controller_lost(self) -> None:
         if not self._may_repeat:

@@ -3,14 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable, Coroutine, Generator, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from pdray.client.aio import AsyncEngine
 from pdray.client.handle import Connection, Handle
-from pdray.client.prompts import Options, Params, Prompts
+from pdray.client.prompts import Params, Prompts
 from pdray.client.reading import collect, pieces
 from pdray.client.sample import Sample
 from pdray.client.threads import block_on
+from pdray.protocol.errors import unknown_name
+from pdray.protocol.foreign_names import METHOD_HINTS
+from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
 
 P = ParamSpec("P")
@@ -47,8 +50,14 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self._handle,)
 
+    if not TYPE_CHECKING:  # or mypy would let any name pass
+
+        def __getattr__(self, name: str) -> Any:
+            known = [name for name in dir(self) if not name.startswith("_")]
+            raise AttributeError(unknown_name("method of Engine", name, known, METHOD_HINTS))
+
     def close(self) -> None:
-        """Ends this handle's requests. The handle that `launch` returned also stops the engine."""
+        """Aborts this handle's requests. The handle that `launch` returned also stops the engine."""
         self._handle.close()
 
     @property
@@ -70,8 +79,8 @@ class Engine:
         self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> list[Result]:
         """Returns `n` results for each prompt, in the prompts' order."""
-        connection = self._handle.connect()
-        return collect(connection.session, connection.reader.read(prompts, params, options, stream=False))
+        samples = self._handle.read(prompts, params, options)
+        return collect(self._handle.connect().session, samples)
 
     def stream(
         self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]

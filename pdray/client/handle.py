@@ -6,11 +6,16 @@ import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from pdray.client.aborts import AbortLog
 from pdray.client.control import ControllerClient, unavailable
+from pdray.client.intake import Intake
 from pdray.client.prompts import PromptReader
+from pdray.client.sample import Sample
 from pdray.client.session import Session
 from pdray.client.threads import in_thread
+from pdray.protocol.budget import PYTHON_BUDGET, Budget
 from pdray.protocol.deployment import TokenizerSpec
+from pdray.protocol.options import Options
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
 from pdray.runtime.ray_driver import is_connected
@@ -22,12 +27,12 @@ if TYPE_CHECKING:
 class Connection:
     """Making one blocks until the engine serves."""
 
-    def __init__(self, engine: str) -> None:
+    def __init__(self, engine: str, aborts: AbortLog) -> None:
         self.controller = ControllerClient(engine)
         self.info = info = self.controller.get(ControllerApi.info)
         self.deployment = info.deployment
         self.reader = PromptReader(info, load(engine, "tokenizer", TokenizerSpec))
-        self.session = Session(self.controller)
+        self.session = Session(self.controller, aborts)
         weakref.finalize(self, self.session.abandon)  # Ray tasks seldom close the handles that they are given
 
     @cached_property
@@ -36,6 +41,10 @@ class Connection:
 
         return WeightSender(self.controller, self.deployment)
 
+    def close(self) -> None:
+        self.session.close()
+        vars(self).pop("sender", None)  # a stream or a traceback may keep this alive; a send under way has its own hold
+
 
 class Handle:
     """An `Engine` and its `aio` share one. It connects at its first use, so making or unpickling one does no I/O."""
@@ -43,9 +52,10 @@ class Handle:
     def __init__(self, name: str, url: str | None) -> None:
         self.name, self.url = name, url
         self.owned = contextlib.ExitStack()  # closed with this handle, after its requests have ended
+        self.aborts, self.intake = AbortLog(), Intake()
         self._connection: Connection | None = None
         self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal's handler may close it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, (self.name, self.url)
@@ -58,20 +68,48 @@ class Handle:
         return handle
 
     def connect(self) -> Connection:
+        self._require_open()
         with self._lock:
-            if self._closed or not is_connected():
-                raise unavailable(self.name)
-            self._connection = self._connection or Connection(self.name)
+            self._require_open()
+            self._connection = self._connection or Connection(self.name, self.aborts)
             return self._connection
 
     async def connected(self) -> Connection:
         return self._connection or await in_thread(self.connect)
 
+    def read(self, prompts: object, params: object, options: Options) -> list[Sample]:
+        """Checks and tokenises a call. An abort that comes meanwhile reaches its samples as they are submitted."""
+        began_at = self.aborts.latest
+        samples = self.connect().reader.read(prompts, params, options, stream=False)
+        self.aborts.track(samples, began_at)
+        return samples
+
+    async def prepare(
+        self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget = PYTHON_BUDGET
+    ) -> list[Sample]:
+        """Like `read`, off the event loop. Cancelling it stops the work at the next prompt."""
+        began_at, is_wanted = self.aborts.latest, True
+
+        def read() -> list[Sample]:
+            reader = self.connect().reader
+            return reader.read(prompts, params, options, stream=stream, budget=budget, is_wanted=lambda: is_wanted)
+
+        self._require_open()
+        try:
+            samples = await self.intake.run(read, prompts, params, options)
+        finally:
+            is_wanted = False
+        self.aborts.track(samples, began_at)
+        return samples
+
     def close(self) -> None:
         with self._lock:
             connection, self._connection, self._closed = self._connection, None, True
-        try:
-            if connection:
-                connection.session.close()
-        finally:
-            self.owned.close()
+            with self.owned:
+                if connection:
+                    connection.close()
+                self.intake.close()
+
+    def _require_open(self) -> None:
+        if self._closed or not is_connected():
+            raise unavailable(self.name)

@@ -13,22 +13,27 @@ from typing import Any, TypeVar
 
 from ray.exceptions import ActorDiedError, RayError
 
+from pdray.client.aborts import AbortLog
 from pdray.client.call import READ_TIMEOUT, GenerateCall
 from pdray.client.control import ControllerClient, unavailable
+from pdray.client.long_wait import LongWait
 from pdray.client.reporter import Reporter
 from pdray.client.sample import Sample
 from pdray.core.dispatcher import Dispatcher
 from pdray.metrics.catalogue import Metric
 from pdray.metrics.request_recorder import RequestRecorder
-from pdray.protocol.cluster import NodeId
+from pdray.protocol.cluster import PAUSE_MODES, NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.protocol.results import Result
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.node_channel import NodeChannel, with_retries
+from pdray.runtime.ray_driver import is_connected
 
 _FLUSH_PATIENCE = 1.0
 _EXIT_PATIENCE = 3.0
+_CLOSE_PATIENCE = 5.0
 _TICK_SECONDS = 0.1
+_WATCH_SECONDS = 0.5
 
 R = TypeVar("R")
 
@@ -36,10 +41,10 @@ R = TypeVar("R")
 class Session:
     """Any thread may call the public methods. Everything else runs on the session's event loop."""
 
-    def __init__(self, control: ControllerClient) -> None:
+    def __init__(self, control: ControllerClient, aborts: AbortLog) -> None:
         self.id = uuid.uuid4().hex
         self.view = control.get(ControllerApi.view)
-        self._control = control
+        self._control, self._aborts = control, aborts
         self._dispatcher = Dispatcher[Sample](self.id, time.monotonic())
         self._reporter = Reporter(control, self.id)
         self._recorder = RequestRecorder[Sample](self._reporter.tally)
@@ -47,9 +52,10 @@ class Session:
         self._tick_due = False
         self._links: dict[NodeId, tuple[NodeChannel, asyncio.Task[None]]] = {}
         self._lock = threading.Lock()
-        self._closed = False
+        self._is_closing = self._closed = False
         self._loop = asyncio.new_event_loop()
         self._main = self._loop.create_task(self._follow_controller())
+        self._watcher = self._loop.create_task(self._watch())
         self._thread = threading.Thread(target=self._run, name="pdray-client", daemon=True)
         self._thread.start()
         atexit.register(self._end_at_exit)
@@ -57,7 +63,7 @@ class Session:
     @contextlib.contextmanager
     def running(self, call: GenerateCall) -> Iterator[GenerateCall]:
         """Submits the call's samples, and stops any that have not finished when the block is left."""
-        if not self._soon(self._submit, call):
+        if self._is_closing or not self._soon(self._submit, call):
             raise unavailable(self._control.engine)
         try:
             yield call
@@ -94,9 +100,10 @@ class Session:
         await asyncio.wrap_future(self.start(self._flush()))
 
     def close(self) -> None:
-        self._soon(self._fail_all)
+        """Calls under way return what they have, with their unfinished samples as aborts."""
+        self._is_closing = True
         with contextlib.suppress(EngineUnavailableError):
-            self.start(self._flush()).result()
+            self.start(self._abort_own()).result()
         self._soon(self._main.cancel)
         self._thread.join()
 
@@ -160,6 +167,24 @@ class Session:
         self._dispatcher.on_node_lost(node)
         self._pump()
 
+    async def _watch(self) -> None:
+        long_wait = LongWait()
+        while is_connected():
+            long_wait.note(_obstacle(self.view) if self._call_of else None)
+            await asyncio.sleep(_WATCH_SECONDS)
+        self._main.cancel()  # Ray never answers a call that was under way when it shut down
+
+    async def _abort_own(self) -> None:
+        for sample in list(self._call_of):
+            self._dispatcher.abort(sample, "aborted, as its handle was closed")
+        await self._flush()
+        deadline = time.monotonic() + _CLOSE_PATIENCE
+        while self._call_of and time.monotonic() < deadline:  # for the tokens that the nodes still hold
+            await asyncio.sleep(0.01)
+        for node in list(self._links):
+            self._dispatcher.on_node_lost(node)
+        self._pump()
+
     async def _flush(self) -> None:
         self._pump()
         await asyncio.gather(*(channel.flush(_FLUSH_PATIENCE) for channel, _ in self._links.values()))
@@ -167,6 +192,8 @@ class Session:
     def _submit(self, call: GenerateCall) -> None:
         self._call_of |= dict.fromkeys(call.samples, call)
         self._dispatcher.submit([(sample, sample.request) for sample in call.samples], time.monotonic())
+        for sample, message in self._aborts.missed_by(call.samples):
+            self._dispatcher.abort(sample, message)
 
     def _cancel(self, samples: list[Sample], outcome: str = "cancelled") -> None:
         for sample in samples:
@@ -231,6 +258,15 @@ class Session:
         channel, listener = self._links.pop(node)
         channel.close()
         listener.cancel()
+
+
+def _obstacle(view: View) -> str | None:
+    """What requests wait for, other than their turn."""
+    if view.gate in PAUSE_MODES:
+        return "continue_generation: the engine is paused, and has requests of this handle's"
+    if not view.decode_nodes:
+        return f"a decode node to serve ({'; '.join(view.problems)})"
+    return None
 
 
 def _drain(items: list[Any]) -> list[Any]:

@@ -169,7 +169,7 @@ def test_closing_a_handle_ends_its_requests_and_not_the_engine(smol):
     request = in_background(other.generate, QUESTION, params(4000))
     wait_until(lambda: total(smol, "load"))
     other.close()
-    assert isinstance(request.exception(), pdray.EngineUnavailableError)
+    assert request.result()[0].finish_reason.message == "aborted, as its handle was closed"
     with pytest.raises(pdray.EngineUnavailableError):
         other.generate(QUESTION)
     assert answer(smol).text == ANSWER

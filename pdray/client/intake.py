@@ -1,0 +1,60 @@
+"""Runs the work of reading calls off the event loop, where a heavy call cannot hold up the ordinary ones."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pdray.protocol.params import SamplingParams
+
+_HEAVY_SIZE = 1 << 19  # characters or token ids
+_SIZE_OF_ITEM = 64  # of anything else, such as a prompt or a message
+
+R = TypeVar("R")
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._ordinary = ThreadPoolExecutor(4, thread_name_prefix="pdray-intake")
+        # One at a time: that bounds their memory, and each more would take turns at the GIL from the event loop.
+        self._heavy = ThreadPoolExecutor(1, thread_name_prefix="pdray-heavy-intake")
+        self._under_way: set[Future[Any]] = set()
+
+    async def run(self, work: Callable[[], R], *inputs: object) -> R:
+        """The `inputs` show how much work it is. Cancelling this drops work that has not begun."""
+        outcome = (self._heavy if is_heavy(*inputs) else self._ordinary).submit(work)
+        self._under_way.add(outcome)
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            self._under_way.discard(outcome)
+
+    async def catch_up(self) -> None:
+        """Waits for the work that was given before. On one event loop, those who gave it go on first."""
+        if earlier := self._under_way.copy():
+            ends = [asyncio.wrap_future(outcome) for outcome in earlier]
+            await asyncio.shield(asyncio.gather(*ends, return_exceptions=True))
+
+    def close(self) -> None:
+        self._ordinary.shutdown(wait=False)
+        self._heavy.shutdown(wait=False)
+
+
+def is_heavy(*inputs: object) -> bool:
+    """It takes a few milliseconds at most, whatever their size."""
+    size, unseen = 0, list(inputs)
+    while unseen:
+        value = unseen.pop()
+        parts = vars(value) if isinstance(value, SamplingParams) else value
+        if isinstance(parts, Mapping) or (isinstance(parts, list | tuple) and parts and type(parts[0]) is not int):
+            size += _SIZE_OF_ITEM * len(parts)
+            if size <= _HEAVY_SIZE:
+                unseen += parts.values() if isinstance(parts, Mapping) else parts
+        elif hasattr(value, "shape"):
+            size += math.prod(value.shape)
+        elif isinstance(value, Sized):
+            size += len(value)
+        if size > _HEAVY_SIZE:
+            return True
+    return False

@@ -18,6 +18,7 @@ from pdray.protocol.results import Result, has_news
 from pdray.protocol.validation import short_text
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
+from pdray.runtime.memory_kills import memory_kills
 
 
 class AsyncEngine(WeightCalls):
@@ -63,10 +64,11 @@ class AsyncEngine(WeightCalls):
         controller, info = connection.controller, connection.info
         nodes, view = await controller.call(ControllerApi.nodes), await controller.call(ControllerApi.view)
         snapshot = await in_thread(load, self.name, SNAPSHOT_KEY, MetricsSnapshot)
+        causes = await in_thread(memory_kills, self.name) if view.problems else []
         return {
             "name": self.name,
             "healthy": view.healthy,
-            "problems": list(view.problems),
+            "problems": [*view.problems, *causes],
             "warnings": list(info.deployment.warnings),
             "gate": view.gate,
             "weight_version": view.version.name,

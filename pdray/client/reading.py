@@ -5,8 +5,7 @@ import contextlib
 import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 
-from tqdm import tqdm
-
+from pdray.client.batch_progress import batch_progress
 from pdray.client.call import Delivery, GenerateCall
 from pdray.client.sample import Sample
 from pdray.client.session import Session
@@ -78,19 +77,11 @@ async def collect_async(session: Session, samples: list[Sample]) -> list[Result]
 def _joining(count: int, results: list[Result]) -> Iterator[Callable[[Result], None]]:
     """Joins pieces into `results`, with a progress bar for a batch that takes a while on a terminal."""
     joined: dict[tuple[int, int], Result] = {}
-    with tqdm(
-        total=count,
-        desc="Generating",
-        unit="sample",
-        delay=2,
-        miniters=0,
-        leave=False,
-        disable=count == 1 or None,
-    ) as bar:
+    with batch_progress(count) as advance:
 
         def add(piece: Result) -> None:
             _add(joined, piece)
-            bar.update(piece.finish_reason is not None)
+            advance(piece.finish_reason is not None)
 
         yield add
     results += [joined[key] for key in sorted(joined)]

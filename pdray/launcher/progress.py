@@ -24,6 +24,7 @@ class LaunchProgress:
             console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,
+            redirect_stderr=False,  # a library that is imported meanwhile would keep the stand-in
         )
         self._task = self._bar.add_task("", total=None)
         self._on_terminal = sys.stderr.isatty()
@@ -50,3 +51,6 @@ class LaunchProgress:
 
     def set_fraction(self, fraction: float) -> None:
         self._bar.update(self._task, total=1.01, completed=fraction)  # at its total, the clock would stop
+
+    def say(self, line: str) -> None:
+        self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
-from tqdm.auto import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from pdray.protocol.errors import LaunchError, quote
 
@@ -17,12 +17,12 @@ class NotCachedError(LaunchError):
     """The Hub is out of reach, and the cache lacks some of the files."""
 
 
-class _DownloadBar(tqdm):  # type: ignore[type-arg]
+class _DownloadBar(tqdm):
     """Shows only on a terminal, and not for files that are in the cache."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.update(disable=None, delay=1)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 def download(model: str, revision: str | None, names: Iterable[str], token: str | None = None) -> Path:

@@ -189,7 +189,8 @@ def make_settings(
         except msgspec.ValidationError as error:
             if name in _SECRETS:
                 raise SettingsError(f"{name} must be text, of printable ASCII with no spaces") from None
-            raise SettingsError(f"{name} cannot be {quote(value)}: {error} ({describe_setting(name)})") from None
+            reason = "it has the wrong form" if "matching regex" in str(error) else error
+            raise SettingsError(f"{name} cannot be {quote(value)}: {reason} ({describe_setting(name)})") from None
     if "model" not in checked:
         raise SettingsError("no model was given; name one on the Hugging Face Hub, or a folder")
     settings = Settings(**checked)

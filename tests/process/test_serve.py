@@ -25,16 +25,24 @@ def request(server, max_new_tokens):
 
 
 @pytest.mark.programs("strace")
-def test_a_private_cluster_stays_on_loopback_and_ends_on_ctrl_c(checkpoints, tmp_path):
-    trace, name = tmp_path / "trace", uuid.uuid4().hex
+def test_a_private_cluster_stays_on_loopback_and_sigterm_lets_requests_finish(checkpoints, tmp_path):
+    trace, name, config = tmp_path / "trace", uuid.uuid4().hex, tmp_path / "pdray.yaml"
+    config.write_text(f"model: {checkpoints[0].folder}\nname: {name}\n")
     strace = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", trace]
-    with serving(checkpoints[0].folder, "--name", name, command=[*strace, *PDRAY]) as server:
+    with serving("--config", config, command=[*strace, *PDRAY]) as server:
         assert [node["state"] for node in get(server, "/nodes").json()] == ["serving"] * 2
         assert len(request(server, 2)) == 2
         status = [*strace[:-1], f"{trace}-client", *PDRAY, "status", "--name", name]
-        assert re.search(r"healthy.*\nNODE.*\nprefill-0 +serving", subprocess.check_output(status, text=True))
-        os.killpg(server.process.pid, signal.SIGINT)
-        server.process.wait(60)
+        assert re.search(r"(?s)healthy.*\nNODE.*\nprefill-0 +serving", subprocess.check_output(status, text=True))
+        status = json.loads(subprocess.check_output([*PDRAY, "status", "--name", name, "--json"]))
+        assert (status["healthy"], [node["role"] for node in status["nodes"]]) == (True, ["prefill", "decode"])
+        long = in_background(request, server, 1900)
+        wait_until(lambda: get(server, "/nodes").json()[1]["steps"] > status["nodes"][1]["steps"])
+
+        server.family[0].terminate()  # strace's child
+
+        assert len(long.result()) == 1900
+        assert server.process.wait(60) == 0
     assert_all_end(server.family)
 
     calls = [line for file in tmp_path.glob("trace*") for line in file.read_text().splitlines()]
@@ -44,19 +52,15 @@ def test_a_private_cluster_stays_on_loopback_and_ends_on_ctrl_c(checkpoints, tmp
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_sigterm_lets_requests_finish(checkpoints, tmp_path):
-    name, config = uuid.uuid4().hex, tmp_path / "pdray.yaml"
-    config.write_text(f"model: {checkpoints[0].folder}\nprefill: 0\nname: {name}\n")
-    with serving("--config", config) as server:
-        status = json.loads(subprocess.check_output([*PDRAY, "status", "--name", name, "--json"]))
-        assert (status["healthy"], [node["role"] for node in status["nodes"]]) == (True, ["decode"])
-        long = in_background(request, server, 1900)
-        wait_until(lambda: get(server, "/nodes").json()[0]["steps"])
-
-        server.process.terminate()
-
-        assert len(long.result()) == 1900
-        assert server.process.wait(60) == 0
+@pytest.mark.long
+def test_serve_logs_its_type_its_pool_and_its_throughput_and_ctrl_c_ends_everything(checkpoints, tmp_path):
+    log, busy = tmp_path / "log", r" [1-9]\S* output and [1-9]\S* prefill tokens/s, .*% cache hits; .*; KV \d+% full\n"
+    flags = ["--prefill", "0", "--device", "cpu", "--dtype", "float32", "--kv-tokens", "4096"]
+    with log.open("w") as stderr, serving(checkpoints[0].folder, *flags, stderr=stderr) as server:
+        wait_until(lambda: request(server, 50) and re.search(busy, log.read_text()))
+        assert "runs in float32 on cpu, with KV pools of 4,096 tokens\n" in log.read_text()
+        os.killpg(server.process.pid, signal.SIGINT)
+        server.process.wait(60)
     assert_all_end(server.family)
 
 

@@ -56,7 +56,7 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, content):
         (CLEAN + "name: a/b", "name cannot be 'a/b'"),
         (CLEAN + "tp: 4\ndp_attention: 4", "use --dp-attention 4 alone"),
         (CLEAN + "decode_tp: 2\ndp_attention: 4", "cannot be combined with decode_tp"),
-        (CLEAN + "decode_labels: decode", "as key=value"),
+        (CLEAN + "decode_labels: decode", "wrong form .* as key=value"),
         (CLEAN + "decode_labels: a=1,a=2", "has a key twice"),
         (CLEAN + "decode_resources: slot=0.0", "as name=1"),
         (CLEAN + "decode_resources: slot=1,GPU=1", "custom Ray resources"),

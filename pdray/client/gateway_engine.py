@@ -7,13 +7,13 @@ from pdray.client.aio import AsyncEngine
 from pdray.client.arguments import Version, commit_for, version_name
 from pdray.client.control import RESTART_PATIENCE
 from pdray.client.handle import Handle
-from pdray.client.prompts import Options
 from pdray.client.reading import collect_async, pieces_async
 from pdray.client.sample import Sample
 from pdray.metrics.catalogue import Metric
 from pdray.protocol.budget import Budget
 from pdray.protocol.cluster import View
 from pdray.protocol.errors import EngineUnavailableError
+from pdray.protocol.options import Options
 from pdray.protocol.results import Result
 from pdray.protocol.updates import HTTP_OWNER
 from pdray.runtime.controller_api import ControllerApi
@@ -50,7 +50,7 @@ class GatewayEngine(AsyncEngine):
         self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget
     ) -> list[Sample]:
         """Checks and tokenises a call. Nothing runs until its samples are given to `results` or `pieces`."""
-        return await asyncio.to_thread(self.reader.read, prompts, params, options, stream=stream, budget=budget)
+        return await self._handle.prepare(prompts, params, options, stream=stream, budget=budget)
 
     async def results(self, samples: list[Sample]) -> list[Result]:
         return await collect_async(self._session, samples)

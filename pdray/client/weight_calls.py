@@ -1,13 +1,14 @@
 """The async client's calls that change the weights."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
 from pdray.client.handle import Connection, Handle
 from pdray.client.threads import in_thread
 from pdray.protocol.cluster import PauseMode
+from pdray.protocol.errors import InvalidRequestError, WeightUpdateError, quote
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
 from pdray.runtime.controller_api import ControllerApi
 
@@ -50,7 +51,7 @@ class WeightCalls:
         keep_pause: bool = False,
     ) -> None:
         """Like `update_weights`, from safetensors that every node can read. They may be deleted afterwards."""
-        await self._stage(path, commit_for(weight_version, partial, mode, keep_pause))
+        await self._stage(folder_path(path), commit_for(weight_version, partial, mode, keep_pause))
 
     async def stage_weights(self, source: NamedTensors | Folder) -> None:
         """Moves and checks some or all of the next weights while the engine generates. Calls add up."""
@@ -61,7 +62,7 @@ class WeightCalls:
     ) -> None:
         """Switches every node to what this handle has staged, stopping them only for one local copy."""
         commit = commit_for(weight_version, partial, mode)
-        connection = await self._for_update()
+        connection = await self._for_update(commit)
         await connection.controller.call(ControllerApi.commit_update, self._owner(connection), commit)
 
     async def discard_weights(self) -> None:
@@ -99,9 +100,8 @@ class WeightCalls:
         group = group_for(master_address, master_port, rank_offset, world_size, group_name, backend)
         controller = (await self._for_update()).controller
         await controller.call(ControllerApi.join_group, group)
-        await controller.call(
-            ControllerApi.discard_update, self._shared_owner or BROADCAST_OWNER
-        )  # what a dead trainer left behind
+        # A trainer that died may have left buckets behind.
+        await controller.call(ControllerApi.discard_update, self._shared_owner or BROADCAST_OWNER)
         self._has_broadcast = True
 
     async def update_weights_from_distributed(
@@ -125,19 +125,38 @@ class WeightCalls:
         await (await self._handle.connected()).controller.call(ControllerApi.leave_group, group_name)
 
     async def _stage(self, source: NamedTensors | Folder, commit: Commit | None = None) -> None:
-        connection = await self._for_update()
+        connection = await self._for_update(commit)
         bucket = Bucket(self._owner(connection), commit)
         if isinstance(source, str | os.PathLike):
             await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
+        elif isinstance(source, Iterable):
+            await _send(connection, source.items() if isinstance(source, Mapping) else source, bucket)
         else:
-            named_tensors = source.items() if isinstance(source, Mapping) else source
-            await in_thread(lambda: connection.sender.send(named_tensors, bucket))
+            raise InvalidRequestError(f"expected names with tensors, such as a state_dict(), not {quote(source)}")
 
     def _owner(self, connection: Connection) -> str:
         return self._shared_owner or connection.session.id
 
-    async def _for_update(self) -> Connection:
+    async def _for_update(self, commit: Commit | None = None) -> Connection:
         """The connection, once the nodes have the requests that were made before."""
         connection = await self._handle.connected()
+        if commit and commit.mode in ("abort", "drain"):  # under the others, a late request runs on the new weights too
+            await self._handle.intake.catch_up()
         await connection.session.flush()
         return connection
+
+
+async def _send(connection: Connection, named_tensors: Iterable[tuple[str, "Tensor"]], bucket: Bucket) -> None:
+    """A thread cannot be cancelled, so its tensors stop coming instead: the caller may be changing them by now."""
+    is_wanted = True
+
+    def while_wanted() -> Iterator[tuple[str, "Tensor"]]:
+        for item in named_tensors:
+            yield item
+            if not is_wanted:
+                raise WeightUpdateError("the update was cancelled")
+
+    try:
+        await in_thread(lambda: connection.sender.send(while_wanted(), bucket))
+    finally:
+        is_wanted = False

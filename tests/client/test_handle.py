@@ -231,3 +231,29 @@ def test_another_engines_method_gets_our_name(engine):
     for theirs, ours in {"async_generate": "aio.generate", "shutdown": "close", "flush_cahce": "flush_cache"}.items():
         with pytest.raises(AttributeError, match=f"did you mean '{ours}'"):
             getattr(engine, theirs)
+
+
+def test_a_cancelled_update_is_discarded(engine, checkpoints):
+    halfway, cancelled = threading.Event(), threading.Event()
+    items, taken = list(checkpoints[1].tensors().items()), []
+
+    def tensors():
+        for item in items:
+            taken.append(item)
+            yield item
+            halfway.set()
+            cancelled.wait(30)
+
+    async def cancel():
+        update = asyncio.create_task(engine.aio.update_weights(tensors(), "cancelled"))
+        await asyncio.to_thread(halfway.wait, 30)
+        update.cancel()
+        await asyncio.wait([update])
+        cancelled.set()
+
+    asyncio.run(cancel())
+    engine.stage_weights({})  # waits its turn behind that update
+    assert len(taken) == 2 < len(items)
+    assert engine.weight_version == "start"
+    with pytest.raises(pdray.InvalidRequestError, match="state_dict"):
+        engine.update_weights(checkpoints[1].oracle.model)

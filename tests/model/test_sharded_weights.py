@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from pdray.actors.weights.rank_weights import RankWeights
@@ -16,8 +15,9 @@ from pdray.model.sizing import size_pool
 from pdray.model.weights import Weights
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.shard import Shard
-from pdray.protocol.updates import Bucket, Grant, Writer
+from pdray.protocol.updates import Bucket, Grant, GrantId, Writer
 from pdray.protocol.weight_layout import WeightLayout
+from pdray.runtime.controller_api import ControllerApi
 from tests.model.driver import assert_matches_transformers, model_spec, random_prompts, runner_config
 from tests.model.node import Node
 from tests.models import Oracle, save_random_model
@@ -25,6 +25,7 @@ from tests.models import Oracle, save_random_model
 SHAPE = {"vocab_size": 501, "intermediate_size": 150, "mlp_only_layers": [0], "num_hidden_layers": 3}
 FUSED = "model.layers.2.mlp.experts.gate_up_proj"
 ONE_EXPERT = "model.layers.2.mlp.experts.7.up_proj.weight"
+GRANT = GrantId("update", 1)
 TP1, TP2, TP4, DP2, DP4 = (1, False), (2, False), (4, False), (2, True), (4, True)
 
 
@@ -65,9 +66,9 @@ class Ranks:
     def call(self, method, *arguments):
         return [getattr(rank, method)(*arguments) for rank in self.each]
 
-    def endpoint(self):
-        first, *followers = self.call("open_to", Writer("here", os.getpid()))
-        return replace(first, followers=tuple(followers))
+    def endpoints(self):
+        self.call("open", GRANT.update_id)
+        return self.call("admit", GRANT, Writer("here", os.getpid()))
 
     def checksum(self):
         return sum(int(each, 16) for each in self.call("checksum")) % 2**64
@@ -77,15 +78,15 @@ def send(tensors, *nodes) -> list[str]:
     """Runs a real sender, with the controller's part played here. Returns the names that it reports."""
     reported = []
 
-    def call(_, method, *arguments, **options):
-        if method == "grant":
-            return Grant("grant", [node.endpoint() for node in nodes])
-        if method == "finish_grant":
-            reported.extend(arguments[-1])
-            return [node.call("accept", reported) for node in nodes]
+    def get(method, *arguments):
+        if method is ControllerApi.open_write:
+            return Grant(GRANT, [rank for node in nodes for rank in node.endpoints()])
+        if method is ControllerApi.finish_write:
+            reported.extend(part.name for part in arguments[-1].parts)
+            return [node.call("accept", GRANT, reported) for node in nodes]
 
-    actor = SimpleNamespace(update=SimpleNamespace(remote=lambda *arguments: None))
-    sender = WeightSender(SimpleNamespace(call=call, actor=actor), deployment(nodes[0].weights[0].layout.spec))
+    controller = SimpleNamespace(get=get, remote=SimpleNamespace(send=lambda *arguments: None))
+    sender = WeightSender(controller, deployment(nodes[0].weights[0].layout.spec))
     sender.send(tensors.items(), Bucket("trainer"))
     return reported
 
@@ -114,8 +115,8 @@ def test_trainer_updates_nodes_of_different_shardings_at_once(folders):
 def test_donor_fills_a_joiner_of_another_sharding(folders, giver, taker):
     donor, joiner = Ranks.load(folders[1], *giver), Ranks.load(folders[0], *taker)
     assert joiner.checksum() != donor.checksum()
-    donor.call("send_to", joiner.endpoint())
-    joiner.call("install_from_peer")
+    donor.call("send_to", joiner.endpoints())
+    joiner.call("install_from_peer", GRANT)
     assert joiner.checksum() == donor.checksum()
     for copied, loaded in zip(joiner.weights, Ranks.load(folders[1], *taker).weights, strict=True):
         assert all(torch.equal(a, b) for (_, a), (_, b) in zip(copied.export(), loaded.export(), strict=True))
@@ -133,7 +134,8 @@ def test_checksum_sees_a_fault_in_any_copy(folders):
 def test_every_rank_reads_all_names_from_a_checkpoint_that_mixes_them(folders, tmp_path):
     save_file(mixed_names(folders[1]), tmp_path / "model.safetensors")
     node = Ranks.load(folders[0], *TP2)
-    for names in node.call("read_checkpoint", str(tmp_path)):
+    node.call("open", GRANT.update_id)
+    for names, _ in node.call("read_checkpoint", GRANT.update_id, str(tmp_path)):
         assert set(names) == set(load_file(folders[1] / "model.safetensors"))
     node.call("commit")
     assert node.checksum() == Ranks.load(folders[1]).checksum()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.pinned import copy_pinned
 from pdray.protocol.weight_layout import Entry, WeightLayout
 
 _CHUNK = 1 << 22  # elements
@@ -42,7 +43,8 @@ def _row_sums(values: Tensor, multipliers: Tensor) -> Tensor:
     if multipliers.is_cpu:  # NumPy widens the values as it goes, which is several times quicker
         return torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), multipliers.numpy()))
     chunks = torch.split(bits, max(1, _CHUNK // len(multipliers)))
-    return torch.cat([(chunk.to(multipliers.device) * multipliers).sum(1) for chunk in chunks])
+    on_device = (copy_pinned(multipliers.new_empty(each.shape, dtype=each.dtype), each) for each in chunks)
+    return torch.cat([(chunk * multipliers).sum(1) for chunk in (on_device if bits.is_cpu else chunks)])
 
 
 def _odd_numbers(seed: int, count: int) -> Tensor:

@@ -26,7 +26,8 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
     scratch_pages = max(1, _SCRATCH_BYTES[config.device] // page_bytes)
     host_pages = pages_for(config.host_cache_tokens)
     host_bytes = host_pages * page_bytes if config.device == "cpu" else 0
-    if config.device == "cuda" and host_pages * page_bytes > config.host_memory_bytes:
+    host_room = config.host_memory_bytes - host_pages * page_bytes
+    if config.device == "cuda" and host_room < 0:
         raise LaunchError(
             f"a host cache takes {host_pages * page_bytes / GIB:.2f} GiB but its host has "
             f"{config.host_memory_bytes / GIB:.2f} free for each rank on it; lower host_cache_tokens"
@@ -48,6 +49,15 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
             f"{needed * page_bytes / GIB:.2f} for {needed * PAGE_TOKENS:,} tokens of KV cache; "
             f"{advice}, or put fewer nodes on the device"
         )
+    # An update waits in a second copy of the weights: on the GPU if there is room, and else pinned on the host.
+    needs_room_to_stage = config.device == "cuda" and weight_bytes > host_room
+    if needs_room_to_stage and needed * page_bytes > room - weight_bytes:
+        raise LaunchError(
+            f"an update needs {weight_bytes / GIB:.2f} GiB for a second copy of the weights, but beside "
+            f"{needed * PAGE_TOKENS:,} tokens of KV cache the GPU has {(room - needed * page_bytes) / GIB:.2f} left, "
+            f"and its host has {host_room / GIB:.2f} free for each rank on it; put fewer ranks on the host, "
+            "split the model further with tp, or lower kv_tokens or host_cache_tokens"
+        )
     if config.kv_tokens:
         return PoolGeometry(needed, page_bytes, scratch_pages, host_pages)
 
@@ -55,8 +65,8 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
     most = config.max_sequences * context_pages
     if config.device == "cpu":
         most = min(most, _MAX_CPU_POOL_BYTES // page_bytes)
-    # Room for a staged copy of the weights is given up only if keeping it would shorten the context.
-    if (room - weight_bytes) // page_bytes >= min(context_pages, most):
+    # The room for that copy is given up only if keeping it would shorten the context.
+    if needs_room_to_stage or (room - weight_bytes) // page_bytes >= min(context_pages, most):
         room -= weight_bytes
     return PoolGeometry(min(room // page_bytes, most), page_bytes, scratch_pages, host_pages)
 

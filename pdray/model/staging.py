@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdray.model.checkpoint import Checkpoint, is_finite, open_checkpoint, read_row_checksums, require_finite
 from pdray.model.checksum import checksum
-from pdray.model.pinned import pinned_empty
+from pdray.model.pinned import pinned_in_pieces
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
 from pdray.protocol.weight_layout import EMBEDDING, Entry, WeightLayout
@@ -75,4 +75,4 @@ def _allocate_for_gpu(numel: int, dtype: torch.dtype, room_on_device: bool) -> T
             # The block may come from a step that is still queued, and will be written from outside that stream.
             torch.cuda.current_stream().synchronize()
             return buffer
-    return pinned_empty([numel], dtype)
+    return pinned_in_pieces(numel, dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from pdray.model.checkpoint import Checkpoint, open_checkpoint, require_finite
 from pdray.model.checksum import checksum, row_checksums
 from pdray.model.linear import can_pack, pack
+from pdray.model.pinned import copy_pinned
 from pdray.model.staging import Staging
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError
@@ -91,7 +92,7 @@ class Weights:
             return
         dense = target.to_dense()  # the target itself, unless that is packed
         start = piece.offset - parameter.offset
-        dense.view(-1)[start : start + piece.numel].copy_(values.view(-1), non_blocking=True)
+        copy_pinned(dense.view(-1)[start : start + piece.numel], values)
         if target.is_mkldnn:
             target.copy_(pack(dense))
         elif parameter.name == EMBEDDING and self._head_is_copy:

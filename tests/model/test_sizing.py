@@ -26,6 +26,7 @@ def config(gib: float, **overrides):
         "max_sequences": 256,
         "max_step_tokens": 8192,
         "kv_tokens": None,
+        "host_memory_bytes": 64 * GIB,
     }
     return runner_config(QWEN3_8B, memory_bytes=int(gib * GIB), **(defaults | overrides))
 
@@ -81,7 +82,7 @@ def test_updates_are_staged_on_the_gpu_only_if_room_was_kept(share, on_device):
 
 def test_host_tier_comes_out_of_the_share_only_on_a_cpu():
     def lost_pages(device):
-        with_tier = pool(22, device=device, host_cache_tokens=1590, host_memory_bytes=1 << 30)
+        with_tier = pool(22, device=device, host_cache_tokens=1590)
         assert with_tier.num_host_pages == 100
         return pool(22, device=device).num_pages - with_tier.num_pages
 
@@ -90,3 +91,14 @@ def test_host_tier_comes_out_of_the_share_only_on_a_cpu():
         pool(22, device="cpu", host_cache_tokens=400_000)
     with pytest.raises(LaunchError, match=r"takes 54\.93 GiB but its host has 32\.00 .* lower host_cache_tokens"):
         pool(22, device="cuda", host_cache_tokens=400_000, host_memory_bytes=32 << 30)
+
+
+def test_staging_that_the_host_cannot_pin_stays_on_the_gpu_or_is_refused_with_figures():
+    small_host = {"host_memory_bytes": 15 * GIB}
+    assert has_room_to_stage(config(38), pool(38, **small_host))
+    with pytest.raises(
+        LaunchError, match=r"needs 15\.26 GiB for a second copy.* GPU has 1\.\d+ left.* host has 15\.00"
+    ):
+        pool(22, **small_host)
+    with pytest.raises(LaunchError, match=r"host has 9\.07 free"):
+        pool(22, host_cache_tokens=400_000)

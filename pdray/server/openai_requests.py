@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.options import Options
 from pdray.server.fields import Body
 from pdray.server.shapes import Biases, Flag, Integer, Number, Prompts, Texts, TokenIds
@@ -112,13 +112,15 @@ class Completion(GenerationBody):
 
 class Conversation(Body, kw_only=True):
     messages: list[dict[str, Any]] = []
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
 
 class ChatCompletion(GenerationBody):
     messages: list[dict[str, Any]]
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     max_completion_tokens: Integer = None
     logprobs: bool = False
@@ -137,11 +139,11 @@ class Tokenize(Conversation):
     add_special_tokens: bool | None = None  # true for a prompt
     return_token_strs: bool = False
 
-    unsupported = ("continue_final_message", "tools", "chat_template")
+    unsupported = ("tools", "chat_template")
     equivalents = {"text": "prompt"}
 
     def __post_init__(self) -> None:
-        if self.prompt is not None and (self.messages or self.chat_template_kwargs):
+        if self.prompt is not None and (self.messages or self.chat_template_kwargs or self.continue_final_message):
             raise InvalidRequestError("give either prompt, or messages with their chat_template_kwargs")
         if self.prompt is None and self.add_special_tokens:
             raise InvalidRequestError("add_special_tokens cannot be true with messages, as their template adds them")
@@ -153,32 +155,3 @@ class Detokenize(Body):
 
     harmless = {"skip_special_tokens": (False,)}
     equivalents = dict.fromkeys(("input_ids", "token_ids"), "tokens")
-
-
-def plain_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Templates expect each message's content as one string."""
-    if not messages:
-        raise InvalidRequestError("messages is empty; it needs at least 1 message")
-    plain = []
-    for index, message in enumerate(messages):
-        if not isinstance(message.get("role"), str):
-            raise InvalidRequestError(f"messages[{index}].role must be a string")
-        plain.append(message | {"content": _text_of(message.get("content") or "", f"messages[{index}].content")})
-    return plain
-
-
-def _text_of(content: object, field: str) -> str:
-    match content:
-        case str():
-            return content
-        case list():
-            return "\n".join(_text_of_part(part, field) for part in content)
-    raise InvalidRequestError(f"{field} must be a string or a list of parts, not {quote(content)}")
-
-
-def _text_of_part(part: object, field: str) -> str:
-    match part:
-        case {"type": "text", "text": str() as text}:
-            return text
-    kind = part.get("type") if isinstance(part, dict) else part
-    raise InvalidRequestError(f"{field} may hold only parts of type 'text' with their text, not {quote(kind)}")

@@ -27,7 +27,6 @@ from pdray.server.openai_requests import (
     GenerationBody,
     StreamOptions,
     Tokenize,
-    plain_messages,
 )
 
 router = APIRouter()
@@ -111,8 +110,12 @@ def _serving(request: Request, model: str | None) -> GatewayEngine:
 
 
 def _chat_prompt(engine: GatewayEngine, body: ChatCompletion | Tokenize) -> list[int]:
-    variables = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
-    return engine.reader.encode_chat(plain_messages(body.messages), variables)
+    fields = {
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+    }
+    given = {name: value for name, value in fields.items() if value is not None}
+    return engine.reader.encode_chat(body.messages, given | body.chat_template_kwargs)
 
 
 async def _samples(

@@ -6,7 +6,6 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from pdray.client.text.chat import ChatTemplate
 from tests.engines import SMOL, TOLERANCE, fresh_prompt
 from tests.http import post
 from tests.models import Oracle
@@ -127,17 +126,3 @@ def test_tokenize_and_detokenize(smol, tokenizer):
     chat = post(smol, "/tokenize", messages=MESSAGES, chat_template_kwargs={"add_generation_prompt": False}).json()
     assert chat["tokens"] == tokenizer.apply_chat_template(MESSAGES)["input_ids"]
     assert post(smol, "/detokenize", tokens=[2**63]).status_code == 400
-
-
-def test_templates_render_as_in_transformers_and_stay_in_their_sandbox(tokenizer):
-    source = """{{ bos_token }}
-    {% for message in messages %}
-        {% generation %}{{ message | tojson }}{% endgeneration %}
-        {% if not thinking %}{% break %}{% endif %}
-    {% endfor %}{{ tools is none }}"""
-    messages = [{"role": "user", "content": "é <b> {{ 1 + 1 }}"}] * 2
-    for thinking in True, False:
-        expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, thinking=thinking)
-        assert ChatTemplate(source, tokenizer.special_tokens_map).render(messages, {"thinking": thinking}) == expected
-    with pytest.raises(ValueError, match="SecurityError"):
-        ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render(messages, {})

@@ -1,46 +1,54 @@
 """Turns a conversation into a prompt, by the model's own template."""
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pdray.client.text.messages import Message, plain_messages
+from pdray.protocol.errors import InvalidRequestError, quote
 
-from pdray.protocol.errors import InvalidRequestError
+_ROLES = ("system", "user", "assistant", "tool")
+_NOT_VARIABLES = ("messages", "conversations", "chat_template", "return_assistant_tokens_mask")
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing that is rendered."""
+def import_renderer() -> Callable[..., Any]:
+    """This takes a second, which a client that never chats is spared, and which a server spends before it serves."""
+    from transformers.utils.chat_template_utils import render_jinja_template
 
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    return render_jinja_template
 
 
 class ChatTemplate:
-    """Renders as transformers does, in a sandbox, without the seconds that importing transformers takes."""
-
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        self._template = environment.from_string(source)
-        self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._source, self._special_tokens = source, dict(special_tokens)
+        self._knows_developer = re.search("""["']developer["']""", source) is not None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """`variables` are the keywords of transformers' `apply_chat_template`. By default a reply is prompted for."""
+        if reserved := [name for name in _NOT_VARIABLES if name in variables]:
+            raise InvalidRequestError(f"chat_template_kwargs cannot hold {reserved[0]}")
+        continues = variables.get("continue_final_message")
+        if continues and variables.get("add_generation_prompt"):
+            raise InvalidRequestError("continue_final_message and add_generation_prompt cannot both be true")
+        plain = plain_messages(messages, knows_developer=self._knows_developer)
+        keywords = self._special_tokens | {"add_generation_prompt": not continues} | dict(variables)
+        render = import_renderer()
         try:
-            return self._template.render(self._defaults | dict(variables) | {"messages": messages})
+            (text,), _ = render([plain], chat_template=self._source, **keywords)
         except Exception as error:  # a template is a program, and can raise anything at odd messages
-            raise InvalidRequestError(f"the chat template refused these messages: {error!r}") from None
+            raise InvalidRequestError(f"the chat template refused these messages: {error!r:.500}") from None
+        self._require_known({message["role"] for message in plain} - set(_ROLES), text)
+        return str(text)
+
+    def _require_known(self, roles: set[str], text: str) -> None:
+        """A template either names a role or prints it. Over any other it passes in silence."""
+        words = _words(self._source) | _words(text) if roles else set()
+        for role in roles:
+            if not _words(role) <= words:
+                raise InvalidRequestError(
+                    f"the chat template leaves out messages with the role {quote(role)}; use one of {', '.join(_ROLES)}"
+                )
 
 
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))

@@ -35,7 +35,11 @@ class Vocabulary:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the interpreter's lock.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        # Text from a chat template may begin with the BOS that the tokenizer adds.
+        doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
+        return ids[1:] if doubled else ids
 
     def names(self, token_ids: list[int]) -> list[str | None]:
         return [self._tokenizer.id_to_token(token) for token in token_ids]

@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from huggingface_hub import constants
+
 MODEL = "org/model"
 
 
@@ -24,6 +26,17 @@ class FakeHub(ThreadingHTTPServer):
     def __exit__(self, *details) -> None:
         self.shutdown()
         super().__exit__(*details)
+
+    def stand_in(self, monkeypatch, cache: Path, token: str) -> None:
+        """For the real Hub, in this process and in those that it starts."""
+        variables = {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0", "HF_TOKEN": token}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
 
     def push(self, folder: Path, branch: str = "main") -> str:
         commit = self.branches[branch] = hashlib.sha1(bytes([len(self.commits)])).hexdigest()

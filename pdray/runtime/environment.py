@@ -13,7 +13,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pdray.transfer.interfaces import prefer_interface_of
 
-_INHERITED = ("UCX_", "HF_HUB_", "NCCL_", "GOMP_")
+# Ray logs an actor's variables, so the Hub's token is not among them: it travels apart.
+_INHERITED = (
+    *("UCX_", "NCCL_", "GOMP_", "HF_HUB_", "HF_XET_"),
+    *("HF_HOME", "HF_ENDPOINT", "HF_TOKEN_PATH", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_OFFLINE"),
+)
 _FIXED = {
     # Each worker lowers its own priority by this much. At Ray's 15, any busy program on the host starves the nodes.
     "RAY_worker_niceness": "0",

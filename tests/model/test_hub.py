@@ -17,12 +17,7 @@ from tests.trained_tokenizers import save_tokenizer
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with FakeHub() as hub:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+        hub.stand_in(monkeypatch, tmp_path / "cache", "hf_stranger")
         yield hub
 
 

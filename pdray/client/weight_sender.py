@@ -1,6 +1,7 @@
 """A trainer's side of a weight update."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,8 @@ from pdray.protocol.weight_layout import WeightLayout
 from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
 from pdray.transfer.tensor_writer import Patch, TensorWriter
+
+logger = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
 
@@ -39,18 +42,18 @@ class WeightSender:
             try:
                 with self._renewing(grant.id, parts):
                     self._writer.write(self._located(named_tensors, parts), grant.ranks)
-            except TransferError as error:
-                # If the grant has lapsed, that is why the write failed, and this call raises to say so.
-                self._control.get(ControllerApi.abandon_write, bucket.owner, grant.id, error.unfinished, None)
-                raise WeightUpdateError(
-                    f"the update was discarded, as a node could not be written to: {error}"
-                ) from None
             except BaseException as error:
                 lost_trainer = str(error) if isinstance(error, TrainerLostError) else None
+                unreached = list(self._writer.unreached)
                 with contextlib.suppress(PdrayError):  # the first error is the one to report
-                    self._control.get(ControllerApi.abandon_write, bucket.owner, grant.id, [], lost_trainer)
+                    self._control.get(ControllerApi.abandon_write, bucket.owner, grant.id, unreached, lost_trainer)
+                if isinstance(error, TransferError):
+                    raise WeightUpdateError(f"the update was discarded: {error}") from None
                 raise
-            self._control.get(ControllerApi.finish_write, bucket, grant.id, Written(parts))
+            for agent, failure in self._writer.unreached.items():
+                logger.warning("%s could not be written to, so its node will copy the weights: %s", agent, failure)
+            written = Written(parts, unreached=list(self._writer.unreached))
+            self._control.get(ControllerApi.finish_write, bucket, grant.id, written)
 
     def _located(self, named_tensors: Iterable[tuple[str, Tensor]], sent: list[Part]) -> Iterator[Patch]:
         for item in named_tensors:

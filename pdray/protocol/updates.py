@@ -52,6 +52,7 @@ class Written(Struct, frozen=True):
     """What a writer has written under one grant."""
 
     parts: list[Part]
+    unreached: list[str] = []  # the agents that could not be written to, in which bytes may yet land
 
 
 HTTP_OWNER = "http"

@@ -15,8 +15,6 @@ _CAUSES: dict[str, Kind] = {
     "was lost: its process": "node",
     "was lost: silent": "node",
     "was lost: it was": "node",
-    "could not be written to": "node",
-    "another of its writers failed": "node",
     "was given other weights": "node",
     "last holder": "node",
     "only ones that hold": "node",

@@ -31,6 +31,7 @@ class Trainer(Process):
         self.weights, self.owner = weights, owner or self.name
         self.row_seconds = 0.002
         self.num_rows_sent = 0
+        self.cut_off_from: set[str] = set()  # the nodes that its writes do not reach
         self._world, self._control = world, control
         self._stories: list[ControlCall] = []
 
@@ -110,23 +111,21 @@ class Trainer(Process):
 
     def write(self, rows: Rows, bucket: Bucket) -> Story[None]:
         grant = yield from self._ask(lambda controller: controller.open_write(bucket, Writer("", 0)))
-        writing = [grant.id]
+        writing, unreached = [grant.id], dict[str, None]()
         self.spawn(self._renew(writing))
         try:
             for row in rows:
                 yield self.row_seconds
-                targets = {rank.agent: self._world.buffers[rank.agent] for rank in grant.ranks}
-                for _, buffer in targets.values():
-                    buffer[row] = self.weights
+                for rank in grant.ranks:
+                    node, buffer = self._world.buffers[rank.agent]
+                    if node.alive and node.name not in self.cut_off_from:
+                        buffer[row] = self.weights
+                    else:
+                        unreached[rank.agent] = None
                 self.num_rows_sent += 1
-                if dead := [agent for agent, (node, _) in targets.items() if not node.alive]:
-                    break
         finally:
             writing.clear()
-        if dead:
-            yield from self._ask(lambda controller: controller.abandon_write(self.owner, grant.id, dead, None))
-            raise WeightUpdateError("a node could not be written to")
-        written = Written([Part(name, Window(range(row, row + 1), range(1))) for name, row in rows])
+        written = Written([Part(name, Window(range(row, row + 1), range(1))) for name, row in rows], list(unreached))
         yield from self._ask(lambda controller: controller.finish_write(bucket, grant.id, written))
 
     def _committing(self, story: Story[None]) -> Story[None]:

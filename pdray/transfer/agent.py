@@ -32,10 +32,6 @@ _environment_lock = threading.Lock()
 class TransferError(Exception):
     """A connection or a write failed, or was given up."""
 
-    def __init__(self, message: str, unfinished: list[str] | None = None) -> None:
-        super().__init__(message)
-        self.unfinished = unfinished or []  # of several peers, those in which bytes may yet land
-
 
 class Agent:
     """Either writes or is written to. None reads: over TCP, a reader that dies can abort the process that it reads.

@@ -53,9 +53,11 @@ class TensorWriter:
         self._agent = Agent(f"writer.{uuid.uuid4().hex}", loopback=loopback, writes=True)
         self._buffers: dict[torch.device, Tensor] = {}
         self._peers: dict[str, Endpoint] = {}
+        self.unreached: dict[str, TransferError] = {}  # by agent, in the last write. Bytes may yet land in them
 
     def write(self, patches: Iterable[Patch], nodes: list[Endpoint]) -> None:
-        """Gives every rank of every node what it holds of each patch."""
+        """Gives every rank of every node what it holds of each patch, except for those that become `unreached`."""
+        self.unreached = {}
         peers = [rank for node in nodes for rank in node.ranks]
         if self._loopback and any(peer.machine != this_machine() for peer in peers):
             raise TransferError(
@@ -66,9 +68,8 @@ class TensorWriter:
         try:
             with ThreadPoolExecutor(min(len(peers), 16)) as threads:
                 self._write_all(patches, peers, threads)
-        except TransferError:
-            self._keep_only([])
-            raise
+        finally:
+            self._keep_only([peer for peer in peers if peer.agent not in self.unreached])
 
     def close(self) -> None:
         """Frees the agent and the buffers. No write may be under way, or follow."""
@@ -102,11 +103,14 @@ class TensorWriter:
         through: dict[int, tuple[Tensor, list[Endpoint]]] = {}
         for peer in peers:
             buffer = self._buffer_on(buffer_device(source, peer, self._agent.is_near(peer)))
-            through.setdefault(buffer.data_ptr(), (buffer, []))[1].append(peer)
-            if peer.agent not in self._peers:
-                self._agent.connect(peer)
-                self._peers[peer.agent] = peer
-            mappings.enter_context(self._agent.keep_mapped(memory_of(buffer), peer))
+            try:
+                if peer.agent not in self._peers:
+                    self._agent.connect(peer)
+                    self._peers[peer.agent] = peer
+                mappings.enter_context(self._agent.keep_mapped(memory_of(buffer), peer))
+                through.setdefault(buffer.data_ptr(), (buffer, []))[1].append(peer)
+            except TransferError as error:
+                self.unreached[peer.agent] = error
         return [_Load(buffer, own) for buffer, own in through.values()]
 
     def _add(self, load: _Load, values: Tensor, targets: list[_Target], threads: ThreadPoolExecutor) -> None:
@@ -128,11 +132,13 @@ class TensorWriter:
         writes = {
             peer.agent: threads.submit(self._send, memory_of(load.buffer), peer, in_bytes[peer.shard])
             for peer in load.peers
-            if peer.shard in in_bytes
+            if peer.shard in in_bytes and peer.agent not in self.unreached
         }
-        errors = {name: error for name, write in writes.items() if (error := write.exception())}
-        if errors:
-            raise TransferError(str(next(iter(errors.values()))), unfinished=list(errors))
+        for name, write in writes.items():
+            try:
+                write.result()
+            except TransferError as error:
+                self.unreached[name] = error
         load.filled = 0
         load.blocks.clear()
 

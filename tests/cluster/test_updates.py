@@ -224,9 +224,14 @@ def test_a_restarted_node_gets_the_weights_from_a_peer_and_then_the_round_that_i
     engine.update_weights_from_disk(folder, "next")
     shutil.rmtree(folder)
     first, *rest = checkpoints[2].tensors().items()
-    engine.stage_weights([first])
+    killed = []
 
-    wait_for_successor(engine, "decode-0", signal_node(engine, "decode-0", signal.SIGKILL))
+    def as_a_node_dies():
+        killed.append(signal_node(engine, "decode-0", signal.SIGKILL))
+        yield first
+
+    engine.stage_weights(as_a_node_dies())
+    wait_for_successor(engine, "decode-0", *killed)
 
     assert_serves(engine, checkpoints[1], "next")
     assert total(engine, "kv_bytes_received") > 0

@@ -1,11 +1,13 @@
 """A trainer's side of SGLang's control routes, with a real gloo group."""
 
+import signal
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.engines import assert_sound, fresh_prompt, in_background, total, wait_until
-from tests.faults import slow_steps
+from tests.faults import signal_node, slow_steps
 from tests.http import get, post
 from tests.trainer import Trainer, ok, refused, send_all
 
@@ -81,14 +83,41 @@ def test_continue_fails_with_the_missing_names_and_resumes(engine, trainers, che
     assert_sound(engine, checkpoints[0])
 
 
-def test_a_trainer_that_vanishes_mid_bucket_changes_nothing(engine, checkpoints):
+def test_a_continue_says_that_a_trainer_vanished_in_its_second_bucket(engine, checkpoints):
     trainer, items = Trainer(engine), list(checkpoints[1].tensors().items())
-    reply = trainer.announce(items)
-    dist.broadcast(items[0][1], 0, group=trainer.group)
+    ok(post(engine, "/pause_generation"))
+    ok(trainer.send(items[:3]))
+    reply = trainer.announce(items[3:])
+    dist.broadcast(items[3][1], 0, group=trainer.group)
     dist.destroy_process_group(trainer.group)
     del trainer.group
     assert "the broadcast in group" in refused(reply.result())
+    assert "an update was lost" in refused(post(engine, "/continue_generation"))
     assert_sound(engine, checkpoints[0])
+
+
+@pytest.mark.long
+def test_a_continue_answers_while_a_trainer_stands_still_in_a_bucket(engine, checkpoints):
+    trainer, items = Trainer(engine), list(checkpoints[1].tensors().items())
+    ok(post(engine, "/pause_generation"))
+    reply = trainer.announce(items)
+    dist.broadcast(items[0][1], 0, group=trainer.group)
+    wait_until(lambda: "its trainer has sent no tensor" in str(get(engine, "/health").json()["problems"]))
+    assert "an update was lost" in refused(post(engine, "/continue_generation"))  # the client waits for 120 s
+    for _, tensor in items[1:]:
+        dist.broadcast(tensor, 0, group=trainer.group)
+    assert "discarded" in refused(reply.result())
+    assert_sound(engine, checkpoints[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
+def test_a_broadcast_rolls_forward_past_a_node_lost_just_before_the_continue(engine, trainers, checkpoints, number):
+    ok(post(engine, "/pause_generation"))
+    send_all(trainers, checkpoints[1], weight_version="9")
+    signal_node(engine, "prefill-0", number)
+    ok(post(engine, "/continue_generation"))
+    assert version(engine) == "9"
+    assert_sound(engine, checkpoints[1])
 
 
 def test_from_disk_may_keep_its_pause(engine, checkpoints):

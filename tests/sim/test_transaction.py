@@ -104,6 +104,18 @@ def test_update_rolls_forward_past_a_node_lost_between_its_calls(fault, num_rows
     serves(cluster, 1)
 
 
+@pytest.mark.parametrize("fault", ["kill", "cut"])
+def test_update_rolls_forward_past_a_node_that_its_writer_cannot_reach(fault):
+    cluster = Cluster(Setup())
+    trainer, node = cluster.trainer(1), cluster.nodes["d0"]
+    call = writing(cluster, trainer)
+    cluster.kill("d0") if fault == "kill" else trainer.cut_off_from.add("d0")
+    succeed(cluster, call)
+    assert do(cluster, trainer, trainer.commit()) is None
+    serves(cluster, 1)
+    assert node.alive == (fault == "cut")
+
+
 @pytest.mark.parametrize("wait", [0, 30])
 @pytest.mark.parametrize("setup", [Setup(prefill=0), Setup()], ids=["alone", "beside another"])
 def test_full_update_replaces_a_last_holder_that_stays_stopped(setup, wait):

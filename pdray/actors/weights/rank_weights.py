@@ -89,6 +89,8 @@ class RankWeights(WeightStore):
         writer = TensorWriter(layout.spec, self._deployment.dtype, loopback=self._deployment.loopback)
         with contextlib.closing(writer):
             writer.write(patches, ranks)
+        for error in writer.unreached.values():
+            raise WeightUpdateError(f"the node that needs the weights could not be written to: {error}")
 
     def install_from_peer(self, grant: GrantId) -> None:
         self.accept(grant, list(self._weights.layout.shapes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pdray.core.controller.context import ControllerContext
 from pdray.core.controller.update import Update
+from pdray.protocol.cluster import NodeId
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.updates import GrantId, Part
 from pdray.protocol.weight_layout import Window
@@ -19,6 +20,7 @@ TENSOR_TIMEOUT = 300.0  # a trainer whose gather has hung is alive, and must not
 class Lease:
     grant: GrantId
     update: Update
+    node_of: dict[str, NodeId]  # by agent
     began_paused: bool
     renewed_at: float
     progressed_at: float
@@ -42,9 +44,9 @@ class Leases:
     def is_stalled(self) -> bool:
         return any(not lease.is_ending and self._context.now - lease.progressed_at > LEASE_SECONDS for lease in self)
 
-    def add(self, grant: GrantId, update: Update) -> None:
+    def add(self, grant: GrantId, update: Update, node_of: dict[str, NodeId]) -> None:
         context = self._context
-        self._leases[grant] = Lease(grant, update, context.state.caller_paused, context.now, context.now)
+        self._leases[grant] = Lease(grant, update, node_of, context.state.caller_paused, context.now, context.now)
 
     def get(self, grant: GrantId) -> Lease | None:
         return self._leases.get(grant)

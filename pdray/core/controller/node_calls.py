@@ -1,7 +1,7 @@
 """The controller's calls to the nodes' weight stores."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from pdray.core.controller.context import ControllerContext, RunTask
@@ -26,9 +26,9 @@ class NodeCalls:
         if number in self._replies:
             self._replies[number] = reply
 
-    def tell_all(self, task: WeightTask[None]) -> None:
-        for record in self._membership.active():
-            self._send(record.id, task)
+    def tell(self, nodes: Iterable[NodeId], task: WeightTask[None]) -> None:
+        for node in sorted(set(nodes)):
+            self._send(node, task)
 
     def ask(self, nodes: Sequence[NodeId], task: WeightTask[R]) -> Steps[dict[NodeId, list[R]]]:
         """Like `try_each`, but fails if every node is lost."""

@@ -31,7 +31,8 @@ class Transaction:
     """One update is open at a time: begin, add, and then commit or discard.
 
     Any number of writers may add to it together. Beginning, reading a checkpoint and committing wait until none does.
-    A node that is lost drops out of the update and copies the weights afterwards; any other failure discards it.
+    A node that is lost or cannot be reached drops out of the update, and copies the weights afterwards. Any other
+    failure discards it.
 
     The cluster state lists each update that is `unfinished`, until it commits or its owner is told that it failed. So
     no owner takes a lost update for a committed one, even under another controller.
@@ -79,21 +80,28 @@ class Transaction:
                 with self._failing(update):
                     endpoints = yield from self._ask(update, task(WeightStore.admit, grant, writer))
             except PdrayError:
-                self._calls.tell_all(task(WeightStore.dismiss, grant, []))
+                self._calls.tell(update.nodes, task(WeightStore.dismiss, grant, []))
                 raise
-            self.leases.add(grant, update)
+            self.leases.add(grant, update, {rank.agent: node for node, ranks in endpoints.items() for rank in ranks})
             return Grant(grant, [rank for ranks in endpoints.values() for rank in ranks])
 
     def finish_write(self, bucket: Bucket, grant: GrantId, written: Written) -> Steps[Update]:
-        lease = self._lease(bucket.owner, grant, unfinished=[])
+        lease = self._lease(bucket.owner, grant, written.unreached)
+        untold = set(lease.node_of.values())
         with self.leases.ending(lease), self._failing(update := lease.update):
             try:
+                unreached = {lease.node_of[agent] for agent in written.unreached}
+                update.nodes = [node for node in update.nodes if node not in unreached]
+                if not update.nodes:
+                    raise WeightUpdateError(
+                        "the update was discarded, as every node that had it could not be written to"
+                    )
                 self.leases.require_no_overlap(lease, written.parts)
                 names = update.coverage.add(written.parts)
                 yield from self._ask(update, task(WeightStore.accept, grant, names))
-            except PdrayError:
-                self._calls.tell_all(task(WeightStore.dismiss, grant, []))
-                raise
+                untold -= set(update.nodes)
+            finally:
+                self._calls.tell(untold, task(WeightStore.dismiss, grant, written.unreached))
             update.end_phase("stage", self._context.now)
         if bucket.commit:
             with self._turn():
@@ -103,7 +111,7 @@ class Transaction:
     def abandon_write(self, owner: str, grant: GrantId, unfinished: list[str], lost_trainer: str | None) -> None:
         """`unfinished` names the agents in which a write may yet land. With `lost_trainer`, nobody hears the error."""
         lease = self._lease(owner, grant, unfinished)
-        self._calls.tell_all(task(WeightStore.dismiss, grant, unfinished))
+        self._calls.tell(lease.node_of.values(), task(WeightStore.dismiss, grant, unfinished))
         with self.leases.ending(lease):
             if lost_trainer:
                 self._orphan(lease.update, lost_trainer)
@@ -210,7 +218,9 @@ class Transaction:
     def _lease(self, owner: str, grant: GrantId, unfinished: list[str]) -> Lease:
         if lease := self.leases.get(grant):
             return lease
-        self._calls.tell_all(task(WeightStore.dismiss, grant, unfinished))
+        self._calls.tell(
+            [member.id for member in self._context.state.members], task(WeightStore.dismiss, grant, unfinished)
+        )
         if self._context.state.unfinished.get(owner) == grant.update_id:
             self._take_losses([owner])
         raise WeightUpdateError(f"the update was discarded: {self._failure_of(grant.update_id)}")

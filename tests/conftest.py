@@ -14,7 +14,8 @@ def pytest_configure():
 
 def pytest_runtest_setup(item):
     seed_prompts(item.nodeid)  # so that a test has the same prompts alone as in the suite
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    gpu = item.get_closest_marker("gpu")
+    if gpu and not (torch.cuda.is_available() or gpu.kwargs.get("rehearsed")):
         pytest.skip("needs a GPU")
     for marker in item.iter_markers("programs"):
         programs.require(*marker.args)

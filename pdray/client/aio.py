@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 
 from pdray.client.arguments import node_counts, pause_mode
 from pdray.client.exporter import Exporter
+from pdray.client.metrics_server import serving_metrics
 from pdray.client.prompts import Options, Params, Prompts
 from pdray.client.reading import collect_async, pieces_async
 from pdray.client.threads import in_thread
@@ -18,6 +19,7 @@ from pdray.protocol.results import Result, has_news
 from pdray.protocol.validation import short_text
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
+from pdray.runtime.gateway_problems import gateway_problems
 from pdray.runtime.memory_kills import memory_kills
 
 
@@ -65,10 +67,11 @@ class AsyncEngine(WeightCalls):
         nodes, view = await controller.call(ControllerApi.nodes), await controller.call(ControllerApi.view)
         snapshot = await in_thread(load, self.name, SNAPSHOT_KEY, MetricsSnapshot)
         causes = await in_thread(memory_kills, self.name) if view.problems else []
+        of_gateways = await in_thread(gateway_problems, info.deployment)
         return {
             "name": self.name,
-            "healthy": view.healthy,
-            "problems": [*view.problems, *causes],
+            "healthy": view.healthy and not of_gateways,
+            "problems": [*view.problems, *causes, *of_gateways],
             "warnings": list(info.deployment.warnings),
             "gate": view.gate,
             "weight_version": view.version.name,
@@ -87,7 +90,8 @@ class AsyncEngine(WeightCalls):
     async def serve_metrics(self, port: int, host: str = "127.0.0.1") -> str:
         """Serves `metrics` from this process until this handle closes, and returns the URL. Port 0 picks one."""
         await self._handle.connected()
-        return await in_thread(lambda: self._handle.owned.enter_context(Exporter(self.name).serving(host, port)))
+        serving = serving_metrics(self.name, Exporter(self.name).text, host, port)
+        return await in_thread(self._handle.owned.enter_context, serving)
 
     async def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
         """Returns when added nodes serve, and those that go have finished their work. None keeps a count."""

@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,6 +27,8 @@ Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Mapping[str, object]
 
 _MAX_CHARS_PER_TOKEN = 64  # above any real average, so a longer text can be refused without tokenising it
+_MAX_TEXT_TOKENS = 1 << 19  # tokenising takes some 400 bytes a token, so a longer text is first counted in slices
+_SLICE_CHARS = 1 << 15
 
 
 class PromptReader:
@@ -110,7 +113,14 @@ class PromptReader:
             raise InvalidRequestError(
                 f"text has {len(text):,} characters but the model takes {self.limits.context_length:,} tokens"
             )
-        return self.require_vocabulary().encode(valid_text("text", text), add_special_tokens=add_special_tokens)
+        vocabulary, most = self.require_vocabulary(), max(_MAX_TEXT_TOKENS, 2 * self.limits.context_length)
+        if len(valid_text("text", text).encode()) > most:  # no token is shorter than a byte
+            slices = (text[start : start + _SLICE_CHARS] for start in range(0, len(text), _SLICE_CHARS))
+            if any(count > most for count in accumulate(len(vocabulary.encode(part)) for part in slices)):
+                raise InvalidRequestError(
+                    f"text has over {most:,} tokens but the model takes {self.limits.context_length:,}"
+                )
+        return vocabulary.encode(text, add_special_tokens=add_special_tokens)
 
 
 def is_batch(prompts: Sequence[Any]) -> bool:

@@ -17,9 +17,11 @@ from pdray.client.engine import Engine
 from pdray.client.handle import Handle
 from pdray.launcher.progress import LaunchProgress
 from pdray.launcher.supervisor import Supervisor, started
+from pdray.policies.access import ACCESS_KEY, Access
 from pdray.policies.resources import default_dtype
 from pdray.protocol.cluster import Role
-from pdray.protocol.deployment import CONTROLLER, GATEWAY, LAUNCHER, Deployment, Survey
+from pdray.protocol.deployment import CONTROLLER, LAUNCHER, Deployment, Survey, gateway_parts
+from pdray.protocol.errors import SettingsError
 from pdray.protocol.geometry import Device
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
@@ -29,8 +31,9 @@ from pdray.runtime.environment import is_one_host, on_this_host
 from pdray.runtime.private_ray import require_folders
 from pdray.runtime.ray_cluster import ray_cluster
 from pdray.runtime.ray_driver import is_connected
-from pdray.server.access import Keys
-from pdray.server.gateway import GatewayActor, free_port, url_of
+from pdray.runtime.remote import Remote
+from pdray.server.gateway import GatewayActor
+from pdray.server.listening import reserved_port, url_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +52,12 @@ class _Parts(contextlib.ExitStack):
 
 def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> Engine:
     """The launching process owns every actor, so none outlives it, however it ends."""
-    port = None if settings.port is None else free_port(settings.host, settings.port)
-    keys = Keys(settings.api_key, settings.admin_key)
-    settings = replace(settings, api_key=None, admin_key=None)  # only the gateway learns them
-    if port is not None and (warning := keys.warning(settings.host)):
-        logger.warning(warning)
+    access = Access.of(settings)
+    settings = replace(settings, api_key=None, admin_key=None)
+    if settings.port is not None and (reason := access.why_unsafe()):
+        raise SettingsError(reason)
+    if settings.port is None and settings.gateways > 1:
+        raise SettingsError("gateways needs a port to serve on; 0 picks a free one")
     if settings.dp_attention > 1 and settings.interval_chunked_only:
         logger.warning("interval_chunked_only has no effect: with dp_attention, the cadence is always the fixed one")
     if settings.address is None and not is_connected():
@@ -61,6 +65,9 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
     name = settings.name or directory.new_name()
 
     with LaunchProgress() as progress, contextlib.ExitStack() as stack:
+        reservation, port = stack.enter_context(contextlib.ExitStack()), settings.port
+        if port is not None:
+            port = reservation.enter_context(reserved_port(settings.host, port, shared=settings.gateways > 1))
         progress.begin("reading the model")
         from pdray.model.description import describe  # importing transformers is a good part of the wait
 
@@ -71,18 +78,18 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         loopback = is_private or is_one_host()
         directory.require_unused(name, besides=LAUNCHER)
         parts = stack.enter_context(_Parts())
+        parts.push(reservation.pop_all())
         if is_private:
             parts.enter_context(local_engines.listed(name, ray.get_runtime_context().gcs_address))
         directory.clear(name)  # a launcher of this name may have been killed
         parts.callback(directory.clear, name)
+        directory.store(name, ACCESS_KEY, access)
         if model.tokenizer:  # so that clients need neither the model's folder nor transformers
             directory.store(name, "tokenizer", model.tokenizer)
         supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings, loopback=loopback)))
         progress.begin("starting the nodes")
         here = on_this_host()
-        if port is not None:
-            create_gateway = supervisor.creator(GatewayActor, GATEWAY, scheduling_strategy=here, max_concurrency=1)
-            gateway = create_gateway(name, settings.host, port, keys)
+        gateways = [] if port is None else _start_gateways(supervisor, name, settings, access, port)
 
         device = _device(settings)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
@@ -108,8 +115,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         controller, names = ControllerClient(name), list(node_resources)
         while (fraction := started(controller.remote.send(ControllerApi.launch_progress, names))[0]) is not None:
             progress.set_fraction(fraction)
-        if port is not None:
-            started(gateway.send(GatewayActor.ready))
+        started(*(gateway.send(GatewayActor.ready) for gateway in gateways))
         supervisor.watch(controller)
 
         handle = Handle.open(name)
@@ -120,6 +126,16 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         atexit.register(handle.close)
         handle.owned.callback(atexit.unregister, handle.close)
         return Engine(handle)
+
+
+def _start_gateways(
+    supervisor: Supervisor, engine: str, settings: Settings, access: Access, port: int
+) -> list[Remote[GatewayActor]]:
+    gateways = []
+    for part in gateway_parts(settings):
+        create = supervisor.creator(GatewayActor, part, scheduling_strategy=on_this_host(), max_concurrency=1)
+        gateways.append(create(engine, part, access, port, settings.gateways))
+    return gateways
 
 
 def _await_end(supervisor: Supervisor, parts: _Parts, on_end: Callable[[], object]) -> None:

@@ -40,13 +40,23 @@ def stop(name: str | None, address: str | None, *, drain: bool) -> str:
 def finish_requests(name: str) -> None:
     """Admits no more, and gives those under way a minute. An engine that is too ill for that is not waited for."""
     with contextlib.suppress(RayError, EngineUnavailableError):
-        if GATEWAY in directory.parts_of(name):
-            from pdray.server.gateway import GatewayActor  # slow to import, and --help does not need it
-
-            call = Remote[GatewayActor].find(name, GATEWAY).send(GatewayActor.drain)
+        if parts := [part for part in directory.parts_of(name) if part.startswith(GATEWAY)]:
+            _drain_gateways(name, parts)
         else:
             call = Remote[ControllerApi].find(name, CONTROLLER).send(ControllerApi.pause, "drain", _DRAIN_SECONDS)
-        ray.get(call, timeout=_DRAIN_SECONDS + _PATIENCE)
+            ray.get(call, timeout=_DRAIN_SECONDS + _PATIENCE)
+
+
+def _drain_gateways(name: str, parts: list[str]) -> None:
+    """In two rounds, as the pause of one that has finished would hold the requests of the others."""
+    from pdray.server.gateway import GatewayActor  # slow to import, and --help does not need it
+
+    gateways = [Remote[GatewayActor].find(name, part) for part in parts]
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    for method in GatewayActor.stop_listening, GatewayActor.finish_requests:
+        timeout = max(0.0, deadline - time.monotonic())
+        calls = [gateway.send(method, timeout) for gateway in gateways]
+        ray.wait(calls, num_returns=len(calls), timeout=timeout + _PATIENCE / 2)
 
 
 def _wait_for_end(name: str, has_ended: Callable[[], bool]) -> None:

@@ -13,6 +13,8 @@ from msgspec import Struct
 from pdray.protocol.errors import quote
 from pdray.protocol.settings import Settings
 
+ACCESS_KEY = "access"  # in the engine's directory
+
 
 class Denial(NamedTuple):
     status: int

@@ -17,6 +17,10 @@ def actor_name(engine: str, part: str) -> str:
     return f"{engine}/{part}"
 
 
+def gateway_parts(settings: Settings) -> list[str]:
+    return [GATEWAY, *(f"{GATEWAY}-{number}" for number in range(1, settings.gateways))]
+
+
 class TokenizerSpec(Struct, frozen=True):
     json: str  # as the tokenizers library saves itself
     chat_template: str | None

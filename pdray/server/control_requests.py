@@ -1,11 +1,15 @@
 """The bodies of the control and weight routes, in SGLang's dialect and vLLM's."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Meta
+
+from pdray.client.arguments import version_name
 from pdray.client.weight_calls import DEFAULT_GROUP
 from pdray.protocol.cluster import PauseMode
 from pdray.server.fields import Body
 
+_TENSORS = Meta(max_length=1 << 16)
 _WHOLE_MODEL = {"selector": ("all", "target")}  # SGLang's other choice is a draft model
 _UPDATE_HINTS = ("flush_cache", "torch_empty_cache")
 _UPDATE_EQUIVALENTS = dict.fromkeys(("version", "new_version"), "weight_version")
@@ -71,15 +75,19 @@ class FromDiskBody(_UpdateBody):
 
 
 class BucketBody(_UpdateBody):
-    names: list[str]
-    dtypes: list[str]
-    shapes: list[list[int]]
+    names: Annotated[list[str], _TENSORS]
+    dtypes: Annotated[list[str], _TENSORS]
+    shapes: Annotated[list[Annotated[list[int], Meta(max_length=5)]], _TENSORS]
     group_name: str = DEFAULT_GROUP
     load_format: str | None = None
 
     hints = _UPDATE_HINTS
     harmless = _WHOLE_MODEL
     equivalents = _UPDATE_EQUIVALENTS | {"dtype_names": "dtypes", "partial": "it in /end_weight_update"}
+
+    def __post_init__(self) -> None:
+        if self.weight_version is not None:
+            version_name(self.weight_version)
 
 
 class BeginBody(Body):

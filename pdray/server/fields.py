@@ -7,6 +7,7 @@ import msgspec
 from fastapi import Request
 from msgspec import Struct
 
+from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.server.json_body import read_json
 
@@ -28,11 +29,15 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: Request, shape: type[B]) -> B:
+    return parse(await read_fields(request, shape), shape)
+
+
+async def read_fields(request: Request, shape: type[Body]) -> dict[str, Any]:
     fields = await read_json(request)
     for name, value in request.query_params.multi_items():
         if fields.setdefault(name, value) != value and name not in shape.hints:
             raise InvalidRequestError(f"{quote(name)} is given twice; give it once, in the query or in the body")
-    return parse(fields, shape)
+    return fields
 
 
 def parse(fields: Mapping[str, Any], shape: type[B]) -> B:
@@ -47,8 +52,9 @@ def parse(fields: Mapping[str, Any], shape: type[B]) -> B:
 
 
 def _asks_for_nothing(name: str, value: object, shape: type[Body]) -> bool:
-    if name in shape.unsupported:  # a batch may have one value for each prompt
-        return all(item is False or item in (None, "", [], {}) for item in (value if type(value) is list else [value]))
+    if name in shape.unsupported:
+        items = value if isinstance(value, list) else [value]  # a batch may have one for each prompt
+        return len(items) <= HTTP_BUDGET.samples and all(item is False or item in (None, "", [], {}) for item in items)
     return name in shape.hints or value in shape.harmless.get(name, ())
 
 

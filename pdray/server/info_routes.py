@@ -83,12 +83,13 @@ async def is_paused(request: Request) -> Response:
 
 async def _model_info(request: Request) -> dict[str, Any]:
     engine = engine_of(request)
+    view = await engine.fresh_view()
     return {
-        "model_path": engine.deployment.settings.model,
+        "model_path": view.model_path or engine.deployment.settings.model,
         "tokenizer_path": engine.deployment.settings.model,
         "served_model_name": engine.deployment.served_name,
         "is_generation": True,
-        "weight_version": (await engine.fresh_view()).version.name,
+        "weight_version": view.version.name,
     }
 
 

@@ -35,6 +35,7 @@ class Turns:
 
     def __init__(self) -> None:
         self.large_uploads = asyncio.Semaphore(4)
+        self.large_decoding = asyncio.Lock()  # so that a decoded body has its next turn before another is decoded
         self._medium, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
 
     def for_size(self, num_bytes: int) -> contextlib.AbstractAsyncContextManager[None]:
@@ -63,12 +64,14 @@ async def read_json(request: Request) -> dict[str, Any]:
     await receive(_LARGE_BYTES)
     if len(body) <= _LARGE_BYTES:
         return await _decode_in_turn(request, body)
-    async with request.app.state.turns.large_uploads:  # the rest of the others stays with their senders
+    turns: Turns = request.app.state.turns
+    async with turns.large_uploads:  # the rest of the others stays with their senders
         try:
             await asyncio.wait_for(receive(math.inf), _UPLOAD_SECONDS)
         except TimeoutError:
             raise HTTPException(408, f"a body of over 1 MiB must arrive within {_UPLOAD_SECONDS:g} s") from None
-        return await _decode_in_turn(request, body)
+        async with turns.large_decoding:
+            return await _decode_in_turn(request, body)
 
 
 async def _decode_in_turn(request: Request, body: bytearray) -> dict[str, Any]:

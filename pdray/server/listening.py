@@ -12,7 +12,7 @@ _LISTENING = "0A"
 
 
 @contextlib.contextmanager
-def reserved_port(host: str, port: int) -> Iterator[int]:
+def reserved_port(host: str, port: int, *, shared: bool) -> Iterator[int]:
     """Fails before anything slow has begun if the port is taken. Port 0 becomes a real one.
 
     Gateways that share a port would share it with another engine's too, so the launcher holds a name for it.
@@ -21,7 +21,8 @@ def reserved_port(host: str, port: int) -> Iterator[int]:
         address, port = listener.getsockname()[:2]
     with socket.socket(socket.AF_UNIX) as claim:
         try:
-            claim.bind(f"\0pdray/{address}/{port}")  # abstract, so it ends with this process
+            if shared:
+                claim.bind(f"\0pdray/{address}/{port}")  # abstract, so it ends with this process
         except OSError:
             raise _cannot_listen(host, port, "it is in use by another pdray engine") from None
         yield port

@@ -2,13 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
+from pdray.client.metrics_server import TEXT_FORMAT
 from pdray.server.http import engine_of, get
 
 router = APIRouter()
 
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-
 
 @get(router, "/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(await engine_of(request).metrics(), media_type=_TEXT_FORMAT)
+    return Response(await engine_of(request).metrics(), media_type=TEXT_FORMAT)

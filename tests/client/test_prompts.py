@@ -206,3 +206,12 @@ def test_no_option_takes_a_value_of_another_kind(read, name):
 def test_nothing_is_coerced_or_dropped_in_silence(read, call, message):
     with pytest.raises(InvalidRequestError, match=message):
         call(read)
+
+
+def test_a_text_of_millions_of_tokens_is_refused_without_being_tokenised_whole(reader, monkeypatch):
+    assert len(reader.encode(("a" + " " * 9) * 60_000)) == 60_000
+    lengths, encode = [], reader.vocabulary.encode
+    monkeypatch.setattr(reader.vocabulary, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    with pytest.raises(InvalidRequestError, match="text has over 524,288 tokens but the model takes 131,072"):
+        reader.encode("a " * 4_000_000)
+    assert (max(lengths), sum(lengths) < 1_100_000) == (1 << 15, True)

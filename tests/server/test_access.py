@@ -1,12 +1,11 @@
 import re
 
-import httpx
 import pytest
 
+import pdray
 from pdray.policies.access import Access
 from pdray.protocol.errors import SettingsError
 from pdray.protocol.settings import make_settings
-from tests.engines import launch
 from tests.server.route_table import ROUTES, call, gateway
 
 PAGES = {("GET", "/docs"), ("GET", "/openapi.json")}
@@ -101,19 +100,13 @@ def test_the_docs_page_loads_only_pinned_files():
     assert all(re.search(r'@\d+\.\d+\.\d+/.*integrity="sha384-', tag, re.DOTALL) for tag in tags)
 
 
-def test_keys_come_from_the_environment_and_are_shown_nowhere(shared_ray, checkpoints, monkeypatch, capfd):
-    monkeypatch.setenv("PDRAY_ADMIN_KEY", "secret-admin")
-    with launch(checkpoints[0], prefill=0, port=0, api_key="secret-api") as engine:
-        client = httpx.Client(base_url=engine.url, timeout=120, headers={"Authorization": "Bearer secret-api"})
-        assert (
-            client.post("/generate", json={"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}).status_code
-            == 200
-        )
-        assert client.post("/flush_cache").status_code == 401
-        assert client.post("/flush_cache", headers={"Authorization": "Bearer secret-admin"}).status_code == 200
-        shown = [client.get(path).text for path in ("/server_info", "/nodes", "/openapi.json")]
-    assert "tp_size" in shown[0]
-    assert "secret" not in str([shown, engine._handle.connect().deployment, capfd.readouterr()])
+def test_an_open_port_beyond_loopback_refuses_the_launch(monkeypatch):
+    monkeypatch.setenv("PDRAY_API_KEY", "")
+    for keys in {}, {"admin_key": "b"}:
+        with pytest.raises(SettingsError, match=r"no API key.*trusted_network"):
+            pdray.launch("org/model", host="0.0.0.0", port=0, **keys)
+    with pytest.raises(SettingsError, match="api_key must be"):
+        pdray.launch("org/model", host="0.0.0.0", port=0, api_key="")
 
 
 def test_a_bad_key_is_not_repeated():

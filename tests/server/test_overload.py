@@ -38,7 +38,7 @@ def test_each_of_a_flood_gets_its_whole_output_or_one_refusal(engine, stream):
     assert sorted(reply.status_code for reply in replies) == [200] * 4 + [503] * 28
     for each, reply in zip(bodies, replies, strict=True):
         if reply.status_code == 503:
-            assert reply.headers["Retry-After"]
+            assert 4 <= int(reply.headers["Retry-After"]) <= 60
             assert "queue is full" in reply.json()["error"]["message"]
         else:
             (expected,) = engine.generate(each["input_ids"], each["sampling_params"])
@@ -187,6 +187,26 @@ def test_an_idle_cluster_is_probed_with_a_real_token(engine):
     after = engine.nodes()[1]
     assert after["steps"] == before["steps"] + 1
     assert after["kv_bytes_received"] > before["kv_bytes_received"]
+
+
+def test_a_probe_that_gets_no_token_fails_for_every_caller(engine, tmp_path):
+    def set_patience(seconds, tokens_per_second):
+        def plant(_):
+            from pdray.server import health_routes as routes
+
+            routes._PROBE_SECONDS, routes._SLOWEST_TOKENS_PER_SECOND = seconds, tokens_per_second
+
+        inside(engine, "gateway", plant)
+
+    set_patience(3, 1000)
+    with held_writes(engine, "prefill-0", tmp_path / "go"):
+        first = in_background(get, engine, "/health_generate")
+        wait_until(lambda: queued(engine, "inflight"))
+        replies = get(engine, "/health_generate"), first.result()
+        (tmp_path / "go").touch()
+    set_patience(20, 100)
+    for reply in replies:
+        assert (reply.status_code, reply.json()["problems"]) == (503, ["the idle engine made no token in 3 s"])
 
 
 def test_a_wedged_loop_is_unhealthy_and_then_replaced(engine):

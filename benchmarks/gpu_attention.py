@@ -34,7 +34,7 @@ def step_seconds(num_groups: int, samples: int, common: int, own: int) -> float:
 
     counts = [1] * requests
     plan = StepPlan(slots=list(range(requests)), starts=[common + own - 1] * requests, counts=counts, token_ids=counts)
-    batch = Batch.from_table(torch.from_numpy(token_table(plan)).to(DEVICE), np.array(counts))
+    batch = Batch.of_decodes(torch.from_numpy(token_table(plan)).to(DEVICE))
     queries = cache.pool.new_empty(requests, LARGE.heads, HEAD_DIM).normal_()
     backend = backend_for(DEVICE)
 

@@ -18,13 +18,18 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
-    counts: Integers  # tokens in each row, on the host; rows of one token come first
+    counts: Integers  # tokens in each row, on the host
+    num_decodes: int  # these rows come first, and each has one token
     starts: Integers | None = None  # each row's first position, on the host; a graph cannot depend on them
 
     @classmethod
-    def from_table(cls, table: Tensor, counts: Integers, starts: Integers | None = None) -> "Batch":
+    def from_table(cls, table: Tensor, counts: Integers, num_decodes: int, starts: Integers | None = None) -> "Batch":
         token_ids, positions, slots = table.unbind()
-        return cls(token_ids, positions, slots, counts, starts)
+        return cls(token_ids, positions, slots, counts, num_decodes, starts)
+
+    @classmethod
+    def of_decodes(cls, table: Tensor) -> "Batch":
+        return cls.from_table(table, np.ones(table.shape[1], np.int64), table.shape[1])
 
 
 def token_table(plan: StepPlan) -> Integers:

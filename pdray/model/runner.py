@@ -21,7 +21,7 @@ from pdray.model.scoring import Scores, score_prompt
 from pdray.model.sizing import has_room_to_stage, size_pool
 from pdray.model.upload import upload
 from pdray.model.weights import Weights
-from pdray.protocol.plan import PENDING_TOKEN, PageGrant, Sampling, SlotSetup, StepPlan, StepResult
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan, StepResult
 from pdray.protocol.weight_layout import WeightLayout
 
 __all__ = ["Runner", "RunnerConfig"]
@@ -120,7 +120,7 @@ class Runner:
         else:
             self._cache.grant(plan.grants)
             counts, starts = np.array(plan.counts or [1]), np.array(plan.starts or [0])
-            batch = Batch.from_table(upload(table, self._device), counts, starts)
+            batch = Batch.from_table(upload(table, self._device), counts, plan.num_decodes, starts)
             hidden = self._decoder.forward(self._resolved(batch), most_tokens, lambda: self._mark(step))
         step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
         if plan.sampled_rows:
@@ -135,13 +135,13 @@ class Runner:
         return np.concatenate([table, padded(cache.grant_table(grants), cache.idle_grant, num_tokens)])
 
     def _forward_from_table(self, table: Tensor) -> Tensor:
-        """Runs every token as a row of its own, so that one graph serves any mix of decodes and prefills.
+        """Runs every token as a decode row, so that one graph serves any mix of decodes and prefills.
 
         That is exact, because a layer stores all of the step's keys before any token attends, and a token reads
         only up to its own position. A prompt's tokens have the same pages, so they share the reading of them.
         """
         self._cache.write_grants(table[3:])
-        return self._decoder.forward(self._resolved(Batch.from_table(table[:3], np.ones(table.shape[1], np.int64))))
+        return self._decoder.forward(self._resolved(Batch.of_decodes(table[:3])))
 
     def _resolved(self, batch: Batch) -> Batch:
         pending = batch.token_ids == PENDING_TOKEN
@@ -157,10 +157,11 @@ class Runner:
         most = config.max_step_tokens if config.device == "cuda" else 2
         longest = min(most, config.context_length)
         openings = [([count], Sampling()) for count in range(2048, longest, 1024)]  # cuDNN has a plan for each
-        fullest = [min(longest, most - first) for first in range(0, most, longest)][::-1]
+        fullest = [min(longest, most - first) for first in range(0, most, longest)]
         for counts, sampling in *openings, (fullest, Sampling(top_p=0.5)), ([1], Sampling(temperature=0)):
             zeros, num_tokens = [0] * len(counts), sum(counts)
             plan = StepPlan(slots=zeros, starts=zeros, counts=counts, token_ids=[0] * num_tokens)
+            plan.kinds = [RowKind.DECODE if config.decodes and num_tokens == 1 else RowKind.PREFILL] * len(counts)
             plan.most_tokens = num_tokens
             if config.decodes:
                 plan.setups, plan.sampled_rows = [SlotSetup(0, sampling, 0, counts[0], [])], [0]

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from pdray.model.ranks import RankGroup
 from pdray.model.runner import Runner, RunnerConfig
 from pdray.protocol.geometry import pages_for
 from pdray.protocol.model_spec import ModelSpec
-from pdray.protocol.plan import PENDING_TOKEN, PageGrant, Sampling, SlotSetup, StepPlan
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
 from tests.models import Oracle
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -67,6 +68,11 @@ def random_prompts(*lengths: int) -> list[list[int]]:
     return [[rng.randrange(3, 500) for _ in range(length)] for length in lengths]
 
 
+def leading_ones(counts: list[int]) -> int:
+    """For tests in which those are the decodes, and any later row of one token is a prefill."""
+    return len(list(takewhile(lambda count: count == 1, counts)))
+
+
 @dataclass
 class Output:
     prompt: list[int]
@@ -81,12 +87,14 @@ def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampli
     while computed:
         plan = StepPlan()
         rows = {slot: prompts[slot][start : start + chunk] or [PENDING_TOKEN] for slot, start in computed.items()}
-        for row, slot in enumerate(sorted(rows, key=lambda slot: len(rows[slot]) > 1)):
+        kinds = {slot: RowKind.DECODE if own == [PENDING_TOKEN] else RowKind.PREFILL for slot, own in rows.items()}
+        for row, slot in enumerate(sorted(rows, key=kinds.get)):
             prompt, start = prompts[slot], computed[slot]
             end = computed[slot] = start + len(rows[slot])
             pages = [free.pop() for _ in range(pages_for(start), pages_for(end))]
             plan.grants.append(PageGrant(slot, pages_for(start), pages))
             plan.slots.append(slot)
+            plan.kinds.append(kinds[slot])
             plan.starts.append(start)
             plan.counts.append(end - start)
             plan.token_ids += rows[slot]

@@ -40,7 +40,6 @@ class Node:
         if self.data_parallel:
             for plan in own_plans:
                 plan.most_tokens = max(len(each.token_ids) for each in own_plans)
-                plan.any_prefill = any(count > 1 for each in own_plans for count in each.counts)
         else:
             own_plans *= len(self.runners)
         return at_once(lambda runner, plan: (runner.launch(plan), runner.collect())[1], self.runners, own_plans)

@@ -19,7 +19,7 @@ from pdray.model.kv_cache import KVCache
 from pdray.model.linear import linear
 from pdray.protocol.geometry import PoolGeometry, pages_for
 from pdray.protocol.plan import PageGrant, StepPlan
-from tests.model.driver import model_spec, runner_config
+from tests.model.driver import leading_ones, model_spec, runner_config
 
 NATIVE, TWINS = native_kernels(), torch_kernels()
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for x86")
@@ -136,7 +136,7 @@ def scene(dtype, heads, kv_heads, head_dim, rows) -> tuple[Batch, KVCache]:
         pages.append([*shared, *itertools.islice(free, pages_for(start + count) - len(shared))])
     cache.grant([PageGrant(slot, 0, own) for slot, own in zip(slots, pages, strict=True)])
     table = token_table(StepPlan(slots=slots, starts=starts, counts=counts, token_ids=[0] * sum(counts)))
-    return Batch.from_table(torch.from_numpy(table), np.array(counts)), cache
+    return Batch.from_table(torch.from_numpy(table), np.array(counts), leading_ones(counts)), cache
 
 
 def assert_attention_is_exact(dtype, heads, kv_heads, head_dim, rows):

@@ -14,7 +14,7 @@ from pdray.model.kernels.triton_softmax import PagedContexts
 from pdray.model.kv_cache import KVCache
 from pdray.protocol.geometry import PoolGeometry, pages_for
 from pdray.protocol.plan import PageGrant, StepPlan
-from tests.model.driver import model_spec, runner_config
+from tests.model.driver import leading_ones, model_spec, runner_config
 from tests.model.triton_support import DEVICE, DTYPES, MARKS, SLOW_IF_INTERPRETED, assert_close, randn
 
 pytestmark = MARKS
@@ -53,10 +53,13 @@ def build_step(dtype, heads, kv_heads, head_dim, rows, first_page=0):
     for own, row in zip(pages, rows, strict=True):
         if len(own) > len(row.shared):
             cache.pool[own[-1], :, :, :, (row.start + row.count - 1) % 16 + 1 :] = math.nan
-    return Batch.from_table(torch.from_numpy(table).to(DEVICE), np.array(counts), np.array(starts)), cache, pages
+    batch = Batch.from_table(
+        torch.from_numpy(table).to(DEVICE), np.array(counts), leading_ones(counts), np.array(starts)
+    )
+    return batch, cache, pages
 
 
-def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=0):
+def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=0, as_in_a_graph=False):
     batch, cache, pages = build_step(dtype, heads, kv_heads, head_dim, rows, first_page)
     queries, expected = randn(dtype, len(batch.slots), heads, head_dim), []
     for own, row, query in zip(pages, rows, queries.double().split(batch.counts.tolist()), strict=True):
@@ -65,6 +68,8 @@ def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=
         scores = torch.einsum("qhd,hkd->hqk", query, keys) / math.sqrt(head_dim)
         future = torch.ones_like(scores[0], dtype=torch.bool).triu(row.start + 1)
         expected.append(torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(2), values))
+    if as_in_a_graph:
+        batch = Batch.of_decodes(torch.stack([batch.token_ids, batch.positions, batch.slots]))
     assert_close(TritonAttention(batch, cache)(queries, LAYER), torch.cat(expected).to(queries.dtype), dtype)
 
 
@@ -74,7 +79,8 @@ def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=
     [(4, 1, 128), (6, 2, 20), *(pytest.param(*shape, marks=SLOW_IF_INTERPRETED) for shape in [(1, 1, 64), (20, 1, 8)])],
 )
 def test_mixed_batch(dtype, heads, kv_heads, head_dim):
-    assert_attention_matches(dtype, heads, kv_heads, head_dim, [Row(130), Row(0, 70), Row(127, 45), Row(64, 2)])
+    rows = [Row(130), Row(0, 70), Row(77), Row(127, 45), Row(64, 2)]
+    assert_attention_matches(dtype, heads, kv_heads, head_dim, rows)
 
 
 @each_dtype
@@ -82,6 +88,12 @@ def test_mixed_batch(dtype, heads, kv_heads, head_dim):
 def test_decode_batch(dtype, programs, monkeypatch):
     monkeypatch.setattr(triton_decode, "_BUSY_PROGRAMS", programs)
     assert_attention_matches(dtype, 2, 1, 32, [Row(0), Row(63), Row(64), Row(500)])
+
+
+def test_prompt_run_as_decode_rows_stays_causal_across_a_block_of_keys(monkeypatch):
+    monkeypatch.setattr(triton_decode, "_BUSY_PROGRAMS", 1)
+    monkeypatch.setattr(triton_prefixes, "_BUSY_PROGRAMS", 1)
+    assert_attention_matches("float32", 4, 1, 16, [Row(70), Row(123, 9), Row(0, 2)], as_in_a_graph=True)
 
 
 def test_pages_beyond_32_bit_offsets():

@@ -59,7 +59,7 @@ def cut(batch: Batch, cache: KVCache) -> list[Piece]:
     """Pieces that cover each token's context once. The largest come first, so that threads finish together."""
     most = max(1, _PIECE_QUERIES // cache.group_size)
     positions = batch.positions.numpy()
-    decoding = int((batch.counts == 1).sum())
+    decoding = batch.num_decodes
     pieces = []
     if decoding:
         pages = cache.page_table.numpy()[

@@ -14,12 +14,12 @@ class TritonAttention:
     """One step's causal attention.
 
     Loads are masked to each row's context, so what lies beyond it, in a page or in the table, is never read.
-    For rows of one token, the launches depend only on how many there are, which lets a CUDA graph hold them.
+    For decode rows, the launches depend only on how many there are, which lets a CUDA graph hold them.
     """
 
     def __init__(self, batch: Batch, cache: KVCache) -> None:
         self._layers = cache.layers
-        contexts, decodes = PagedContexts(batch, cache), int((batch.counts == 1).sum())
+        contexts, decodes = PagedContexts(batch, cache), batch.num_decodes
         self._parts: list[DecodeAttention | PrefillAttention] = []
         if decodes:
             self._parts.append(DecodeAttention(batch, cache, contexts, decodes))

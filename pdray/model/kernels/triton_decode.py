@@ -1,4 +1,4 @@
-"""Attention for rows of one token, whose launches depend only on how many rows there are."""
+"""Attention for decode rows, whose launches depend only on how many rows there are."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 

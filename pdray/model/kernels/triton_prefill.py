@@ -1,4 +1,4 @@
-"""Attention for rows of several tokens."""
+"""Attention for prefill rows."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
@@ -37,7 +37,8 @@ class PrefillAttention:
             for first, length in zip((ends - counts).tolist(), lengths.tolist(), strict=True)
             if length
         ]
-        tiles = _tiles((ends - counts + lengths)[counts > 1], ends[counts > 1], contexts.most_rows // contexts.group)
+        prefills = slice(batch.num_decodes, None)
+        tiles = _tiles((ends - counts + lengths)[prefills], ends[prefills], contexts.most_rows // contexts.group)
         self._tiles = upload(tiles, cache.pool.device)
 
     def __call__(self, queries: Tensor, layer_kv: Tensor, outputs: Tensor) -> None:

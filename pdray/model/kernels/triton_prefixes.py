@@ -17,6 +17,7 @@ from pdray.protocol.geometry import PAGE_TOKENS
 _TILE_MEMBERS = 16  # the usual size of a group; a larger one takes several tiles
 _BUSY_PROGRAMS = 256  # about two for each multiprocessor of an H100, which is what shared memory allows
 _MAX_SPLITS = 16
+_MIN_BLOCK = 256
 
 
 class PrefixResults(NamedTuple):
@@ -42,7 +43,8 @@ class SharedPrefixes:
         leaders, wanted, self.lengths = (batch.slots.new_empty(rows, dtype=torch.int32) for _ in range(3))
         self.tiles = leaders.new_full((rows, members), -1)
         self._num_tiles = leaders.new_zeros(1)
-        block = triton.next_power_of_2(max(rows, cache.padding_slot))  # one size, and so one kernel, for any step
+        # One size, and so one kernel, for any number of decodes. Only a graph can have more rows.
+        block = triton.next_power_of_2(max(rows, cache.padding_slot, _MIN_BLOCK))
         sizes = {"MEMBERS": members, "BLOCK": block, "num_warps": 4 if block <= 512 else 16}
         _choose_prefixes[(rows,)](
             leaders,

@@ -1,0 +1,74 @@
+"""Runners with the widths of real models, on the stand-in for a GPU."""
+
+from msgspec.structs import replace
+
+from pdray.model.runner import Runner
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
+from pdray.protocol.shard import WHOLE
+from tests.model.driver import model_spec, runner_config
+from tests.model.meta_gpu import Activity, MetaGpu
+
+# One layer of each kind does all that more of them would.
+QWEN3_8B = model_spec(
+    vocab_size=151_936,
+    context_length=40_960,
+    num_layers=1,
+    hidden_size=4096,
+    intermediate_size=12_288,
+    num_heads=32,
+    num_kv_heads=8,
+    head_dim=128,
+    qk_norm=True,
+)
+QWEN3_30B_A3B = replace(
+    QWEN3_8B,
+    num_layers=2,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_kv_heads=4,
+    num_experts=128,
+    experts_per_token=8,
+    expert_layers=(1,),
+    expert_size=768,
+    normalize_routing=True,
+)
+PLAIN = Sampling()
+
+
+class MetaRunner:
+    """With the settings that a GPU node has by default."""
+
+    def __init__(self, spec: ModelSpec, shard=WHOLE, **overrides):
+        defaults = {"dtype": "bfloat16", "max_sequences": 256, "max_step_tokens": 8192 + 256, "memory_bytes": 72 << 30}
+        config = runner_config(spec, device="cuda", shard=shard, **(defaults | overrides))
+        self.gpu = MetaGpu()
+        with self.gpu.watch() as self.start:
+            self.runner = Runner(config, group=self.gpu.group(shard.num_ranks) if shard.num_ranks > 1 else None)
+
+    def step(self, plan: StepPlan) -> Activity:
+        """What launching it does."""
+        with self.gpu.watch() as activity:
+            self.runner.launch(plan)
+        with self.gpu.watch():
+            self.runner.collect()
+        return activity
+
+
+def step_plan(decodes: int, *prefills: int, samplings=(PLAIN,), start=0) -> StepPlan:
+    """Every row is granted its pages, and samples if there are `samplings`. The prefills begin at `start`."""
+    rows = range(decodes + len(prefills))
+    plan = StepPlan(
+        slots=list(rows),
+        starts=[4 * PAGE_TOKENS] * decodes + [start] * len(prefills),
+        counts=[1] * decodes + list(prefills),
+        kinds=[RowKind.DECODE] * decodes + [RowKind.PREFILL] * len(prefills),
+        token_ids=[PENDING_TOKEN] * decodes + [7] * sum(prefills),
+    )
+    for slot, first, count in zip(rows, plan.starts, plan.counts, strict=True):
+        plan.grants.append(PageGrant(slot, first // PAGE_TOKENS, [slot] * -(-count // PAGE_TOKENS)))
+        if samplings:
+            plan.setups.append(SlotSetup(slot, samplings[slot % len(samplings)], 0, first + count, [7]))
+            plan.sampled_rows.append(slot)
+    return plan

@@ -3,11 +3,13 @@
 import logging.handlers
 import os
 import random
+import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import psutil
 import ray
 from ray.core.generated.autoscaler_pb2 import AutoscalingState, PendingInstance
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
@@ -15,7 +17,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 import pdray
 from pdray.launcher import placement
 from pdray.protocol.settings import Demand
-from pdray.runtime import directory
+from pdray.runtime import directory, environment
 
 _engines = {}
 _loads = []
@@ -36,8 +38,39 @@ def serving_nodes(name):
     return {node["name"]: node for node in engine(name).nodes() if node["state"] == "serving"}
 
 
+def inside(name, part, function):
+    return ray.get(directory.find_actor(name, part).__ray_call__.remote(lambda _: function()))
+
+
 def variables(name, part):
-    return ray.get(directory.find_actor(name, part).__ray_call__.remote(lambda _: dict(os.environ)))
+    return inside(name, part, lambda: dict(os.environ))
+
+
+def niceness():
+    return {os.getpriority(os.PRIO_PROCESS, thread.id) for thread in psutil.Process().threads()}
+
+
+def file_limits():
+    return resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def listening():
+    return [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+
+
+def launch_in_own_ray(name, model):
+    """Its system config overrides the variable that keeps Ray from lowering its workers' priority."""
+    ray.init("local", include_dashboard=False, _system_config={"worker_niceness": 7})
+    _engines[name] = pdray.launch(model, name=name, prefill=0, device="cpu", kv_tokens=4096)
+    return ray.get_runtime_context().gcs_address
+
+
+def rates(name):
+    return engine(name).status()["rates"]
+
+
+def warnings(name):
+    return engine(name).status()["warnings"]
 
 
 def problems(name):
@@ -88,8 +121,28 @@ def _find_gpu():
     return ray.util.get_node_ip_address(), *ray.get_gpu_ids()
 
 
+@ray.remote(num_cpus=0, num_gpus=1, label_selector={"pool": "decode"})
+class _Rank:
+    def visible_gpus(self):
+        return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+@ray.remote(num_cpus=0, runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}})
+def _trainer():
+    ours = _Rank.options(runtime_env=environment.runtime_env(loopback=False))
+    ranks = [_Rank.remote(), ours.remote(), ours.remote()]
+    return ray.get([rank.visible_gpus.remote() for rank in ranks])
+
+
+def gpus_seen_under_a_trainer():
+    """By an actor of a trainer that chooses GPUs itself, and by two that start as an engine's do."""
+    seen = ray.get(_trainer.remote())
+    _release()
+    return seen
+
+
 def _placement():
-    return placement.Placement(threading.Event(), may_grow=True)
+    return placement.PlacementGroups(threading.Event(), may_grow=True)
 
 
 def _release(*placements):

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.skipif(os.geteuid() != 0, reason="needs root"), pytest
 ENGINE = "rollouts"
 NODE_TIMEOUT = 8
 OWN_DEVICE = "export NCCL_IB_HCA=of-$POOL\n"
+FEW_FILES = "ulimit -Sn 1024\n"
 SETTINGS = f"""
 device: cpu
 dtype: float32
@@ -31,7 +32,8 @@ decode_labels: pool=decode
 def hosts(tmp_path_factory, checkpoints):
     with three_hosts(tmp_path_factory.mktemp("hosts")) as (head, *workers):
         head.run(OWN_DEVICE + documented("On the head"))
-        for joining in [in_background(worker.run, OWN_DEVICE + documented("On each other host")) for worker in workers]:
+        join = FEW_FILES + OWN_DEVICE + documented("On each other host")
+        for joining in [in_background(worker.run, join) for worker in workers]:
             joining.result()
         (head.home / "pdray.yaml").write_text(f"model: {checkpoints[0].folder}{SETTINGS}")
         printed = head.run("export NCCL_DEBUG=WARN\n" + documented("Launch"))
@@ -87,9 +89,24 @@ def test_a_node_has_the_launchs_variables_and_its_own_hosts(head):
     assert (variables["NCCL_DEBUG"], variables["NCCL_IB_HCA"]) == ("WARN", "of-decode")
 
 
+def test_a_node_has_its_hosts_priority_and_every_file_that_it_may(head):
+    assert head.call(on_head.inside, ENGINE, "decode-0", on_head.niceness) == {os.nice(0)}
+    soft, hard = head.call(on_head.inside, ENGINE, "decode-0", on_head.file_limits)
+    assert soft == hard
+    assert head.call(on_head.warnings, ENGINE) == []
+
+
+def test_each_rank_sees_its_own_gpu_under_a_trainer_that_chooses_gpus_itself(head):
+    trainers, first, second = head.call(on_head.gpus_seen_under_a_trainer)
+    assert trainers is None
+    assert first != second
+    assert {first, second} < {"0", "1", "2"}
+
+
 def test_no_request_is_lost_when_the_prefill_host_is_cut_off_and_comes_back(head, checkpoints):
     head.call(on_head.begin_load, ENGINE)
     wait_for_handoffs(head)
+    wait_until(lambda: head.call(on_head.rates, ENGINE)["output_tokens_per_second"] > 0)
 
     head.run("ip link set dev prefill down")
     try:
@@ -139,6 +156,21 @@ def test_a_node_whose_host_is_lost_comes_back_on_a_new_one_with_the_latest_weigh
 
     wait_for_recovery(head)
     assert_exact(head.call(on_head.end_load), checkpoints[1])
+
+
+@pytest.mark.long
+def test_status_names_rays_memory_monitor_when_it_kills_a_node(hosts):
+    head, prefill, _ = hosts
+    always_too_full = "export RAY_memory_usage_threshold=0.001 RAY_memory_monitor_refresh_ms=8000\n"
+    cause = f"prefill-0: Ray's memory monitor killed it .* {ADDRESSES['prefill']} ran low on memory"
+
+    prefill.kill_programs()
+    prefill.run(always_too_full + documented("On each other host"))
+    wait_until(lambda: re.search(cause, "\n".join(head.call(on_head.problems, ENGINE))), timeout=120)
+
+    prefill.kill_programs()
+    prefill.run(documented("On each other host"))
+    wait_until(lambda: not head.call(on_head.problems, ENGINE), timeout=180)
 
 
 @pytest.mark.long
@@ -201,6 +233,7 @@ def test_stop_ends_a_detached_launch_that_is_under_way(head):
     wait_until(lambda: head.call(on_head.holders) == ([ENGINE], 2))
 
 
+@pytest.mark.long
 def test_stop_ends_one_engine_and_leaves_the_other(hosts, checkpoints):
     head, _, decode = hosts
     address, other = f"{ADDRESSES['head']}:6379", f"{ENGINE}-2"
@@ -209,11 +242,15 @@ def test_stop_ends_one_engine_and_leaves_the_other(hosts, checkpoints):
     assert serve.stdout.readline().startswith(b"Serving")
     assert f"pass one of these names: {ENGINE}, {other}" in head.run(f"pdray stop --address {address}", status=1)
 
-    head.run(documented("Stop"))
+    head.run(f"pdray stop --address {address} --name {other} --now")
 
-    wait_until(lambda: head.call(on_head.holders) == ([other], 1), timeout=5)
-    assert_exact(head.call(on_head.generate, other), checkpoints[0])
-    head.run(f"pdray stop --address {address} --now")
     assert serve.wait(30) == 0
-    assert head.call(on_head.holders) == ([], 0)
-    assert "no engine is running in this Ray cluster" in head.run(documented("Stop"), status=1)
+    wait_until(lambda: head.call(on_head.holders) == ([ENGINE], 2), timeout=5)
+    head.call(on_head.update_weights, ENGINE, checkpoints[0].folder / "model.safetensors")
+    assert_exact(head.call(on_head.generate, ENGINE), checkpoints[0])
+
+
+def test_stop_frees_all_that_a_detached_engine_held(head):
+    head.run(documented("Stop"))
+    wait_until(lambda: head.call(on_head.holders) == ([], 0), timeout=5)
+    assert "no engine is running in this Ray cluster" in head.run("pdray stop --address auto", status=1)

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import logging
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -120,7 +119,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
 
         handle = Handle.open(name)
         pools = f"KV pools of {handle.connect().info.pool_tokens:,} tokens"
-        print(f"{name} runs in {deployment.dtype} on {device}, with {pools}", file=sys.stderr)
+        progress.say(f"{name} runs in {deployment.dtype} on {device}, with {pools}")
         threading.Thread(target=_await_end, args=(supervisor, parts, on_end), name="pdray-end", daemon=True).start()
         handle.owned.push(stack.pop_all())
         atexit.register(handle.close)

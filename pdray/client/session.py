@@ -22,6 +22,7 @@ from pdray.client.sample import Sample
 from pdray.core.dispatcher import Dispatcher
 from pdray.metrics.catalogue import Metric
 from pdray.metrics.request_recorder import RequestRecorder
+from pdray.protocol.aborts import AbortInquiry
 from pdray.protocol.cluster import PAUSE_MODES, NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.protocol.results import Result
@@ -30,6 +31,7 @@ from pdray.runtime.node_channel import NodeChannel, with_retries
 from pdray.runtime.ray_driver import is_connected
 
 _FLUSH_PATIENCE = 1.0
+_ABORT_PATIENCE = 60.0  # longer than it takes to evict a silent node, which closes its channel
 _EXIT_PATIENCE = 3.0
 _CLOSE_PATIENCE = 5.0
 _TICK_SECONDS = 0.1
@@ -50,6 +52,7 @@ class Session:
         self._recorder = RequestRecorder[Sample](self._reporter.tally)
         self._call_of: dict[Sample, GenerateCall] = {}
         self._tick_due = False
+        self._inquiry: asyncio.Task[None] | None = None
         self._links: dict[NodeId, tuple[NodeChannel, asyncio.Task[None]]] = {}
         self._lock = threading.Lock()
         self._is_closing = self._closed = False
@@ -89,15 +92,14 @@ class Session:
         raise unavailable(self._control.engine)
 
     async def abort(self, rid: str | None) -> None:
-        self._soon(self._dispatcher.abort_matching, rid)
-        await self.flush()
+        await asyncio.wrap_future(self.start(self._abort(rid)))
 
     def count(self, metric: Metric, label: str) -> None:
         self._soon(lambda: self._reporter.tally.add(metric, label=label))
 
     async def flush(self) -> None:
-        """Waits until the nodes have what was submitted before, so that a pause cannot overtake it."""
-        await asyncio.wrap_future(self.start(self._flush()))
+        """Waits until the engine knows of what was submitted before, so that a pause cannot overtake it."""
+        await asyncio.wrap_future(self.start(self._announce()))
 
     def close(self) -> None:
         """Calls under way return what they have, with their unfinished samples as aborts."""
@@ -185,9 +187,34 @@ class Session:
             self._dispatcher.on_node_lost(node)
         self._pump()
 
-    async def _flush(self) -> None:
+    async def _abort(self, rid: str | None) -> None:
+        """Every node must have it before it returns, or it could reach a request that another client makes later."""
+        self._dispatcher.abort_matching(rid)
+        await asyncio.gather(self._flush(_ABORT_PATIENCE), self._control.call(ControllerApi.abort, rid))
+
+    async def _announce(self) -> None:
+        watch = self._dispatcher.abort_watch
+        num_answers = watch.hurry()
+        await self._flush()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ABORT_PATIENCE):
+                while self._inquiry and watch.num_answers < num_answers:
+                    await asyncio.wait([self._inquiry])
+
+    async def _inquire(self, inquiry: AbortInquiry) -> None:
+        news = None
+        while news is None:
+            try:
+                news = await self._control.remote.call(ControllerApi.read_aborts, inquiry)
+            except RayError:
+                await asyncio.sleep(0.2)  # the session ends if the controller has gone for good
+        self._inquiry = None
+        self._dispatcher.on_abort_news(news)
         self._pump()
-        await asyncio.gather(*(channel.flush(_FLUSH_PATIENCE) for channel, _ in self._links.values()))
+
+    async def _flush(self, patience: float = _FLUSH_PATIENCE) -> None:
+        self._pump()
+        await asyncio.gather(*(channel.flush(patience) for channel, _ in self._links.values()))
 
     def _submit(self, call: GenerateCall) -> None:
         self._call_of |= dict.fromkeys(call.samples, call)
@@ -246,6 +273,8 @@ class Session:
         for node, message in _drain(dispatcher.mail):
             if not self._closed:
                 self._link(node).post(message)
+        if not self._closed and (inquiry := dispatcher.take_abort_inquiry()):
+            self._inquiry = self._loop.create_task(self._inquire(inquiry))
 
     def _link(self, node: NodeId) -> NodeChannel:
         if node not in self._links:

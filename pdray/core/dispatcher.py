@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from pdray.core.abort_watch import AbortWatch
 from pdray.policies.backpressure import SendWindow
 from pdray.policies.routing import PrefixRouter
+from pdray.protocol.aborts import ON_REQUEST, AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
 from pdray.protocol.requests import (
@@ -42,6 +44,7 @@ class _Ticket(Generic[T]):
     request: Request
     submitted_at: float
     delivered: list[int] = field(default_factory=list)
+    delivered_epoch: int = 0  # of the weights that made the last of those
     placement: tuple[NodeId, RequestKey] | None = None
     refused_by: set[NodeId] = field(default_factory=set)
     last_node: NodeId | None = None
@@ -64,6 +67,7 @@ class Dispatcher(Generic[T]):
         self.mail: list[tuple[NodeId, ClientMessage]] = []
         self.outputs: list[tuple[T, Output | PdrayError]] = []
         self.moves: list[Move[T]] = []
+        self.abort_watch = AbortWatch()
         self._client = client
         self._view = View()
         self._router = PrefixRouter(affinity=16)
@@ -83,13 +87,14 @@ class Dispatcher(Generic[T]):
 
     @property
     def needs_frequent_ticks(self) -> bool:
-        return bool(self._backlog or self._deadlines)
+        return bool(self._backlog or self._deadlines or self.abort_watch.has_new)
 
     def submit(self, samples: Iterable[tuple[T, Request]], now: float) -> None:
         self._pass_time(now)
         for owner, request in samples:
             ticket = self._tickets[owner] = _Ticket(owner, request, now)
             self._by_rid[request.rid][ticket] = None
+            self.abort_watch.add(ticket)
             (self._backlog if request.wait_for_room else self._unplaced)[ticket] = None
             if request.timeout is not None:
                 self._deadlines[ticket] = self._unpaused_time + request.timeout
@@ -112,10 +117,22 @@ class Dispatcher(Generic[T]):
                 self._end_here(ticket, message)
 
     def abort_matching(self, rid: str | None) -> None:
-        """Aborts the requests of every client that have this `rid`, or all."""
+        """Aborts the requests that have this `rid`, or all: its own, and every client's that a node holds."""
         self.mail += [(node, AbortMatching(rid)) for node in self._view.decode_nodes]
         for ticket in self._matching(rid):
-            self.abort(ticket.owner, "aborted on request")
+            self.abort(ticket.owner, ON_REQUEST)
+
+    def take_abort_inquiry(self) -> AbortInquiry | None:
+        """A question for the controller. The driver repeats it until it can pass an answer to `on_abort_news`."""
+        if self._backlog or self._unplaced:  # no node can abort these; the others can wait for a tick
+            self.abort_watch.hurry()
+        return self.abort_watch.take_inquiry(self._view.last_abort)
+
+    def on_abort_news(self, news: AbortNews) -> None:
+        for rid, message in news.aborts:
+            for ticket in filter(self.abort_watch.is_older, self._matching(rid)):
+                self.abort(ticket.owner, message)
+        self.abort_watch.on_answer(news)
 
     def on_replies(self, replies: Iterable[Output | Refused]) -> None:
         for reply in replies:
@@ -124,6 +141,8 @@ class Dispatcher(Generic[T]):
                 self._on_refusal(ticket)
             elif ticket and isinstance(reply, Output):
                 ticket.delivered += reply.token_ids
+                if reply.token_ids:
+                    ticket.delivered_epoch = reply.version.epoch
                 self.outputs.append((ticket.owner, reply))
                 if reply.finish:
                     if ticket.placement and len(self._nodes) > 1:  # so that its next turn returns to this KV
@@ -148,6 +167,7 @@ class Dispatcher(Generic[T]):
 
     def tick(self, now: float) -> None:
         self._pass_time(now)
+        self.abort_watch.hurry()
         for ticket in [ticket for ticket, deadline in self._deadlines.items() if deadline <= self._unpaused_time]:
             self.abort(ticket.owner, f"its timeout of {ticket.request.timeout:g} s passed")
         for node in self._nodes.values() if self._backlog else ():
@@ -226,7 +246,8 @@ class Dispatcher(Generic[T]):
         key = RequestKey(self._client, self._num_keys)
         ticket.placement, self._placed[key] = (node, key), ticket
         self._nodes[node].own_load += 1
-        self.mail.append((node, Submit(key, ticket.request, tuple(ticket.delivered), ticket.num_nodes_lost > 0)))
+        moved = ticket.num_nodes_lost > 0
+        self.mail.append((node, Submit(key, ticket.request, tuple(ticket.delivered), moved, ticket.delivered_epoch)))
         self.moves.append(Move(ticket.owner, node, ticket.last_node, ticket.was_lost))
         ticket.last_node, ticket.was_lost = node, False
         return prompt, node
@@ -256,6 +277,7 @@ class Dispatcher(Generic[T]):
             self._unplace(ticket)
         self._dequeue(ticket)
         self._deadlines.pop(ticket, None)
+        self.abort_watch.remove(ticket)
         del self._tickets[ticket.owner], self._by_rid[ticket.request.rid][ticket]
         if not self._by_rid[ticket.request.rid]:
             del self._by_rid[ticket.request.rid]

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from pdray.protocol.aborts import AbortMark
 from pdray.protocol.geometry import Device
 from pdray.protocol.requests import Version
 from pdray.protocol.shard import Shard
@@ -92,6 +93,8 @@ class ClusterState(Struct, frozen=True):
     update_id: str = ""  # the staged update that makes `version`
     model_path: str | None = None  # the last folder that weights were read from, other than the launch's
     unfinished: dict[str, str] = {}  # by owner: an update that is open, or lost without its owner's knowledge
+    unspanned_epoch: int = 0  # the last that was committed in a drain or abort pause, so no sample runs across it
+    last_abort_pause: AbortMark = (0, 0)
     num_flushes: int = 0
     launched: bool = False  # every node has served
 
@@ -163,5 +166,6 @@ class View(Struct, frozen=True):
     version: Version = Version()
     model_path: str | None = None
     gate: Gate = "open"
+    last_abort: AbortMark = (0, 0)
     healthy: bool = False
     problems: tuple[str, ...] = ()

@@ -27,7 +27,7 @@ class Job(Struct, frozen=True):
     pages: list[int]
     endpoint: Endpoint
     scoring: ScoreRun | None = None
-    lane: int = 0  # whose pages those are
+    dp_rank: int = 0  # whose pages those are
 
 
 class Cancel(Struct, frozen=True):

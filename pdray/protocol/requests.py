@@ -79,6 +79,7 @@ class Submit(Struct, frozen=True):
     request: Request
     resumed: tuple[int, ...] = ()  # output that an earlier attempt delivered
     moved: bool = False  # from a node that was lost, so it may not be refused
+    resumed_epoch: int = 0  # of the weights that made the last of `resumed`
 
 
 class Abort(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from pdray.protocol.aborts import AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeResources, PauseMode, Readings, Role, View
 from pdray.protocol.deployment import EngineInfo
 from pdray.protocol.errors import PdrayError
@@ -31,6 +32,12 @@ class ControllerApi(Protocol):
     async def nodes(self) -> list[dict[str, Any]]: ...
 
     async def record(self, client: str, number: int, readings: Readings, wait: bool) -> None: ...
+
+    # Aborting
+
+    async def abort(self, rid: str | None) -> None: ...
+
+    async def read_aborts(self, inquiry: AbortInquiry) -> AbortNews: ...
 
     # Pausing
 

@@ -52,7 +52,7 @@ class Audit:
         if "waiting" in queues:
             # Those that were moved here cannot be refused, and the last batch is judged in the next turn.
             excused = len(self._moved) + self._num_late_submits
-            slots = setup.max_sequences * setup.num_lanes
+            slots = setup.max_sequences * setup.num_dp_ranks
             assert counters.load - excused <= setup.max_queued_requests + slots, f"overfull: {counters}"
 
     def _on_reply(self, reply: Output | Refused) -> None:

@@ -8,12 +8,13 @@ from math import inf
 from random import Random
 
 from pdray.core.dispatcher import MAX_NODES_LOST
+from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import QueueFullError
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import FinishReason, Request
-from pdray.sim.client_process import Stream
+from pdray.sim.client_process import ABORTED_BY_OWNER, Stream
 from pdray.sim.clock import Script
 from pdray.sim.cluster import Cluster
 from pdray.sim.control import ControlCall
@@ -21,7 +22,7 @@ from pdray.sim.faults import Faults, Kind
 from pdray.sim.model import VOCABULARY
 from pdray.sim.node_process import NodeProcess
 from pdray.sim.setup import HANDOFF, Setup
-from pdray.sim.trainer import Trainer
+from pdray.sim.trainer import Story, Trainer
 from pdray.sim.weight_store import ROWS
 
 
@@ -32,7 +33,7 @@ def random_setup(random: Random) -> Setup:
         transport=random.choice(["direct", "tcp", "mixed"]),
         num_pages=random.choice([4, 8, 12, 32]),
         num_host_pages=random.choice([0, 0, 3, 64]),
-        num_lanes=random.choice([1, 1, 2, 3]),
+        num_dp_ranks=random.choice([1, 1, 2, 3]),
         max_sequences=random.choice([1, 3, 8]),
         chunk_tokens=random.choice([7, 16, 40, 128]),
         steps_in_flight=random.choice([1, 2]),
@@ -40,6 +41,7 @@ def random_setup(random: Random) -> Setup:
         max_queued_requests=random.choice([1, 4, 64, 64]),
         prefill_decode_interval=random.choice([0, 0, 2]),
         interval_chunked_only=random.random() < 0.5,
+        look_up_tokens_per_turn=random.choice([1, 1 << 19, 1 << 19]),
         step_seconds=random.choice([0.005, 0.03, 0.1]),
         longest_delay=random.choice([0.0, 0.05, 0.8]),
         duplication=random.choice([0.0, 0.2]),
@@ -64,7 +66,6 @@ class Chaos:
         self._stems = [random.choices(range(VOCABULARY), k=128) for _ in range(2)]
         self._numbers = count(1)
         self._is_resizing = False
-        self._abort_messages = {"aborted on request"}
         self._other_client = cluster.connect()
         self._faults = Faults()
         self._trainers: dict[Trainer, ControlCall] = {}
@@ -88,6 +89,8 @@ class Chaos:
             self._spoil_write: 3,
             self._cut: 1,
             self._lose_client: 1,
+            self._stop_client: 1,
+            self._crash_in_a_pause: 2,
         }
         # Each seed leaves some moves out, since a few kinds repeated reach deeper than all kinds mixed.
         moves = {move: weight for move, weight in weights.items() if random.random() < 0.6}
@@ -106,7 +109,7 @@ class Chaos:
         """Does what an operator would: continues, and sends weights again if every holder was lost."""
         cluster = self._cluster
         cluster.run_until(lambda: not self._is_resizing)
-        cluster.finish(*cluster.calls)
+        cluster.run_until(lambda: all(call.done for call in cluster.calls))
         for _ in range(20):
             cluster.finish(resumed := cluster.resume())
             if any("full update" in problem for problem in cluster.controller.view.problems):
@@ -120,7 +123,11 @@ class Chaos:
         message = stream.ending.message or ""
         if message.startswith("given up"):
             return any(client.num_nodes_lost >= MAX_NODES_LOST for client in self._cluster.clients)
-        return message in self._abort_messages or (stream.request.timeout is not None and "timeout" in message)
+        if message == CUT_BY_AN_UPDATE:
+            committed = max(self._world.history.unspanned_epochs, default=0)
+            return any(output.token_ids and output.version.epoch < committed for output in stream.outputs)
+        audited = ON_REQUEST, BY_A_PAUSE, ABORTED_BY_OWNER
+        return message in audited or (stream.request.timeout is not None and "timeout" in message)
 
     def _submit(self) -> None:
         random, capacity = self._random, self._world.setup.num_pages * PAGE_TOKENS
@@ -137,7 +144,7 @@ class Chaos:
         routes_from, hint = random.choice([None, 0, len(prompt) - 1]), random.choice([None, None, 5])
         samples = [
             Request(prompt, sampling, max_new_tokens, index, rid, salt, stream, waits, timeout, None, routes_from, hint)
-            for index in range(random.choice([1, 1, 1, 2, 4]))
+            for index in range(random.choice([1, 1, 1, 2, 4, 6]))
         ]
         random.choice([self._cluster.client, self._other_client]).submit(samples)
 
@@ -148,7 +155,26 @@ class Chaos:
             self._random.choice([client.abort, client.disconnect, self._abort_by_rid])(stream)
 
     def _abort_by_rid(self, stream: Stream) -> None:
-        self._cluster.client.abort_matching(stream.request.rid)
+        client = self._random.choice([self._cluster.client, self._other_client])
+        client.abort_matching(stream.request.rid if self._random.random() < 0.7 else None)
+
+    def _stop_client(self) -> None:
+        """As when its program holds the GIL: it hears nothing, and may make requests before it has caught up."""
+        self._other_client.stop()
+        self._world.outside.after(self._random.choice([0.3, 2]), self._other_client.resume)
+
+    def _crash_in_a_pause(self) -> None:
+        cluster, random = self._cluster, self._random
+        node = random.choice([node for node in cluster.nodes.values() if node.role == "decode"])
+        cluster.pause(self._mode(), drain_timeout=30).when_done(self._update_and_resume)
+        cluster.run_for(random.choice([0, 0.003, 0.05]))
+        if node.name in cluster.nodes and self._can_spare(node):
+            cluster.kill(node.name)
+            self._fault("node")
+
+    def _update_and_resume(self) -> None:
+        trainer = self._cluster.trainer(next(self._numbers))
+        self._train(trainer, trainer.update(None)).when_done(self._cluster.resume)
 
     def _lose_client(self) -> None:
         self._other_client.kill()
@@ -176,12 +202,16 @@ class Chaos:
             writers = [[share[:1], share[1:]] if share[1:] and random.random() < 0.5 else [share] for share in shares]
             paused, is_broadcast = random.random() < 0.5, random.random() < 0.5
             story = trainer.update_in_buckets(writers, mode or "retract", paused=paused, is_broadcast=is_broadcast)
+        call = self._train(trainer, story)
+        if is_overwritten:
+            self._fault_during(call, "checkpoint")
+
+    def _train(self, trainer: Trainer, story: Story[None]) -> ControlCall:
         rivals = [call for call in self._trainers.values() if not call.done]
         call = self._trainers[trainer] = self._cluster.train(trainer, story)
         if rivals:
             self._fault_during(call, "rival")
-        if is_overwritten:
-            self._fault_during(call, "checkpoint")
+        return call
 
     def _disturb_trainer(self) -> None:
         if trainers := [trainer for trainer, call in self._trainers.items() if not call.done]:
@@ -208,9 +238,7 @@ class Chaos:
                 self._faults.heal(self._cluster.now)
 
     def _mode(self) -> PauseMode:
-        if (mode := self._random.choice(PAUSE_MODES)) == "abort":
-            self._abort_messages.add("aborted by a pause")
-        return mode
+        return self._random.choice(PAUSE_MODES)
 
     def _resize(self) -> None:
         cluster = self._cluster
@@ -267,7 +295,7 @@ class Chaos:
         self._fault("node", seconds)
 
     def _can_spare(self, node: NodeProcess) -> bool:
-        """The orders live only in the controller and the nodes, so some process must outlast each crash."""
+        """The cluster state lives only in the controller and the nodes, so some process must outlast each crash."""
         return any(_is_sound(other) for other in self._cluster.nodes.values() if other is not node)
 
     def _any_node(self) -> NodeProcess:

@@ -1,19 +1,39 @@
 """A caller's session, which judges everything that it is given."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
+from typing import TypeVar
 
+from pdray.core.controller.controller import Controller
+from pdray.core.controller.operation import Steps
 from pdray.core.dispatcher import Dispatcher
+from pdray.protocol.aborts import AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import PdrayError, QueueFullError
-from pdray.protocol.requests import AbortMatching, ClientMessage, FinishReason, Output, Refused, Request
+from pdray.protocol.requests import (
+    Abort,
+    AbortMatching,
+    ClientMessage,
+    FinishReason,
+    Output,
+    Refused,
+    Request,
+    RequestKey,
+    Submit,
+)
 from pdray.sim.clock import Process, Script
+from pdray.sim.control import ControlCall, ControlCalls
 from pdray.sim.oracle import Oracle
 from pdray.sim.world import World
 
 LEASE_SECONDS = 5.0
+ABORTED_BY_OWNER = "aborted by its owner"
 _TICK_SECONDS = 0.25
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -22,6 +42,9 @@ class Stream:
 
     request: Request
     oracle: Oracle
+    made_at: float
+    announced_at: float = inf  # when the controller first answered an inquiry that was sent after that
+    is_aborting: bool = False  # its client has told its node to end it
     outputs: list[Output] = field(default_factory=list)
     ending: FinishReason | PdrayError | None = None
     abandoned: bool = False
@@ -51,40 +74,62 @@ class Stream:
 
 
 class ClientProcess(Process):
-    def __init__(self, world: World, name: str) -> None:
+    def __init__(self, world: World, control: ControlCalls, name: str) -> None:
         super().__init__(world.clock, name)
         self.streams: list[Stream] = []
         self.num_nodes_lost = 0
-        self._world, self._view = world, View()
+        self._world, self._control, self._view = world, control, View()
+        self._view_made_at = 0.0
+        self._is_inquiring = False
+        self._stream_of: dict[RequestKey, Stream] = {}
         self._dispatcher = Dispatcher[Stream](name, world.clock.now)
         world.clients[name] = self, self._on_replies
         self.spawn(self._keep_time())
 
     def submit(self, requests: list[Request]) -> list[Stream]:
-        streams = [Stream(request, Oracle(request, self._world.history)) for request in requests]
+        streams = [Stream(request, Oracle(request, self._world.history), self._world.clock.now) for request in requests]
         self.streams += streams
         self._dispatcher.submit([(stream, stream.request) for stream in streams], self._world.clock.now)
         self._pump()
         return streams
 
     def abort(self, stream: Stream) -> None:
-        self._dispatcher.abort(stream, "aborted on request")
+        self._dispatcher.abort(stream, ABORTED_BY_OWNER)
         self._pump()
 
-    def abort_matching(self, rid: str | None) -> None:
+    def abort_matching(self, rid: str | None) -> ControlCall:
+        """Returns once the controller has logged it, and each node has it or is lost."""
+        world, call = self._world, ControlCall(self._world.clock.now)
+        audited, awaited = world.aborts.on_call(rid), set(self._view.decode_nodes)
         self._dispatcher.abort_matching(rid)
         self._pump()
+        for node in awaited:
+            world.network.send_in_order(self, world.nodes[node][0], partial(awaited.discard, node))
+
+        def log(controller: Controller) -> Steps[None]:
+            yield from controller.abort(rid)
+            audited.logged_at, audited.logged_by = world.clock.now, self._control.process
+
+        def wait_for_nodes() -> Script:
+            while any(world.nodes[node][0].alive for node in awaited):
+                yield 0.01
+            audited.returned_at = world.clock.now
+            call.end(world.clock.now)
+
+        self._ask_controller(log, lambda _: self.spawn(wait_for_nodes()))
+        return call
 
     def disconnect(self, stream: Stream) -> None:
         stream.abandoned |= not stream.done
         self._dispatcher.cancel(stream)
         self._pump()
 
-    def on_view(self, view: View) -> None:
+    def on_view(self, view: View, made_at: float) -> None:
         self.num_nodes_lost += len(set(self._view.decode_nodes) - set(view.decode_nodes))
-        self._view = view
+        self._view, self._view_made_at = view, made_at
         self._dispatcher.on_view(view, self._world.clock.now)
         self._pump()
+        self._check_survivors()
 
     def kill(self) -> None:
         super().kill()
@@ -108,13 +153,53 @@ class ClientProcess(Process):
         dispatcher, network = self._dispatcher, self._world.network
         for stream, item in dispatcher.outputs:
             stream.receive(item)
+            if isinstance(stream.ending, FinishReason):
+                self._world.aborts.check_reason(stream.request.rid, stream.made_at, stream.ending.message)
+        keys = [message.key for _, message in dispatcher.mail if isinstance(message, Submit)]
+        self._stream_of |= zip(keys, [move.owner for move in dispatcher.moves], strict=True)
         batches: defaultdict[NodeId, list[ClientMessage]] = defaultdict(list)
         for node, message in dispatcher.mail:
             batches[node].append(message)
+            if isinstance(message, Abort):
+                self._stream_of[message.key].is_aborting = True
         dispatcher.outputs, dispatcher.mail, dispatcher.moves = [], [], []
         for node, batch in batches.items():
             for _ in range(network.num_copies()):
                 network.send_in_order(self, self._world.nodes[node][0], partial(self._deliver, node, batch))
+        if inquiry := dispatcher.take_abort_inquiry():
+            self._inquire(inquiry)
+
+    def _inquire(self, inquiry: AbortInquiry) -> None:
+        world, streams = self._world, [stream for stream in self.streams if not stream.done]
+
+        def read(controller: Controller) -> Steps[tuple[AbortNews, float]]:
+            return (yield from controller.read_aborts(inquiry)), world.clock.now
+
+        def on_answer(answer: tuple[AbortNews, float]) -> None:
+            for stream in streams:
+                stream.announced_at = min(stream.announced_at, answer[1])
+            self._is_inquiring = False
+            self._dispatcher.on_abort_news(answer[0])
+            self._pump()
+            self._check_survivors()
+
+        self._is_inquiring = True
+        self._ask_controller(read, on_answer)
+
+    def _check_survivors(self) -> None:
+        for stream in () if self._is_inquiring else self.streams:
+            if not (stream.done or stream.is_aborting):
+                self._world.aborts.check_survivor(stream.request.rid, stream.announced_at, self._view_made_at)
+
+    def _ask_controller(self, task: Callable[[Controller], Steps[T]], on_answer: Callable[[T], None]) -> None:
+        """Again and again, until a controller answers."""
+        delay = self._world.network.delay
+
+        def ask() -> None:
+            call = self._control.start(task)
+            call.when_done(lambda: self.after(delay(), ask if call.error else partial(on_answer, call.value)))
+
+        self._world.outside.after(delay(), ask)
 
     def _deliver(self, node: NodeId, batch: list[ClientMessage]) -> None:
         for message in batch:

@@ -34,9 +34,9 @@ class Cluster:
         for index in range(setup.decode):
             self._actors.start(f"d{index}", "decode")
         self.clients: list[ClientProcess] = []
-        self.client = self.connect()
         self.calls: list[ControlCall] = []
         self._control = ControlCalls(self.world, self._actors, self._publish)
+        self.client = self.connect()
         self._traps: list[Trap] = []
         self.run_until(self.is_whole)
         self.run_for(0.01)  # for the client to hear of it
@@ -73,7 +73,7 @@ class Cluster:
             self.run_until(partial(getattr, item, "done"), deadline - self.now)
 
     def connect(self) -> ClientProcess:
-        self.clients.append(ClientProcess(self.world, f"client{len(self.clients)}"))
+        self.clients.append(ClientProcess(self.world, self._control, f"client{len(self.clients)}"))
         return self.clients[-1]
 
     def pause(self, mode: PauseMode, drain_timeout: float = DRAIN_TIMEOUT) -> ControlCall:
@@ -151,4 +151,4 @@ class Cluster:
 
     def _publish(self, controller: Process, view: View) -> None:
         for client in self.clients:
-            self.world.network.send_in_order(controller, client, partial(client.on_view, view))
+            self.world.network.send_in_order(controller, client, partial(client.on_view, view, self.now))

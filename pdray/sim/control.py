@@ -105,6 +105,7 @@ class ControlCalls:
     def _pause(self, mode: PauseMode, drain_timeout: float, controller: Controller) -> Steps[None]:
         asked_at = self._world.clock.now
         yield from controller.pause(mode, drain_timeout)
+        self._world.aborts.on_pause_returned()
         if any(call.ended_at is None or call.ended_at >= asked_at for call in self._resumes):
             return
         self._world.paused = True

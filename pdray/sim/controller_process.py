@@ -111,6 +111,7 @@ class ControllerProcess(Process):
         if controller.recovered and controller.state is not world.stored_state:
             world.stored_state = controller.state
             world.history.on_state(controller.state)
+            world.aborts.on_state(controller.state)
             for node in self._actors.nodes.values():
                 self._send_state(node)
         for effect in effects:

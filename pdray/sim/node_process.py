@@ -31,7 +31,7 @@ class NodeProcess(Process):
         self.id, self.role = NodeId(name, next(world.numbers)), role
         self.status, self.counters, self.cluster_state = Status(), Counters(), ClusterState()
         self.runners = [
-            HashRunner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_lanes)
+            HashRunner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_dp_ranks)
         ]
         self.steps: list[Step] = []  # all that it has launched
         self.steps_in_flight = 0
@@ -139,7 +139,7 @@ class NodeProcess(Process):
 
         if self.steps_in_flight == self._world.setup.steps_in_flight or (self.steps_in_flight and not launched):
             self._collect()
-        elif effects or events or self._inbox:
+        elif effects or events or self._inbox or self._node.was_cut_short:
             self.after(0.0005, self._turn)
         else:
             self._busy = False
@@ -155,7 +155,7 @@ class NodeProcess(Process):
                     replies[effect.key.client].append(effect)
                 case Send(to, message):
                     if isinstance(message, Job):
-                        self.runners[message.lane].lent_to |= dict.fromkeys(message.pages, message.attempt)
+                        self.runners[message.dp_rank].lent_to |= dict.fromkeys(message.pages, message.attempt)
                     peer, post = world.nodes[to]
                     world.network.send(self, peer, partial(post, message))
                 case CommitWeights(version):

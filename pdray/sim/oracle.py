@@ -11,6 +11,7 @@ class History:
     def __init__(self) -> None:
         self.weights = {0: model.LAUNCH_WEIGHTS}  # by epoch
         self.clean_epochs = {0}  # those that began with no KV anywhere
+        self.unspanned_epochs: set[int] = set()  # those that were committed in a drain or abort pause
         self.confirmed_epoch = 0  # of the last update that returned
         self.offered: set[int] = set()  # weights whose trainers have asked for a commit, and not been refused
 
@@ -22,6 +23,8 @@ class History:
             assert self.weights[epoch] in self.offered, f"weights {state.version.name} were committed unasked"
             if state.gate != "in_place":
                 self.clean_epochs.add(epoch)
+            if state.gate in ("drain", "abort"):
+                self.unspanned_epochs.add(epoch)
 
     def confirm(self, weights: int) -> None:
         epochs = [epoch for epoch, committed in self.weights.items() if committed == weights]
@@ -42,6 +45,7 @@ class Oracle:
         self._tokens = list(request.prompt)
         self._kv: list[model.Cell] = []
         self._kv_epoch = -1  # the oldest in it
+        self._last_epoch: int | None = None  # of its newest token
 
     def check(self, output: Output) -> None:
         if output.token_ids:
@@ -55,6 +59,9 @@ class Oracle:
 
     def _check_tokens(self, output: Output) -> None:
         epoch, history = output.version.epoch, self._history
+        spanned = range(0) if self._last_epoch is None else range(self._last_epoch + 1, epoch + 1)
+        assert history.unspanned_epochs.isdisjoint(spanned), f"one sample has two versions across a pause: {output}"
+        self._last_epoch = epoch
         if output.kv_spans:
             assert output.kv_spans[-1].version == output.version, f"the last span is mislabelled: {output}"
             self._kv, self._kv_epoch = self._recompute(output.kv_spans), output.kv_spans[0].version.epoch

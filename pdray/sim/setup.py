@@ -19,7 +19,7 @@ class Setup:
     transport: Literal["direct", "tcp", "mixed"] = "direct"  # mixed spreads the nodes over two machines
     num_pages: int = 32
     num_host_pages: int = 0
-    num_lanes: int = 1
+    num_dp_ranks: int = 1
     max_sequences: int = 8
     chunk_tokens: int = 32
     steps_in_flight: int = 1
@@ -27,6 +27,7 @@ class Setup:
     max_queued_requests: int = 256
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False
+    look_up_tokens_per_turn: int = NodeConfig.look_up_tokens_per_turn
     node_timeout: float = 4.0
     step_seconds: float = 0.02
     longest_delay: float = 0.0  # of the one message in ten that is held up
@@ -39,7 +40,7 @@ class Setup:
             geometry=PoolGeometry(
                 self.num_pages, page_bytes=1, num_scratch_pages=0, num_host_pages=self.num_host_pages
             ),
-            num_lanes=self.num_lanes,
+            num_dp_ranks=self.num_dp_ranks,
             max_sequences=self.max_sequences,
             chunk_tokens=self.chunk_tokens,
             max_steps_in_flight=self.steps_in_flight,
@@ -48,4 +49,5 @@ class Setup:
             prefill_decode_interval=self.prefill_decode_interval,
             interval_chunked_only=self.interval_chunked_only,
             stall_timeout=self.node_timeout,
+            look_up_tokens_per_turn=self.look_up_tokens_per_turn,
         )

@@ -7,6 +7,7 @@ from random import Random
 from pdray.protocol.cluster import ClusterState, NodeId
 from pdray.protocol.events import Event
 from pdray.protocol.requests import Output, Refused
+from pdray.sim.abort_audit import AbortAudit
 from pdray.sim.clock import Clock, Process
 from pdray.sim.fabric import Fabric
 from pdray.sim.network import Network
@@ -30,4 +31,5 @@ class World:
 
         # What callers have been told, which no process may contradict.
         self.history = History()
+        self.aborts = AbortAudit(self.clock)
         self.paused = False  # a pause has returned, and nobody has asked to continue

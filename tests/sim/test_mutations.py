@@ -2,16 +2,23 @@
 
 import pytest
 
+from pdray.core.abort_watch import AbortWatch
 from pdray.core.cache.kv_cache_manager import KVCacheManager
+from pdray.core.controller.abort_history import AbortHistory
+from pdray.core.node import output_batcher
+from pdray.core.node.decode_role import DecodeRole
+from pdray.core.node.generation import Stage
 from pdray.core.node.handoff_receiver import HandoffReceiver
 from pdray.core.node.node import Node
 from pdray.core.node.output_batcher import OutputBatcher
 from pdray.core.scheduling.prompt import Prompt
 from pdray.policies.cadence import PrefillCadence
+from pdray.protocol.aborts import BY_A_PAUSE, ON_REQUEST
+from pdray.sim.chaos import run_seed
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from tests.core import test_scheduler
-from tests.sim import test_handoff, test_overload, test_pause, test_weights
+from tests.sim import test_aborts, test_handoff, test_overload, test_pause, test_weights
 from tests.sim.stories import finish_exactly, on_both_transports, submit
 
 
@@ -74,3 +81,30 @@ def test_one_wrong_cell_of_kv_is_caught():
     cluster.nodes["d0"].runners[0].pages[0][3] = (0, 0)
     with pytest.raises(AssertionError, match="is wrong"):
         finish_exactly(cluster, stream)
+
+
+def _never_log(lost):
+    add = AbortHistory.add
+    return AbortHistory, "add", lambda self, rid, message: self.last if message == lost else add(self, rid, message)
+
+
+ABORT_FAULTS = {
+    "should have been aborted by a pause": _never_log(BY_A_PAUSE),
+    "should have been aborted on request": _never_log(ON_REQUEST),
+    "was made after every such call": (AbortWatch, "is_older", lambda self, sample: True),
+    "two versions": (DecodeRole, "_let_in", lambda self, generation: self._stages.move(generation, Stage.WAITING)),
+}
+
+
+@pytest.mark.parametrize("symptom", ABORT_FAULTS)
+def test_random_runs_find_an_abort_or_a_pause_that_goes_astray(monkeypatch, symptom):
+    monkeypatch.setattr(*ABORT_FAULTS[symptom])
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(400):
+            run_seed(seed)
+
+
+def test_recompute_that_is_reported_as_one_version_is_caught(monkeypatch):
+    monkeypatch.setattr(output_batcher, "clip_spans", lambda spans, end: [spans[-1]._replace(end=end)])
+    with pytest.raises(AssertionError, match="is wrong"):
+        test_aborts.test_update_in_place_within_a_recompute_is_reported_where_it_fell()

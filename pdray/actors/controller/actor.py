@@ -10,6 +10,7 @@ from typing import Any
 from pdray.actors.controller.driver import ControllerDriver
 from pdray.actors.weights.groups import Groups
 from pdray.core.controller.controller import Controller
+from pdray.protocol.aborts import AbortInquiry, AbortNews
 from pdray.protocol.cluster import HEARTBEAT_SECONDS, Counters, NodeResources, PauseMode, Readings, Role, View
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import LaunchError, PdrayError
@@ -95,6 +96,12 @@ class ControllerActor:
         metrics_publisher.on_batch(client, number, readings)
         if wait:
             await metrics_publisher.until_stored()
+
+    async def abort(self, rid: str | None) -> None:
+        await self._driver.run(lambda controller: controller.abort(rid))
+
+    async def read_aborts(self, inquiry: AbortInquiry) -> AbortNews:
+        return await self._driver.run(lambda controller: controller.read_aborts(inquiry))
 
     async def pause(self, mode: PauseMode, drain_timeout: float) -> None:
         await self._driver.run(lambda controller: controller.pause(mode, drain_timeout))

@@ -141,7 +141,7 @@ class NodeDriver:
             id=self._id,
             role=resources.role,
             geometry=ranks.geometry,
-            num_lanes=ranks.num_lanes,
+            num_dp_ranks=ranks.num_dp_ranks,
             max_sequences=settings.max_running_requests,
             chunk_tokens=deployment.chunk_tokens(resources.role),
             max_steps_in_flight=self._max_steps_in_flight,

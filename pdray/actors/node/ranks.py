@@ -56,18 +56,18 @@ class Ranks:
         self.leader = Rank(node, deployment, resources, self._shard, rendezvous, post)
         geometries, endpoints = zip(*self._on_all(Rank.pool), strict=True)
         self.endpoint = _joined(endpoints)
-        self.num_lanes = len(geometries) if self._shard.data_parallel else 1
-        page_bytes = sum(geometry.page_bytes for geometry in geometries) // self.num_lanes
+        self.num_dp_ranks = len(geometries) if self._shard.data_parallel else 1
+        page_bytes = sum(geometry.page_bytes for geometry in geometries) // self.num_dp_ranks
         self.geometry = replace(min(geometries, key=lambda geometry: geometry.num_pages), page_bytes=page_bytes)
 
     def launch(self, step: Step, threads: int) -> None:
         # The others first: on a CPU launching is computing, which needs them.
         for follower in self._followers:
-            follower.tell(Rank.launch, step.plans[follower.shard.rank % self.num_lanes], threads)
+            follower.tell(Rank.launch, step.plans[follower.shard.rank % self.num_dp_ranks], threads)
         self.leader.launch(step.plans[0], threads)
 
     def collect(self) -> None:
-        self._post(StepEnded(self._on_all(Rank.collect)[: self.num_lanes]))
+        self._post(StepEnded(self._on_all(Rank.collect)[: self.num_dp_ranks]))
 
     def perform(self, effect: CommitWeights | Connect | WritePages | Disconnect | Fence) -> None:
         match effect:

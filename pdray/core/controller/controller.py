@@ -13,6 +13,7 @@ from pdray.core.controller.membership import Membership, NodeRecord
 from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.operation import Operation, Steps
 from pdray.core.controller.transaction import Transaction
+from pdray.protocol.aborts import ON_REQUEST, AbortInquiry, AbortNews
 from pdray.protocol.cluster import (
     DRAIN_TIMEOUT,
     HEARTBEAT_SECONDS,
@@ -113,6 +114,7 @@ class Controller:
             version=state.version,
             model_path=state.model_path,
             gate=state.gate,
+            last_abort=self._coordinator.aborts.last,
             healthy=state.launched and bool(decode_nodes),
             problems=tuple(f"{name}: {problem}" for name, problem in problems.items()),
         )
@@ -135,6 +137,15 @@ class Controller:
         for owner in owners:
             self._broadcasts.forget(owner)
         yield from self.transaction.resume(owners)
+
+    def abort(self, rid: str | None) -> Steps[None]:
+        """For the samples that clients hold. It waits for no other operation, since a drain may be waiting for it."""
+        self._coordinator.aborts.add(rid, ON_REQUEST)
+        yield from ()
+
+    def read_aborts(self, inquiry: AbortInquiry) -> Steps[AbortNews]:
+        yield from ()
+        return self._coordinator.aborts.read(inquiry)
 
     def flush_cache(self) -> Steps[None]:
         yield from self._coordinator.flush_cache().wait()

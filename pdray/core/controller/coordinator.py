@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+from pdray.core.controller.abort_history import AbortHistory
 from pdray.core.controller.barrier import Barrier
 from pdray.core.controller.context import ControllerContext
 from pdray.core.controller.holders import Holders
@@ -10,6 +11,7 @@ from pdray.core.controller.joining import Joining
 from pdray.core.controller.membership import Membership
 from pdray.core.controller.operation import Operation, Steps
 from pdray.core.controller.update import ANYONE, Update
+from pdray.protocol.aborts import BY_A_PAUSE
 from pdray.protocol.cluster import DRAIN_TIMEOUT, PAUSE_MODES, NodeId, NodeResources, PauseMode
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.requests import Version
@@ -23,6 +25,7 @@ class Coordinator:
 
     def __init__(self, context: ControllerContext, membership: Membership, holders: Holders, joining: Joining) -> None:
         self.num_enqueued = 0
+        self.aborts = AbortHistory(context.term)
         self._context, self._membership, self._holders, self._joining = context, membership, holders, joining
         self._barrier = Barrier(context, membership, holders)
         self._queue: deque[Operation[None]] = deque()
@@ -35,6 +38,7 @@ class Coordinator:
 
     def recover(self) -> Operation[None]:
         """Finishes a commit that the last controller began, and lifts a pause that no caller was told of."""
+        self.aborts.recall_pause(self._context.state.last_abort_pause)
         return self._enqueue(self._recover())
 
     def pause(self, mode: PauseMode, drain_timeout: float) -> Operation[None]:
@@ -141,6 +145,7 @@ class Coordinator:
         context.publish(
             version=Version(epoch, f"update-{epoch}-{context.term % 16**6:06x}" if name is None else name),
             update_id=update.id,
+            unspanned_epoch=epoch if state.gate in ("drain", "abort") else state.unspanned_epoch,
             model_path=update.folder or state.model_path,
             unfinished={owner: each for owner, each in state.unfinished.items() if owner not in (update.owner, ANYONE)},
             caller_paused=state.caller_paused or commit.keep_pause,
@@ -180,7 +185,10 @@ class Coordinator:
                     lambda record: record.status.drained or self._escalation() != "drain", "drain", drain_timeout
                 )
                 mode = self._escalation()
-            self._context.publish(gate=mode)
+            if mode == "abort" and before != "abort":
+                self._context.publish(gate=mode, last_abort_pause=self.aborts.add(None, BY_A_PAUSE))
+            else:
+                self._context.publish(gate=mode)
             yield from self._barrier.until_quiet()
         except PdrayError:
             self._context.publish(gate=before)

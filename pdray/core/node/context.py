@@ -16,7 +16,7 @@ class NodeConfig:
     role: Role
     geometry: PoolGeometry  # of each data-parallel rank
     max_sequences: int  # on each of those
-    num_lanes: int = 1
+    num_dp_ranks: int = 1
     chunk_tokens: int
     max_steps_in_flight: int
     handoff: HandoffPolicy = field(default_factory=HandoffPolicy)

@@ -15,6 +15,7 @@ from pdray.core.node.stop_check import check_stop, find_overflow
 from pdray.core.scheduling.prompt import PromptTable
 from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.scheduler import Scheduler
+from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import ClusterState, Counters, PauseMode
 from pdray.protocol.events import Event, Fenced, Step, StepEnded
 from pdray.protocol.handoff import Settled, Stalled
@@ -51,10 +52,10 @@ class DecodeRole(NodeRole):
                     self._last_submitted.pop(client, None)
                 for generation in self._stages.with_rid(rid):
                     if client in (None, generation.key.client):
-                        self._abort(generation, "aborted on request")
+                        self._abort(generation, ON_REQUEST)
             case ClusterState(gate="open"):
                 for generation in self._stages.queues[Stage.HELD]:
-                    self._stages.move(generation, Stage.WAITING)
+                    self._let_in(generation)
             case Paused(mode):
                 self._on_pause(mode)
             case Settled():
@@ -111,6 +112,7 @@ class DecodeRole(NodeRole):
             arrival=self._num_arrivals,
             prompt=prompt,
             output=list(submit.resumed),
+            resumed_epoch=submit.resumed_epoch,
             scoring=None if submit.resumed else request.scoring,
         )
         self._stages.add(generation)
@@ -119,6 +121,12 @@ class DecodeRole(NodeRole):
         if finish := check_stop(generation):
             self._end(generation, finish)
         elif self._context.cluster_state.gate == "open":
+            self._let_in(generation)
+
+    def _let_in(self, generation: Generation) -> None:
+        if generation.output and generation.resumed_epoch < self._context.cluster_state.unspanned_epoch:
+            self._abort(generation, CUT_BY_AN_UPDATE)
+        else:
             self._stages.move(generation, Stage.WAITING)
 
     def _refuse_overflow(self) -> None:
@@ -152,7 +160,7 @@ class DecodeRole(NodeRole):
             if generation.stage is Stage.HELD:
                 continue
             if mode == "abort":
-                self._abort(generation, "aborted by a pause")
+                self._abort(generation, BY_A_PAUSE)
             elif mode == "retract" and generation.slot is not None:
                 self._retract(generation)
             else:

@@ -21,6 +21,7 @@ class Generation(Sequence):
     key: RequestKey
     request: Request
     stage: Stage = Stage.HELD
+    resumed_epoch: int = 0  # of the output that it came with
     num_cached_tokens: int = 0
     num_retractions: int = 0
     failed_handoffs: int = 0

@@ -25,8 +25,8 @@ class Node:
     def __init__(self, config: NodeConfig, endpoint: Endpoint, now: float) -> None:
         self._context = Context(config, endpoint, now=now)
         geometry = config.geometry
-        self._caches = [KVCacheManager(geometry.num_pages, geometry.num_host_pages) for _ in range(config.num_lanes)]
-        chunked_only = config.interval_chunked_only and config.num_lanes == 1
+        self._caches = [KVCacheManager(geometry.num_pages, geometry.num_host_pages) for _ in range(config.num_dp_ranks)]
+        chunked_only = config.interval_chunked_only and config.num_dp_ranks == 1
         self._scheduler = Scheduler[Any](
             self._caches,
             max_sequences=config.max_sequences,

@@ -184,7 +184,7 @@ class PrefillRole(NodeRole):
             destination, prefill.unsent = prefill.unsent[: end - start], prefill.unsent[end - start :]
             source = prefill.pages[start:end]
             self._sender.write(
-                WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.dp_rank, job.lane)
+                WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.dp_rank, job.dp_rank)
             )
 
     def _fail(self, prefill: Prefill) -> None:

@@ -1,22 +1,22 @@
 """The async client, through which a program generates, pauses and updates weights."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from typing import Any, Self, Unpack
 
-from pdray.client.arguments import node_counts, pause_mode
+from pdray.client.arguments import drain_seconds, node_counts, pause_mode
 from pdray.client.exporter import Exporter
 from pdray.client.metrics_server import serving_metrics
-from pdray.client.prompts import Options, Params, Prompts
+from pdray.client.prompts import Params, Prompts
 from pdray.client.reading import collect_async, pieces_async
 from pdray.client.threads import in_thread
 from pdray.client.weight_calls import WeightCalls
 from pdray.metrics.rates import rates
 from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot
 from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode
+from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
-from pdray.protocol.validation import short_text
+from pdray.protocol.values import short_text
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
 from pdray.runtime.gateway_problems import gateway_problems
@@ -36,7 +36,8 @@ class AsyncEngine(WeightCalls):
         return AsyncEngine, (self._handle,)
 
     async def close(self) -> None:
-        """Ends this handle's requests. The handle that `launch` returned also stops the engine."""
+        """Aborts this handle's requests. The handle that `launch` returned also stops the engine."""
+        await self._handle.intake.catch_up()
         await in_thread(self._handle.close)
 
     @property
@@ -104,16 +105,16 @@ class AsyncEngine(WeightCalls):
         self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> list[Result]:
         """Returns `n` results for each prompt, in the prompts' order. Cancelling it aborts its requests."""
+        samples = await self._handle.prepare(prompts, params, options, stream=False)
         connection = await self._handle.connected()
-        samples = await asyncio.to_thread(connection.reader.read, prompts, params, options, stream=False)
         return await collect_async(connection.session, samples)
 
     async def stream(
         self, prompts: Prompts, params: Params | Sequence[Params] | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Result, None]:
         """Yields pieces of results as their tokens are made. Closing it aborts what is unfinished."""
+        samples = await self._handle.prepare(prompts, params, options, stream=True)
         connection = await self._handle.connected()
-        samples = await asyncio.to_thread(connection.reader.read, prompts, params, options, stream=True)
         async with contextlib.aclosing(pieces_async(connection.session, samples)) as stream:
             async for piece in stream:
                 if has_news(piece):
@@ -121,18 +122,28 @@ class AsyncEngine(WeightCalls):
 
     async def abort(self, rid: str) -> None:
         """Ends the requests that have this `rid`, whoever sent them. They return their tokens so far."""
-        await (await self._handle.connected()).session.abort(short_text("rid", rid))
+        await self._abort(short_text("rid", rid))
 
     async def abort_all(self) -> None:
-        await (await self._handle.connected()).session.abort(None)
+        await self._abort(None)
+
+    async def _abort(self, rid: str | None) -> None:
+        self._handle.aborts.add(rid, "aborted on request")
+        await (await self._handle.connected()).session.abort(rid)
 
     # Pausing
 
     async def pause_generation(self, mode: PauseMode = "retract", *, drain_timeout: float = DRAIN_TIMEOUT) -> None:
         """Returns when no node runs a step or writes KV. New requests then wait."""
+        mode, drain_timeout = pause_mode(mode), drain_seconds(drain_timeout)
+        # Two of the modes must also reach the calls that are still being tokenised.
+        if mode == "abort":
+            self._handle.aborts.add(None, "aborted by a pause")
+        elif mode == "drain":
+            await self._handle.intake.catch_up()
         connection = await self._handle.connected()
         await connection.session.flush()
-        await connection.controller.call(ControllerApi.pause, pause_mode(mode), float(drain_timeout))
+        await connection.controller.call(ControllerApi.pause, mode, drain_timeout)
 
     async def flush_cache(self) -> None:
         """Empties every prefix cache. Running requests keep their KV."""

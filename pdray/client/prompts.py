@@ -17,7 +17,7 @@ from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.budget import PYTHON_BUDGET, Budget, cost_of_params, cost_of_prompt
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.errors import InvalidRequestError, quote
-from pdray.protocol.options import Options as Options
+from pdray.protocol.options import Options
 from pdray.protocol.params import SamplingParams
 from pdray.protocol.validation import CheckedParams, Limits, Validator
 from pdray.protocol.values import plain, valid_text

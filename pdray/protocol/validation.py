@@ -13,8 +13,7 @@ from pdray.protocol.options import Options
 from pdray.protocol.params import SamplingParams, require_known
 from pdray.protocol.plan import LogprobSpec, Sampling, ScoreRun
 from pdray.protocol.requests import Request
-from pdray.protocol.values import flag, integer, number, plain
-from pdray.protocol.values import short_text as short_text
+from pdray.protocol.values import flag, integer, number, plain, short_text
 
 MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 256

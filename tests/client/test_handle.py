@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -202,7 +203,7 @@ def test_closing_fails_a_control_call_that_is_waiting(engine):
         next(stream)
         calls = [in_background(handle.pause_generation, "drain")]
         calls.append(in_background(asyncio.run, handle.aio.pause_generation("drain")))
-        wait_until(lambda: engine.status()["gate"] == "drain")
+        wait_until(lambda: engine.status()["gate"] == "draining")
         handle.close()
         assert [type(call.exception(30)) for call in calls] == [pdray.EngineUnavailableError] * 2
         stream.close()
@@ -257,3 +258,60 @@ def test_a_cancelled_update_is_discarded(engine, checkpoints):
     assert engine.weight_version == "start"
     with pytest.raises(pdray.InvalidRequestError, match="state_dict"):
         engine.update_weights(checkpoints[1].oracle.model)
+
+
+@pytest.mark.parametrize("blocks", [False, True], ids=["awaited", "blocking"])
+@pytest.mark.parametrize(
+    ("call", "endings"),
+    [
+        (("abort", "x"), ["abort", "length"]),
+        (("abort_all",), ["abort", "abort"]),
+        (("pause_generation", "abort"), ["abort", "abort"]),
+    ],
+    ids=str,
+)
+def test_an_abort_reaches_a_call_that_has_only_just_begun(engine, call, endings, blocks):
+    handle = pickle.loads(pickle.dumps(engine))  # so it has not even connected
+
+    async def main():
+        calls = [asyncio.create_task(handle.aio.generate([5], params(100), rid=rid)) for rid in "xy"]
+        await asyncio.sleep(0)
+        if blocks:
+            getattr(handle, call[0])(*call[1:])
+        else:
+            await getattr(handle.aio, call[0])(*call[1:])
+        results = await asyncio.wait_for(asyncio.gather(*calls), 60)
+        await handle.aio.continue_generation()
+        return [*results, await handle.aio.generate([5], params(2), rid="x")]
+
+    with handle:
+        assert [result.finish_reason.type for (result,) in asyncio.run(main())] == [*endings, "length"]
+
+
+@pytest.mark.parametrize(("ending", "reason"), [("drain", "length"), ("update", "abort"), ("close", "abort")])
+def test_a_call_that_is_being_read_is_not_overtaken(engine, checkpoints, ending, reason):
+    class SlowPrompt(list):
+        def __iter__(self):
+            time.sleep(0.1)
+            return super().__iter__()
+
+    async def main():
+        async with pdray.connect(engine.name).aio as aio:
+            call = asyncio.create_task(aio.generate(SlowPrompt([5]), params(50 if ending == "drain" else 2000)))
+            await asyncio.sleep(0)
+            if ending == "drain":
+                await aio.pause_generation("drain")
+            elif ending == "update":
+                await aio.update_weights_from_disk(checkpoints[1].folder, "next", mode="abort")
+            else:
+                await aio.close()
+            return await asyncio.wait_for(call, 60)
+
+    (result,) = asyncio.run(main())
+    engine.continue_generation()
+    assert (result.finish_reason.type, result.weight_version) == (reason, "start")
+
+
+def test_a_timeout_that_is_no_number_pauses_nothing(engine):
+    with pytest.raises(pdray.InvalidRequestError, match="drain_timeout"):
+        engine.pause_generation("drain", drain_timeout=float("nan"))

@@ -34,6 +34,8 @@ class Choices:
             "stop_reason": finish.matched if finish else None,
             "weight_version": piece.weight_version,
         }
+        if finish and finish.message:
+            choice["abort_message"] = finish.message
         if self._with_ids:
             choice |= {"token_ids": piece.token_ids, "prompt_token_ids": self._prompt(index) if first else None}
         return choice

@@ -15,6 +15,8 @@ from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.remote import Remote
 
 _DRAIN_SECONDS = 60.0
+_COLLECT_SECONDS = 1.0  # for clients to fetch their last outputs, and to hear of the abort
+_LAST_REPLIES_SECONDS = 5.0
 _PATIENCE = 30.0
 
 
@@ -38,24 +40,27 @@ def stop(name: str | None, address: str | None, *, drain: bool) -> str:
 
 
 def finish_requests(name: str) -> None:
-    """Admits no more, and gives those under way a minute. An engine that is too ill for that is not waited for."""
-    with contextlib.suppress(RayError, EngineUnavailableError):
-        if parts := [part for part in directory.parts_of(name) if part.startswith(GATEWAY)]:
-            _drain_gateways(name, parts)
-        else:
-            call = Remote[ControllerApi].find(name, CONTROLLER).send(ControllerApi.pause, "drain", _DRAIN_SECONDS)
-            ray.get(call, timeout=_DRAIN_SECONDS + _PATIENCE)
+    """Admits no more, and gives those under way a minute. The rest return their tokens so far, as aborts.
 
-
-def _drain_gateways(name: str, parts: list[str]) -> None:
-    """In two rounds, as the pause of one that has finished would hold the requests of the others."""
-    from pdray.server.gateway import GatewayActor  # slow to import, and --help does not need it
-
-    gateways = [Remote[GatewayActor].find(name, part) for part in parts]
+    An engine that is too ill for that is not waited for.
+    """
     deadline = time.monotonic() + _DRAIN_SECONDS
-    for method in GatewayActor.stop_listening, GatewayActor.finish_requests:
-        timeout = max(0.0, deadline - time.monotonic())
-        calls = [gateway.send(method, timeout) for gateway in gateways]
+    with contextlib.suppress(RayError, EngineUnavailableError):
+        _close_gateways(name, _DRAIN_SECONDS)  # first, as a pause would hold what they have accepted and not yet sent
+        controller = Remote[ControllerApi].find(name, CONTROLLER)
+        left = max(0.0, deadline - time.monotonic())
+        ray.wait([controller.send(ControllerApi.pause, "drain", left)], timeout=left + _PATIENCE / 2)
+        ray.get(controller.send(ControllerApi.pause, "abort", 0.0), timeout=_PATIENCE / 2)
+        time.sleep(_COLLECT_SECONDS)
+        _close_gateways(name, _LAST_REPLIES_SECONDS)
+
+
+def _close_gateways(name: str, timeout: float) -> None:
+    """Returns when they have answered every request, or at the timeout."""
+    if parts := [part for part in directory.parts_of(name) if part.startswith(GATEWAY)]:
+        from pdray.server.gateway import GatewayActor  # slow to import, and --help does not need it
+
+        calls = [Remote[GatewayActor].find(name, part).send(GatewayActor.stop_listening, timeout) for part in parts]
         ray.wait(calls, num_returns=len(calls), timeout=timeout + _PATIENCE / 2)
 
 

@@ -8,7 +8,6 @@ import time
 
 import uvicorn
 
-from pdray.client.engine import Engine
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.handle import Handle
 from pdray.metrics.catalogue import RESTARTS
@@ -22,7 +21,6 @@ from pdray.server.listening import count_listeners, listen
 
 _RETRY_SECONDS = 0.5
 _WATCH_SECONDS = 2.0
-_LAST_REPLIES_SECONDS = 5.0
 
 
 class GatewayActor:
@@ -59,16 +57,6 @@ class GatewayActor:
         """Returns when the requests under way have been answered, or at the timeout."""
         self._server.should_exit = True
         self._thread.join(timeout)
-
-    def finish_requests(self, timeout: float) -> None:
-        """Waits for those of Python clients too. Any that outlast the timeout return their tokens so far."""
-        if self._handle:
-            engine = Engine(self._handle)
-            with contextlib.suppress(EngineUnavailableError):
-                engine.pause_generation("drain", drain_timeout=timeout)
-            with contextlib.suppress(EngineUnavailableError):
-                engine.abort_all()
-        self._thread.join(_LAST_REPLIES_SECONDS)
 
     def _listen(self) -> socket.socket:
         return listen(self._host, self._port, shared=self._num_gateways > 1)

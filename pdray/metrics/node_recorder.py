@@ -24,6 +24,7 @@ from pdray.protocol.events import (
     WritePages,
 )
 from pdray.protocol.handoff import Stalled
+from pdray.protocol.plan import RowKind
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class NodeRecorder:
         match effect:
             case Step(plans):
                 counts = [count for plan in plans for count in plan.counts]
-                self._steps.start("" if not counts else "prefill" if plans[0].any_prefill else "decode")
+                prefills = any(RowKind.PREFILL in plan.kinds for plan in plans)
+                self._steps.start("" if not counts else "prefill" if prefills else "decode")
                 if counts:  # or it only copies pages
                     self._observe(catalogue.BATCH_SEQUENCES, len(counts))
                     self._observe(catalogue.BATCH_TOKENS, sum(counts))

@@ -91,8 +91,8 @@ class RowKind(IntEnum):
 class StepPlan(Struct):
     """One forward pass, as plain data whose size does not grow with the length of the contexts.
 
-    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Decode rows come first,
-    then any other rows of one token. `token_ids` joins the rows' tokens; only a decode row can hold `PENDING_TOKEN`.
+    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Decode rows come first.
+    `token_ids` joins the rows' tokens; only a decode row can hold `PENDING_TOKEN`.
     """
 
     setups: list[SlotSetup] = []
@@ -113,7 +113,6 @@ class StepPlan(Struct):
 
     # Under data-parallel attention, what every rank must agree on.
     most_tokens: int = 0  # in any rank's plan
-    any_prefill: bool = False  # some rank has a prefill row
 
     @property
     def num_decodes(self) -> int:

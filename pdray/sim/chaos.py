@@ -160,8 +160,12 @@ class Chaos:
 
     def _stop_client(self) -> None:
         """As when its program holds the GIL: it hears nothing, and may make requests before it has caught up."""
-        self._other_client.stop()
-        self._world.outside.after(self._random.choice([0.3, 2]), self._other_client.resume)
+        (client := self._other_client).stop()
+        self._world.outside.after(seconds := self._random.choice([0.3, 2]), client.resume)
+        if self._random.random() < 0.5:
+            self._cluster.client.abort_matching(None)
+            self._cluster.run_for(0.9 * seconds)
+            self._submit()
 
     def _crash_in_a_pause(self) -> None:
         cluster, random = self._cluster, self._random

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from pdray.protocol.plan import RowKind
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from tests.sim.stories import finish_exactly, request, submit, submit_many
@@ -24,14 +25,14 @@ def test_a_prefill_on_any_rank_holds_prefill_back_on_all_by_the_fixed_cadence(ch
 
     steps = cluster.nodes["d0"].steps
     ranks_in_prefill = [
-        {dp_rank for dp_rank, plan in enumerate(step.plans) if max(plan.counts, default=0) > 1} for step in steps
+        {dp_rank for dp_rank, plan in enumerate(step.plans) if RowKind.PREFILL in plan.kinds} for step in steps
     ]
     prefills = [index for index, ranks in enumerate(ranks_in_prefill) if ranks]
     assert {later - earlier for earlier, later in pairwise(prefills[1:])} == {4}
     assert {1, 2} in ranks_in_prefill and {2} in ranks_in_prefill
-    for step, ranks in zip(steps, ranks_in_prefill, strict=True):
+    for step in steps:
         most = max(len(plan.token_ids) for plan in step.plans)
-        assert [(plan.most_tokens, plan.any_prefill) for plan in step.plans] == [(most, bool(ranks))] * 4
+        assert [plan.most_tokens for plan in step.plans] == [most] * 4
 
 
 def test_requests_spread_over_the_ranks_of_both_roles():

@@ -7,6 +7,7 @@ import pytest
 from msgspec import structs
 
 from pdray.protocol.errors import QueueFullError
+from pdray.protocol.plan import RowKind
 from pdray.sim.client_process import LEASE_SECONDS
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import HANDOFF, Setup
@@ -143,7 +144,7 @@ def test_flood_of_local_prompts_neither_starves_decodes_nor_is_starved(prompt_to
     finish_exactly(cluster, *flood)
     plans = cluster.nodes["d0"].plans
     assert all(plan.slots[0] == 0 and 0 in plan.sampled_rows for plan in plans)
-    prefills = [index for index, plan in enumerate(plans) if max(plan.counts) > 1]
+    prefills = [index for index, plan in enumerate(plans) if RowKind.PREFILL in plan.kinds]
     assert {later - earlier for earlier, later in pairwise(prefills[1:])} == {interval + 1}
 
 

@@ -124,7 +124,7 @@ class Scheduler(Generic[S]):
             self._cadence.after_step(prefilled=prefilling, prompt_unfinished=unfinished)
         most_tokens = max(len(step.plan.token_ids) for step in steps)
         for rank, step in zip(self.ranks, steps, strict=True):
-            step.plan.most_tokens, step.plan.any_prefill = most_tokens, prefilling
+            step.plan.most_tokens = most_tokens
             rank.steps.append(step)
         self.num_steps += 1
         return Step([step.plan for step in steps])
@@ -166,12 +166,10 @@ class Scheduler(Generic[S]):
 
     def _add_chunks(self, step: RankStep[S], prefills: list[S]) -> bool:
         """Adds as much of the oldest prompts as fits in a chunk. Returns whether that leaves one unfinished."""
-        budget, counts = self._chunk_tokens, {}
+        budget = self._chunk_tokens
         for sequence in prefills:
-            if budget:
-                counts[sequence] = min(sequence.num_to_compute, budget)
-                budget -= counts[sequence]
-        unfinished = any(count < sequence.num_to_compute for sequence, count in counts.items())
-        for sequence in sorted(counts, key=lambda sequence: counts[sequence] > 1):  # as `StepPlan` promises
-            step.add_row(sequence, RowKind.PREFILL, counts[sequence])
-        return unfinished
+            count = min(sequence.num_to_compute, budget)
+            step.add_row(sequence, RowKind.PREFILL, count)
+            if not (budget := budget - count):
+                return sequence.num_computed < sequence.num_tokens
+        return False

@@ -19,14 +19,12 @@ from pdray.protocol.errors import (
 )
 from pdray.protocol.params import SamplingParams
 from pdray.protocol.plan import TokenScore
-from pdray.protocol.requests import FinishReason
-from pdray.protocol.results import Result, VersionSpan
+from pdray.protocol.results import Result
 
 __all__ = [
     "AsyncEngine",
     "Engine",
     "EngineUnavailableError",
-    "FinishReason",
     "InvalidRequestError",
     "LaunchError",
     "PdrayError",
@@ -34,7 +32,6 @@ __all__ = [
     "Result",
     "SamplingParams",
     "TokenScore",
-    "VersionSpan",
     "WeightUpdateError",
     "connect",
     "launch",

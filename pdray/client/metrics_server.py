@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pdray.policies.access import ACCESS_KEY, Access, is_loopback
 from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, quote
+from pdray.protocol.values import integer
 from pdray.runtime.directory import load
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -18,8 +19,7 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 @contextlib.contextmanager
 def serving_metrics(engine: str, read: Callable[[], str], host: str, port: int) -> Iterator[str]:
     """Yields the URL. Beyond loopback, a scrape needs the engine's API key, as it does at the gateway."""
-    if type(port) is not int or not 0 <= port <= 65535:
-        raise InvalidRequestError(f"port must be an integer from 0 to 65535, not {quote(port)}")
+    port = integer("port", port, 0, 65535)
     if not (isinstance(host, str) and host):
         raise InvalidRequestError(f"host must be an address or a name, not {quote(host)}")
     access = replace(load(engine, ACCESS_KEY, Access) or Access(), host=host)

@@ -140,6 +140,7 @@ class Session:
                 runner.run(asyncio.sleep(0))  # whatever was asked for before the door shut
                 self._fail_all()
                 runner.run(self._reporter.finish(_FLUSH_PATIENCE))
+                runner.run(_cancel_others())
                 atexit.unregister(self._end_at_exit)
 
     async def _follow_controller(self) -> None:
@@ -287,6 +288,14 @@ class Session:
         channel, listener = self._links.pop(node)
         channel.close()
         listener.cancel()
+
+
+async def _cancel_others() -> None:
+    """The runner would do it too, but would log the errors with which calls then fail."""
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
 
 
 def _obstacle(view: View) -> str | None:

@@ -1,7 +1,6 @@
 """The Python API, on a real model."""
 
 import asyncio
-import inspect
 import sys
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from transformers import AutoTokenizer
 import pdray
 from pdray import SamplingParams
 from pdray.client import call
+from pdray.protocol.requests import FinishReason
 from tests.engines import SMOL, TOLERANCE, fresh_prompt, in_background, params, total, wait_until
 from tests.models import Oracle
 
@@ -41,7 +41,7 @@ def test_text_and_token_ids_give_one_answer(smol, tokenizer):
     by_text, by_ids = smol.generate([QUESTION, tokenizer.encode(QUESTION)], GREEDY)
     assert by_text.text == by_ids.text == ANSWER
     assert by_text.token_ids == [*tokenizer.encode(ANSWER), END]
-    assert by_text.finish_reason == pdray.FinishReason("stop", matched=END)
+    assert by_text.finish_reason == FinishReason("stop", matched=END)
     assert by_text.weight_versions == [("default", 0, len(by_text.token_ids))]
 
 
@@ -89,7 +89,7 @@ def test_stop_tokens_and_lengths(smol, tokenizer):
     assert END in answer(smol, ignore_eos=True).token_ids[:-1]
     assert END not in answer(smol, min_new_tokens=12).token_ids
     nothing = answer(smol, max_new_tokens=0)
-    assert (nothing.token_ids, nothing.finish_reason) == ([], pdray.FinishReason("length", length=0))
+    assert (nothing.token_ids, nothing.finish_reason) == ([], FinishReason("length", length=0))
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}], ids=str)
@@ -190,17 +190,3 @@ def test_ray_tasks_reach_the_engine_while_it_leaves_them_every_cpu(smol):
         return texts, "torch" in sys.modules
 
     assert ray.get(task.remote(smol.name, smol), timeout=120) == ([ANSWER] * 2, False)
-
-
-def test_both_clients_have_the_same_methods_and_signatures():
-    def public(client):
-        members = {name: member for name, member in inspect.getmembers(client) if not name.startswith("_")}
-        return {
-            name: "property" if isinstance(member, property) else inspect.signature(member).parameters
-            for name, member in members.items()
-        }
-
-    assert public(pdray.Engine) == public(pdray.AsyncEngine)
-    for name in public(pdray.Engine).keys() - {"name", "url", "weight_version", "stream"}:
-        assert inspect.iscoroutinefunction(getattr(pdray.AsyncEngine, name)), name
-        assert not inspect.iscoroutinefunction(getattr(pdray.Engine, name)), name

@@ -7,7 +7,6 @@ import shlex
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from msgspec.structs import fields, replace
 
@@ -21,6 +20,7 @@ from pdray.launcher.stop import finish_requests, stop
 from pdray.protocol.errors import PdrayError, SettingsError, unknown_name
 from pdray.protocol.setting_hints import unknown_setting
 from pdray.protocol.settings import Settings, describe_setting, is_switch, make_settings
+from pdray.protocol.version import VERSION
 
 DEFAULT_PORT = 30000
 _FLAGS = {f"--{field.name.replace('_', '-')}": field for field in fields(Settings) if field.name != "model"}
@@ -33,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             keys = {"api_key": parsed.api_key, "admin_key": parsed.admin_key}
             make_settings(keys | {"model": "any"})  # the environment would take an empty key for none
             restart_without_keys(keys)
-        return {"serve": _serve, "status": _status, "stop": _stop, "bench": bench.run}[parsed.command](parsed)
+        commands = {"serve": _serve, "check": _check, "status": _status, "stop": _stop, "bench": bench.run}
+        return commands[parsed.command](parsed)
     except PdrayError as error:
         print(f"pdray: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
@@ -43,19 +44,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pdray", description="An LLM inference engine for RL rollouts.")
-    parser.add_argument("--version", action="version", version=version("pdray"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
 
     serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
     serve.add_argument("model", nargs="?", metavar="MODEL", help=describe_setting("model"))
-    serve.add_argument("--config", metavar="FILE", help="a YAML file of these settings, which flags override")
     serve.add_argument("--detach", action="store_true", help="return once it serves, and leave it on the cluster")
-    for flag, field in _FLAGS.items():
-        text = describe_setting(field.name) + ("" if field.default is None else f" (default: {field.default})")
-        if is_switch(field.name):
-            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        else:
-            serve.add_argument(flag, metavar="VALUE", help=text)
+    _add_settings(serve)
+
+    check = commands.add_parser("check", help="try this machine or cluster on a small random model", allow_abbrev=False)
+    check.add_argument("model", nargs="?", metavar="MODEL", help="also whether this one fits; it is not downloaded")
+    check.add_argument("--json", action="store_true", help="print JSON with versions and devices, for a bug report")
+    _add_settings(check)
 
     status = commands.add_parser("status", help="show a running engine's nodes, queues and health")
     stopping = commands.add_parser("stop", help="end an engine, and leave the rest of its Ray cluster running")
@@ -77,8 +77,19 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return parsed
 
 
+def _add_settings(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--config", metavar="FILE", help="a YAML file of these settings, which flags override")
+    for flag, field in _FLAGS.items():
+        text = describe_setting(field.name) + ("" if field.default is None else f" (default: {field.default})")
+        if is_switch(field.name):
+            command.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            command.add_argument(flag, metavar="VALUE", help=text)
+
+
 def settings_of(parsed: argparse.Namespace) -> Settings:
-    settings = make_settings({field.name: getattr(parsed, field.name) for field in fields(Settings)}, parsed.config)
+    values = {field.name: getattr(parsed, field.name) for field in fields(Settings)}
+    settings = make_settings(values, parsed.config, needs_model=parsed.command == "serve")
     return replace(settings, port=DEFAULT_PORT) if settings.port is None else settings
 
 
@@ -101,6 +112,14 @@ def _serve(parsed: argparse.Namespace) -> int:
             print("Draining", file=sys.stderr)
             finish_requests(engine.name)
     return 0
+
+
+def _check(parsed: argparse.Namespace) -> int:
+    settings = settings_of(parsed)
+    from pdray.check.command import check  # brings in torch and transformers
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that its files are removed from every host
+    return check(settings, as_json=parsed.json)
 
 
 def _stop(parsed: argparse.Namespace) -> int:

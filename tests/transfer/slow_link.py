@@ -15,7 +15,7 @@ def throttle(megabytes_per_second):
     subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", "tbf", *rate.split()], check=True)
 
 
-def run_apart(function):
+def run_apart(function, **variables):
     """Returns what it printed."""
     unshare = ["unshare", "--net", "--map-root-user"]
     if subprocess.run([*unshare, "tc", "qdisc", "add", "dev", "lo", "root", "tbf", *_ANY_RATE]).returncode:
@@ -25,7 +25,7 @@ def run_apart(function):
     run = subprocess.run(
         [*unshare, "sh", "-c", enter, "sh", sys.executable, "-c", call],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"UCX_TLS": "tcp"},
+        env=os.environ | {"UCX_TLS": "tcp"} | variables,
         capture_output=True,
         text=True,
     )

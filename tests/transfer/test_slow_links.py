@@ -1,9 +1,13 @@
 import itertools
+import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
+from pdray.check.links import LinkEnd, judge_link
+from pdray.check.probe import ucx_logging
 from pdray.protocol.events import Connect, WritePages
 from pdray.protocol.geometry import PoolGeometry
 from pdray.transfer import tensor_writer
@@ -44,11 +48,22 @@ def weights_outlast_the_deadline_only_while_they_move():
         writer.write(patches_of(weights), [receiver.endpoint])
 
 
-def both():
+def the_check_fails_the_link():
+    log = Path(os.environ["UCX_LOG_FILE"].replace("%p", str(os.getpid())))
+    writer, reader = (LinkEnd("cpu", log, loopback=True) for _ in range(2))
+    throttle(10)
+    finding = judge_link(writer.write_to(reader.endpoint), "cpu", same_host=False)
+    assert finding.outcome == "failed" and "the hosts' fastest interface" in finding.advice
+    assert finding.figures["transport"] == "tcp/lo" and finding.figures["bytes_per_second"] < 12e6
+
+
+def all_three():
+    """In one process, as each would spend most of its time on importing torch."""
+    the_check_fails_the_link()
     pages_keep_moving()
     weights_outlast_the_deadline_only_while_they_move()
 
 
 @pytest.mark.programs("ip", "tc")
-def test_a_write_that_is_making_progress_on_a_throttled_link_is_not_stalled():
-    run_apart(both)
+def test_a_throttled_link_fails_the_check_but_stalls_no_write_that_is_making_progress(tmp_path):
+    run_apart(all_three, **ucx_logging(tmp_path))

@@ -70,7 +70,7 @@ class Groups:
     async def _place_of_any_node(self) -> tuple[str, str | None]:
         """Nodes move and leave, so a GPU that one had at launch may now be another engine's."""
         engine, device = self._deployment.name, self._deployment.device
-        for part in parts_of(engine):
+        for part in sorted(parts_of(engine)):  # so that a trainer can know which GPU to avoid
             if part.startswith(get_args(Role)):
                 with contextlib.suppress(RayError, TimeoutError, EngineUnavailableError):
                     call = find_actor(engine, part).__ray_call__.remote(_place)

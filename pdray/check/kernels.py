@@ -1,0 +1,155 @@
+"""Compares each kernel with its PyTorch twin, on random inputs of one model's shapes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdray.check.findings import Finding, failed, passed, skipped
+from pdray.model.backend import torch_kernels
+from pdray.model.batch import Batch
+from pdray.model.config import RunnerConfig
+from pdray.model.kernels import torch_experts
+from pdray.model.kernels.interface import HeadNorm, Kernels, TokenPlacement
+from pdray.model.kv_cache import KVCache
+from pdray.model.linear import can_pack, linear, pack
+from pdray.model.sampling.truncation import lowest_kept
+from pdray.protocol.geometry import PAGE_TOKENS, Device, PoolGeometry, pages_for
+from pdray.protocol.plan import PageGrant
+
+_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}  # of 1 plus the value's size
+_TOKENS = 37
+_SHARED_PAGES = 32
+
+Outputs = tuple[Tensor, ...]
+Comparison = Callable[["Inputs", Kernels], tuple[Outputs, Outputs]]
+"""Returns what a kernel gives, and what its twin does."""
+
+
+class Inputs:
+    def __init__(self, config: RunnerConfig) -> None:
+        self.config, self.spec = config, config.spec
+        self.dtype, self.device = getattr(torch, config.dtype), torch.device(config.device)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+
+def _norm(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
+    size = inputs.spec.hidden_size
+    arguments = inputs.normal(_TOKENS, size), inputs.normal(_TOKENS, size), inputs.normal(size), 1e-6
+    expected = torch_kernels().add_rms_norm(*arguments)
+    return kernels.add_rms_norm(*arguments), expected
+
+
+def _activation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
+    gate_up = inputs.normal(_TOKENS, 2 * inputs.spec.intermediate_size)
+    expected = torch_kernels().silu_mul(gate_up)
+    return (kernels.silu_mul(gate_up),), (expected,)
+
+
+def _rotation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
+    spec, size = inputs.spec, inputs.spec.head_dim
+    qkv, angles = inputs.normal(_TOKENS, spec.num_heads + 2 * spec.num_kv_heads, size), inputs.normal(_TOKENS, 1, size)
+    norm = HeadNorm(1 + inputs.normal(size) / 4, 1 + inputs.normal(size) / 4, 1e-6) if spec.qk_norm else None
+    cells = torch.randperm(4 * PAGE_TOKENS, generator=inputs.generator)[:_TOKENS].to(inputs.device)
+    placement = TokenPlacement(angles.cos(), angles.sin(), cells // PAGE_TOKENS, cells % PAGE_TOKENS)
+    pool = inputs.normal(4, spec.num_kv_heads, 2, 2, PAGE_TOKENS, size)
+
+    def run(chosen: Kernels) -> Outputs:
+        own = pool.clone()
+        return chosen.rotate_and_store(qkv.clone(), norm, placement, own[:, :, 1]), own
+
+    return run(kernels), run(torch_kernels())
+
+
+def _attention(starts: list[int], counts: list[int], num_shared: int = 0) -> Comparison:
+    """Rows of one token are decodes. The first `num_shared` have a prefix in common, as a group's samples do."""
+
+    def compare(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
+        sizes = [pages_for(start + count) for start, count in zip(starts, counts, strict=True)]
+        tables = [part.tolist() for part in torch.randperm(sum(sizes), generator=inputs.generator).split(sizes)]  # type: ignore[no-untyped-call]
+        for pages in tables[1:num_shared]:
+            pages[:_SHARED_PAGES] = tables[0][:_SHARED_PAGES]
+        cache = KVCache(inputs.config, PoolGeometry(sum(sizes), 0, 0))
+        cache.grant([PageGrant(slot, 0, pages) for slot, pages in enumerate(tables)])
+        positions = np.concatenate(
+            [np.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
+        )
+        rows = np.stack([np.zeros_like(positions), positions, np.repeat(np.arange(len(counts)), counts)])
+        table = torch.from_numpy(rows).to(inputs.device)
+        batch = Batch.from_table(table, np.array(counts), counts.count(1), np.array(starts))
+        # Planning clears new pages, so the pool is filled afterwards.
+        own, twin = kernels.plan_attention(batch, cache), torch_kernels().plan_attention(batch, cache)
+        cache.pool.copy_(inputs.normal(*cache.pool.shape))
+        queries = 3 * inputs.normal(len(positions), inputs.spec.num_heads, inputs.spec.head_dim)  # so few keys count
+        return (own(queries, 1),), (twin(queries, 1),)
+
+    return compare
+
+
+def _product(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    size = inputs.spec.hidden_size
+    weight, batches = inputs.normal(200, size) / size**0.5, [inputs.normal(count, size) for count in (1, 5, _TOKENS)]
+    held = pack(weight) if can_pack(inputs.dtype, inputs.device) else weight
+    expected = tuple(F.linear(batch.double(), weight.double()) for batch in batches)
+    return tuple(linear(batch, held) for batch in batches), expected
+
+
+def _experts(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    from pdray.model.kernels import triton_experts  # torch for CPUs comes without Triton
+
+    size, inner = inputs.spec.hidden_size, inputs.spec.expert_size or 64
+    weights, expert_ids = inputs.normal(_TOKENS, 4).float().softmax(1).topk(2)
+    matrices = inputs.normal(4, 2 * inner, size) / size**0.5, inputs.normal(4, size, inner) / inner**0.5
+    arguments = inputs.normal(_TOKENS, size), expert_ids, weights, *matrices, 0
+    return (triton_experts.run_experts(*arguments),), (torch_experts.run_experts(*arguments),)
+
+
+def _truncation(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    from pdray.model.kernels.triton_truncation import search_lowest_kept  # likewise
+
+    size = inputs.spec.vocab_size
+    scores = -torch.stack([torch.randperm(size, generator=inputs.generator) for _ in range(3)]) / 4
+    limits = torch.tensor([[5], [size], [50]]), torch.tensor([[1.0], [0.9], [0.5]])
+    found = search_lowest_kept(*(part.to(inputs.device) for part in (scores, *limits)))
+    return (found,), (lowest_kept(scores, *limits),)
+
+
+_EVERYWHERE: dict[str, Comparison] = {
+    "add_rms_norm": _norm,
+    "silu_mul": _activation,
+    "rotate_and_store": _rotation,
+    "prefill attention": _attention([40, 0, 127], [1, 70, 45]),
+    "decode attention": _attention([0, 15, 16, 130, 1500], [1] * 5),
+    "shared-prefix attention": _attention([520, 530, 600, 513, 77], [1] * 5, num_shared=4),
+}
+COMPARISONS: dict[Device, dict[str, Comparison]] = {
+    "cpu": _EVERYWHERE | {"linear": _product},
+    "cuda": _EVERYWHERE | {"experts": _experts, "top-k and top-p": _truncation},
+}
+
+KERNEL_ADVICE: dict[Device, str] = {
+    "cpu": "the C++ kernels were built wrongly for this processor: set CXX to another "
+    "compiler, or to `false` to run PyTorch's own; then report it, with the output of `pdray check --json`",
+    "cuda": "do not serve on this GPU yet: use the Triton that this torch pins, with a driver for its CUDA version and "
+    "a C compiler, and clear ~/.triton/cache; if it stays, report it, with the output of `pdray check --json`",
+}
+
+
+@torch.inference_mode()
+def compare_kernel(comparison: Comparison, config: RunnerConfig, kernels: Kernels) -> Finding:
+    if kernels == torch_kernels():
+        return skipped("PyTorch's own runs, more slowly, as the C++ kernels need a compiler (c++ or $CXX)")
+    errors = []
+    for actual, expected in zip(*comparison(Inputs(config), kernels), strict=True):
+        actual, expected = actual.double().cpu(), expected.double().cpu()
+        if actual.shape != expected.shape:
+            return failed(f"it gives the shape {tuple(actual.shape)}, and its twin {tuple(expected.shape)}")
+        errors.append(((actual - expected).abs() / (1 + expected.abs())).nan_to_num(torch.inf).max().item())
+    why = f"it differs from its PyTorch twin by {max(errors):.2g} in {config.dtype}"
+    limit = _TOLERANCES[config.dtype]
+    return passed(why) if max(errors) <= limit else failed(f"{why}, and may by {limit:g}")

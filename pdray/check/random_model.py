@@ -1,0 +1,62 @@
+"""The small seeded model that the check serves, with transformers as the oracle for it."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from pdray.protocol.geometry import DType
+from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.settings import Settings
+
+VOCABULARY = 512
+CONTEXT = 2048
+
+
+def config_for(settings: Settings, model: ModelSpec | None) -> Any:
+    """One that the settings' ranks can divide, with experts if the user's model or settings have them."""
+    ranks = math.lcm(2, *(len(settings.shards(role)) for role in ("prefill", "decode")))
+    has_experts = settings.dp_attention > 1 or bool(model and model.num_experts)
+    experts = {"num_experts": 2 * ranks, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    return AutoConfig.for_model(
+        "qwen3_moe" if has_experts else "qwen3",
+        vocab_size=VOCABULARY,
+        max_position_embeddings=CONTEXT,
+        num_hidden_layers=2,
+        hidden_size=128,
+        intermediate_size=128 * ranks,
+        num_attention_heads=2 * ranks,
+        num_key_value_heads=ranks,
+        head_dim=64,
+        tie_word_embeddings=False,
+        **(experts if has_experts else {}),
+    )
+
+
+class RandomModel:
+    """Every tensor visibly affects its logits."""
+
+    def __init__(self, folder: Path, config: Any, seed: int, stored_as: DType) -> None:
+        transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.folder = folder
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in model.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            values = noise * 1.5 / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 1 + 0.2 * noise
+            parameter.data = values.bfloat16().float()  # so that every type holds the same weights
+        model.to(getattr(torch, stored_as)).save_pretrained(folder)
+        self._models: dict[DType, Any] = {}
+
+    @torch.inference_mode()
+    def logprobs(self, prompt: Sequence[int], output: Sequence[int], dtype: DType = "float32") -> torch.Tensor:
+        """Those that transformers gives the output's tokens."""
+        if dtype not in self._models:
+            self._models[dtype] = AutoModelForCausalLM.from_pretrained(self.folder, dtype=getattr(torch, dtype))
+        logits = self._models[dtype](torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1]
+        logprobs: torch.Tensor = logits.float().log_softmax(1)[range(len(output)), list(output)]
+        return logprobs

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+HAS_PACKAGES := $(shell $(PYTHON) -c 'from importlib.util import find_spec as f; f("torch") and f("ray") and f("nixl") and print(1)')
 
-.PHONY: demo test programs lint test-long test-install test-clients
+.PHONY: demo gpu test programs lint test-long test-install test-clients
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
@@ -16,6 +17,11 @@ lint: programs
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs the check, the GPU tests and the GPU benchmarks, or rehearses them on a CPU, into .gpu/report/report.md.
+# PARTS="check large" runs only those. It builds .venv only if PYTHON lacks torch, Ray or NIXL.
+gpu: $(if $(HAS_PACKAGES),,.venv/dev)
+	$(if $(HAS_PACKAGES),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_run $(if $(OUT),--out '$(OUT)') $(PARTS)
 
 # The tests for which CI has no time: larger versions, and some that wait out a timeout.
 test-long: programs

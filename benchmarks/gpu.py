@@ -1,28 +1,20 @@
 """Qwen3's real shapes with random bfloat16 weights, against the floor that this GPU sets."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import pdray
-from benchmarks.gpu_floor import copy_bytes_per_second, matmul_flops_per_second
+from benchmarks.gpu_figures import Figure, Target, rated, timed, with_goal
+from benchmarks.gpu_floor import copy_bytes_per_second, limits, matmul_flops_per_second
 from benchmarks.gpu_models import LARGE, SMALL, checkpoint
 from benchmarks.gpu_setup import DEVICE, main, scaled, without_shared_prefixes
-from benchmarks.measuring import (
-    Figures,
-    at_least,
-    at_most,
-    handoff,
-    median_after_warm_up,
-    prompts,
-    sampled,
-    seconds,
-    staged_update_gap,
-)
+from benchmarks.measuring import handoff, median_after_warm_up, prompts, sampled, seconds, staged_update_gap
 
-LAYOUTS = {"undivided": 0, "prefill_and_decode": 1}
+LAYOUTS = {"": 0, ", prefill and decode nodes": 1}  # nodes that share a GPU take turns on it, so they have no target
 
 
 def launch(folder: str, prefill: int, **settings: Any) -> pdray.Engine:
@@ -35,43 +27,38 @@ def time_of(engine: pdray.Engine, count: int, length: int, new_tokens: int, n: i
     return median_after_warm_up(lambda: seconds(lambda: engine.generate(prompts(count, length), params)))
 
 
-def share_of_floor(share: float, target: float, prefill: int) -> Figures:
-    """Nodes that share one GPU take turns on it, so only an undivided node has a target."""
-    return {"share_of_floor": share if prefill else at_least(target, share)}
-
-
-def large() -> Figures:
+def large() -> Iterator[Figure]:
     """Qwen3-8B: time per token at 1 and 4 requests, a prefill of 8,192 tokens, and a handoff of 4,096."""
-    length, steps = scaled(8192), scaled(256)
+    yield from limits()
+    length, steps, handed_off = scaled(8192), scaled(256, least=32), scaled(4096)
     token_floor = LARGE.bytes_per_step / copy_bytes_per_second()
     prefill_floor = LARGE.prefill_flops(length) / matmul_flops_per_second()
-    figures: Figures = {"token_floor_ms": 1000 * token_floor, "prefill_floor_ms": 1000 * prefill_floor}
     with checkpoint(LARGE) as folder:
         for layout, prefill in LAYOUTS.items():
             with launch(folder, prefill) as engine:
-                taken = time_of(engine, 1, length, 1)
-                row = {"prefill": {"ms": 1000 * taken} | share_of_floor(prefill_floor / taken, 0.7, prefill)}
                 for count in 1, 4:
                     taken = (time_of(engine, count, 128, 1 + steps) - time_of(engine, count, 128, 1)) / steps
-                    share = share_of_floor(token_floor / taken, 0.75, prefill)
-                    row[f"{count}_requests"] = {"token_ms": 1000 * taken} | share
+                    target = None if prefill else Target(0.75, least=0.55)
+                    yield timed(f"Qwen3-8B, a token at batch {count}{layout}", taken, token_floor, target)
+                taken, target = time_of(engine, 1, length, 1), None if prefill else Target(0.7, least=0.5)
+                yield timed(f"Qwen3-8B, a prefill of {length:,} tokens{layout}", taken, prefill_floor, target)
                 if prefill:
-                    times = handoff(engine, scaled(4096))
-                    row["handoff"] = times | {"share_of_prefill": at_most(0.05, times["share_of_prefill"])}
-            figures[layout] = row
-    return figures
+                    times = handoff(engine, handed_off)
+                    floor = 2 * handed_off * LARGE.kv_bytes_per_token / copy_bytes_per_second()
+                    figure = timed(f"Qwen3-8B, a handoff of {handed_off:,} tokens", times["handoff_ms"] / 1000, floor)
+                    goal = f"under 5% of its prefill's {times['prefill_ms']:.0f} ms"
+                    yield with_goal(figure, goal, times["share_of_prefill"] < 0.05)
 
 
-def small() -> Figures:
+def small() -> Iterator[Figure]:
     """Qwen3-0.6B: 256 requests with 100 to 1,024 tokens in and out, beside transformers' `generate_batch`."""
-    rng, limits = random.Random(0), (scaled(100), scaled(1024))
-    lengths = [(rng.randint(*limits), rng.randint(*limits)) for _ in range(scaled(256))]
-    num_tokens = sum(new for _, new in lengths)
+    rng, bounds = random.Random(0), (scaled(100), scaled(1024))
+    lengths = [(rng.randint(*bounds), rng.randint(*bounds)) for _ in range(scaled(256))]
+    num_tokens, what = sum(new for _, new in lengths), f"Qwen3-0.6B, {len(lengths)} requests"
     kv_tokens_read = sum(new * (2 * length + new) // 2 for length, new in lengths)
     bytes_read = max(new for _, new in lengths) * SMALL.bytes_per_step + kv_tokens_read * SMALL.kv_bytes_per_token
     flops = sum(SMALL.prefill_flops(length) for length, _ in lengths)
     floor = bytes_read / copy_bytes_per_second() + flops / matmul_flops_per_second()
-    figures: Figures = {"floor_tokens_per_second": num_tokens / floor}
 
     def batch() -> list[list[int]]:
         return [prompts(1, length)[0] for length, _ in lengths]
@@ -81,7 +68,7 @@ def small() -> Figures:
         for layout, prefill in LAYOUTS.items():
             with launch(folder, prefill) as engine:
                 taken = median_after_warm_up(lambda: seconds(lambda: engine.generate(batch(), params)))
-            figures[layout] = {"tokens_per_second": num_tokens / taken} | share_of_floor(floor / taken, 0.7, prefill)
+            yield rated(what + layout, num_tokens, taken, floor, None if prefill else Target(0.7, least=0.45))
 
         # It takes one length for the whole batch, so it gets the mean.
         peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
@@ -94,31 +81,45 @@ def small() -> Figures:
             assert sum(len(output.generated_tokens) for output in outputs) == len(lengths) * mean
 
         taken = median_after_warm_up(lambda: seconds(generate), repeats=1)
-    return figures | {"transformers_tokens_per_second": len(lengths) * mean / taken}
+    yield rated(f"{what}, transformers' generate_batch", num_tokens, taken * num_tokens / (len(lengths) * mean), floor)
 
 
-def groups() -> Figures:
+def groups() -> Iterator[Figure]:
     """Qwen3-8B: 16 groups of 16 samples on 4,096-token prompts, with shared-prefix attention and without."""
-    count, new_tokens = scaled(16), scaled(256)
+    count, length, new_tokens = scaled(16), scaled(4096), scaled(256)
+    num_tokens, what = count * 16 * new_tokens, f"Qwen3-8B, {count} groups of 16 on {length:,} tokens"
+    step_bytes = LARGE.bytes_per_step + (count * length + num_tokens / 2) * LARGE.kv_bytes_per_token
+    floor = new_tokens * step_bytes / copy_bytes_per_second()
+    floor += count * LARGE.prefill_flops(length) / matmul_flops_per_second()
 
-    def speed(folder: str) -> float:
+    def time_taken(folder: str) -> float:
         with launch(folder, prefill=0) as engine:
-            return count * 16 * new_tokens / time_of(engine, count, scaled(4096), new_tokens, n=16)
+            return time_of(engine, count, length, new_tokens, n=16)
 
     with checkpoint(LARGE) as folder:
-        shared = speed(folder)
         with without_shared_prefixes():
-            unshared = speed(folder)
-    return {"tokens_per_second": shared, "with_sharing_off": unshared, "ratio": at_least(2, shared / unshared)}
+            unshared = time_taken(folder)
+        yield rated(f"{what}, sharing off", num_tokens, unshared, floor)
+        shared = time_taken(folder)
+    yield with_goal(rated(what, num_tokens, shared, floor), "twice the speed with sharing off", unshared >= 2 * shared)
 
 
-def update() -> Figures:
+def update() -> Iterator[Figure]:
     """Qwen3-8B: token gaps during a staged `in_place` update from a trainer on the same GPU."""
+    step_floor = LARGE.bytes_per_step / copy_bytes_per_second()
     with checkpoint(LARGE) as folder:
-        trainer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
+        weights = dict(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE).named_parameters())
+        copy_floor = 2 * sum(tensor.nbytes for tensor in weights.values()) / copy_bytes_per_second()
         with launch(folder, prefill=0, kv_tokens=16_384) as engine:
-            gaps = staged_update_gap(engine, dict(trainer.named_parameters()))
-    return gaps | {"longest_gap_ms": at_most(100, max(gaps.values()))}
+            gaps = staged_update_gap(engine, weights)
+            yield timed("Qwen3-8B, the usual token gap", gaps["usual_gap_ms"] / 1000, step_floor)
+            for when, floor in ("while_staging", step_floor), ("at_commit", step_floor + copy_floor):
+                gap = gaps[f"longest_gap_{when}_ms"] / 1000
+                figure = timed(f"Qwen3-8B, the longest token gap {when.replace('_', ' ')}", gap, floor)
+                yield with_goal(figure, "under 100 ms", gap < 0.1)
+            taken = median_after_warm_up(lambda: seconds(lambda: engine.update_weights(weights)))
+            # Into the writer's buffer, the node's staging, and its weights.
+            yield timed("Qwen3-8B, a whole update of an idle engine", taken, 3 * copy_floor)
 
 
 if __name__ == "__main__":

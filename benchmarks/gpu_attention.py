@@ -1,14 +1,15 @@
 """Qwen3-8B's decode attention alone, against the copy bandwidth."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from benchmarks.gpu_figures import Figure, Target, timed
 from benchmarks.gpu_floor import copy_bytes_per_second, median_seconds
 from benchmarks.gpu_models import HEAD_DIM, LARGE, runner_config
 from benchmarks.gpu_setup import DEVICE, main, scaled, without_shared_prefixes
-from benchmarks.measuring import Figures, at_least
 from pdray.model.backend import backend_for
 from pdray.model.batch import Batch, token_table
 from pdray.model.kv_cache import KVCache
@@ -46,24 +47,24 @@ def step_seconds(num_groups: int, samples: int, common: int, own: int) -> float:
     return median_seconds(backend.capture(step) if backend.capture else step)
 
 
-def against_floor(num_groups: int, samples: int, common: int, own: int) -> tuple[float, Figures]:
+def against_floor(what: str, sizes: tuple[int, int, int, int], target: Target | None = None) -> Iterator[Figure]:
+    num_groups, samples, common, own = sizes
     floor = num_groups * (common + samples * own) * LARGE.kv_bytes_per_token / copy_bytes_per_second()
-    taken = step_seconds(num_groups, samples, common, own)
+    yield timed(f"Decode attention, {what}", step_seconds(*sizes), floor, target)
     with without_shared_prefixes():
-        unshared = step_seconds(num_groups, samples, common, own)
-    return floor / taken, {"floor_ms": 1000 * floor, "step_ms": 1000 * taken, "step_ms_sharing_off": 1000 * unshared}
+        yield timed(f"Decode attention, {what}, sharing off", step_seconds(*sizes), floor)
 
 
-def unrelated() -> Figures:
+def unrelated() -> Iterator[Figure]:
     """256 requests of 1,024 tokens. Turning sharing off shows what it costs when there is nothing to share."""
-    share, figures = against_floor(scaled(256), 1, 0, scaled(1024))
-    return figures | {"share_of_floor": at_least(0.85, share)}
+    count, length = scaled(256), scaled(1024)
+    return against_floor(f"{count} requests of {length:,} tokens", (count, 1, 0, length), Target(0.85, least=0.6))
 
 
-def groups() -> Figures:
+def groups() -> Iterator[Figure]:
     """16 groups of 16 on 4,096-token prompts, 128 tokens into their answers."""
-    share, figures = against_floor(scaled(16), 16, scaled(4096), 128)
-    return figures | {"share_of_floor": share}
+    count, length = scaled(16), scaled(4096)
+    return against_floor(f"{count} groups of 16 on {length:,} tokens", (count, 16, length, 128))
 
 
 if __name__ == "__main__":

@@ -3,16 +3,19 @@
 It drives a runner directly, with weights drawn in place, which spares a checkpoint of 61 GB.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
+from benchmarks.gpu_figures import Figure, Target, timed
 from benchmarks.gpu_floor import copy_bytes_per_second
 from benchmarks.gpu_models import SPARSE, runner_config
 from benchmarks.gpu_setup import main, scaled
-from benchmarks.measuring import Figures, at_least, median_after_warm_up, seconds
+from benchmarks.measuring import median_after_warm_up, seconds
 from pdray.model.runner import Runner
 from pdray.protocol.geometry import pages_for
-from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RouteRead, Sampling, SlotSetup, StepPlan
+from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RouteRead, RowKind, Sampling, SlotSetup, StepPlan
 from pdray.protocol.weight_layout import EMBEDDING
 
 BATCHES, CONTEXT, STEPS = (1, 8, 64), scaled(1024), scaled(64)
@@ -38,7 +41,7 @@ def decode(runner: Runner, requests: int) -> None:
     for step in range(STEPS):
         tokens = [PENDING_TOKEN] * requests if step else slots
         plan = StepPlan(slots=slots, starts=[CONTEXT + step] * requests, counts=[1] * requests, token_ids=tokens)
-        plan.sampled_rows = slots
+        plan.sampled_rows, plan.kinds = slots, [RowKind.DECODE] * requests
         if not step:
             plan.grants = [PageGrant(slot, 0, list(range(slot * pages, (slot + 1) * pages))) for slot in slots]
             plan.setups = [SlotSetup(slot, Sampling(seed=slot), 0, CONTEXT + 1, []) for slot in slots]
@@ -55,22 +58,18 @@ def experts_per_layer(runner: Runner, requests: int) -> float:
     return float(np.mean([len(np.unique(chosen)) for chosen in routes.swapaxes(0, 1)]))
 
 
-def measure(runner: Runner, requests: int, bandwidth: float) -> Figures:
+def measure(runner: Runner, requests: int, bandwidth: float) -> Figure:
     taken = median_after_warm_up(lambda: seconds(lambda: decode(runner, requests))) / STEPS
     experts = experts_per_layer(runner, requests)
     kv_bytes = requests * (CONTEXT + STEPS / 2) * SPARSE.kv_bytes_per_token
     floor = (SPARSE.bytes_per_step + 2 * SPARSE.layers * experts * SPARSE.mlp_weights + kv_bytes) / bandwidth
-    return {
-        "experts_read_per_layer": experts,
-        "floor_ms": 1000 * floor,
-        "step_ms": 1000 * taken,
-        "share_of_floor": at_least(0.6, floor / taken),
-    }
+    what = f"Qwen3-30B-A3B, a step at batch {requests}, reading {experts:.0f} experts a layer"
+    return timed(what, taken, floor, Target(0.6))
 
 
-def decode_step() -> Figures:
+def decode_step() -> Iterator[Figure]:
     bandwidth, runner = copy_bytes_per_second(), random_runner()
-    return {f"{requests}_requests": measure(runner, requests, bandwidth) for requests in BATCHES}
+    return (measure(runner, requests, bandwidth) for requests in BATCHES)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """Measures the GPU's own limits, from which each workload's floor is computed."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 
 import torch
 
+from benchmarks.gpu_figures import Figure
 from benchmarks.gpu_setup import DEVICE, REHEARSAL, main, scaled
-from benchmarks.measuring import Figures, median_after_warm_up, seconds
+from benchmarks.measuring import median_after_warm_up, seconds
 
 _CALLS_PER_SAMPLE = 10
 
@@ -26,6 +28,7 @@ def median_seconds(run: Callable[[], object], samples: int = 11) -> float:
     return milliseconds / 1000 / _CALLS_PER_SAMPLE
 
 
+@cache
 def copy_bytes_per_second() -> float:
     """Counts the bytes read and the bytes written."""
     source = torch.zeros(scaled(1 << 30), dtype=torch.uint8, device=DEVICE)
@@ -33,14 +36,16 @@ def copy_bytes_per_second() -> float:
     return 2 * source.nbytes / median_seconds(lambda: target.copy_(source))
 
 
+@cache
 def matmul_flops_per_second() -> float:
     size = scaled(8192)
     left, right, product = torch.randn(3, size, size, dtype=torch.bfloat16, device=DEVICE)
     return 2 * size**3 / median_seconds(lambda: torch.mm(left, right.T, out=product))
 
 
-def limits() -> Figures:
-    return {"copy_bytes_per_second": copy_bytes_per_second(), "matmul_flops_per_second": matmul_flops_per_second()}
+def limits() -> Iterator[Figure]:
+    yield Figure("Copy bandwidth, which sets the floors", copy_bytes_per_second() / 1e9, "GB/s")
+    yield Figure("Matrix rate, which sets the floors", matmul_flops_per_second() / 1e12, "TFLOP/s")
 
 
 if __name__ == "__main__":

@@ -105,4 +105,5 @@ def runner_config(shape: Shape, requests: int, context: int) -> RunnerConfig:
         kv_tokens=requests * pages_for(context) * PAGE_TOKENS,
         threads=1,
         decodes=True,
+        host_memory_bytes=1 << 40,  # no update comes, so the room to stage one need not exist
     )

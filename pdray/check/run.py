@@ -41,7 +41,8 @@ def run_check(findings: Findings, settings: Settings) -> list[CheckedHost]:
             findings.add("Ray", failed(describe_error(error), _RAY_ADVICE))
             findings.add("everything else", skipped("it all runs on Ray"))
             return []
-        nodes, device = [node for node in ray.nodes() if node["Alive"]], device_for(settings)
+        nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+        device = device_for(settings)
         findings.add("Ray", _judge_cluster(nodes, device, settings))
 
         config, stored_as = config_for(settings, spec), spec.checkpoint_dtype if spec else "bfloat16"

@@ -228,7 +228,7 @@ def test_pause_does_not_wait_for_the_removal_that_is_queued_behind_it():
     stream, _ = stall_a_write(cluster, 1)
     removal = cluster.remove_node("p0")
     cluster.run_for(0.1)
-    succeed(cluster, cluster.pause("in_place"), removal, within=3)  # a stalled write is noticed only after 6
+    succeed(cluster, cluster.pause("in_place"), removal, within=1)
     succeed(cluster, cluster.resume())
     finish_exactly(cluster, stream)
     cluster.check_ending()

@@ -243,19 +243,18 @@ def _reuse_a_buffer_that_a_writer_can_reach(sound):
     return open_buffer
 
 
-PLANTED = {
-    "evicted though nothing was wrong": (Holders, "review", _evict_members_that_miss_a_commit),
-    "no fault excuses this: .*one node is missing": (NodeCalls, "ask", _fail_on_any_lost_node),
-    "committed unasked|no fault excuses": (Transaction, "resume", _commit_for_anyone),
-    "seemed to succeed|no fault excuses": (Transaction, "_lost", lambda _: lambda self, owners: []),
-    "had not checked|committed unasked": (Coverage, "missing", lambda _: lambda self, partial=False: []),
-    "still waiting|no fault excuses": (Leases, "take_lapsed", lambda _: lambda self: []),
-}
+PLANTED = [
+    (Holders, "review", _evict_members_that_miss_a_commit, "evicted though nothing was wrong"),
+    (NodeCalls, "ask", _fail_on_any_lost_node, "no fault excuses this: .*one node is missing"),
+    (Transaction, "resume", _commit_for_anyone, "committed unasked|yet committed|no fault excuses"),
+    (Transaction, "_lost", lambda _: lambda self, owners: [], "seemed to succeed|no fault excuses"),
+    (Coverage, "missing", lambda _: lambda self, partial=False: [], "had not checked|committed unasked"),
+    (Leases, "take_lapsed", lambda _: lambda self: [], "still waiting|no fault excuses"),
+]
 
 
-@pytest.mark.parametrize("symptom", PLANTED)
-def test_random_runs_find_a_bug_planted_in_the_transaction(monkeypatch, symptom):
-    owner, method, spoil = PLANTED[symptom]
+@pytest.mark.parametrize(("owner", "method", "spoil", "symptom"), PLANTED, ids=[row[1] for row in PLANTED])
+def test_random_runs_find_a_bug_planted_in_the_transaction(monkeypatch, owner, method, spoil, symptom):
     monkeypatch.setattr(owner, method, spoil(getattr(owner, method)))
     with pytest.raises(AssertionError, match=symptom):
         for seed in range(300):

@@ -206,9 +206,8 @@ class Controller:
         known_at = context.now + HEARTBEAT_SECONDS  # by then, clients send them no more
 
         def is_drained(record: NodeRecord) -> bool:
-            is_frozen = record.role == "decode" and self.state.gate in PAUSE_MODES
             is_idle = record.heard_at >= known_at and not record.load
-            return context.now >= known_at and bool(is_frozen or is_idle or self.membership.loss(record.id))
+            return is_idle or self.state.gate in PAUSE_MODES or self.membership.loss(record.id) is not None
 
         while context.now < known_at + DRAIN_TIMEOUT and not all(
             is_drained(records[name]) for name in leaving & records.keys()

@@ -10,9 +10,10 @@ import uvicorn
 
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.handle import Handle
+from pdray.client.text.chat import import_renderer
 from pdray.metrics.catalogue import RESTARTS
 from pdray.policies.access import Access
-from pdray.protocol.deployment import GATEWAY
+from pdray.protocol.deployment import GATEWAY, TokenizerSpec
 from pdray.protocol.errors import EngineUnavailableError, LaunchError
 from pdray.runtime.directory import load, store
 from pdray.runtime.gateway_problems import set_gateway_problem
@@ -85,6 +86,8 @@ class GatewayActor:
             time.sleep(_WATCH_SECONDS)
 
     def _attach(self) -> None:
+        if (tokenizer := load(self._engine, "tokenizer", TokenizerSpec)) and tokenizer.chat_template:
+            import_renderer()
         while not self._attached.is_set():
             time.sleep(0.1)
             with contextlib.suppress(EngineUnavailableError):  # the controller starts after the gateway

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pdray.client.control import ControllerClient
+from pdray.model.checksum import row_checksums
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
 from pdray.protocol.updates import Bucket, GrantId, Part, Writer, Written
-from pdray.protocol.weight_layout import WeightLayout
+from pdray.protocol.weight_layout import LM_HEAD, WeightLayout
 from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
 from pdray.transfer.tensor_writer import Patch, TensorWriter
@@ -21,6 +22,7 @@ from pdray.transfer.tensor_writer import Patch, TensorWriter
 logger = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
+_ROWS_AT_ONCE = 4096
 
 
 class TrainerLostError(WeightUpdateError):
@@ -31,17 +33,19 @@ class WeightSender:
     def __init__(self, control: ControllerClient, deployment: Deployment) -> None:
         self._control = control
         self._layout = WeightLayout(deployment.spec)
+        self._dtype: torch.dtype = getattr(torch, deployment.dtype)
         self._writer = TensorWriter(deployment.spec, deployment.dtype, loopback=deployment.loopback)
         self._lock = threading.Lock()
 
     def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
         """Writes the tensors into every rank's staging buffer. A failure discards the update."""
         parts: list[Part] = []
+        tied_heads: list[bytes] = []
         with self._lock:
             grant = self._control.get(ControllerApi.open_write, bucket, Writer(this_machine(), os.getpid()))
             try:
                 with self._renewing(grant.id, parts):
-                    self._writer.write(self._located(named_tensors, parts), grant.ranks)
+                    self._writer.write(self._located(named_tensors, parts, tied_heads), grant.ranks)
             except BaseException as error:
                 lost_trainer = str(error) if isinstance(error, TrainerLostError) else None
                 unreached = list(self._writer.unreached)
@@ -52,15 +56,20 @@ class WeightSender:
                 raise
             for agent, failure in self._writer.unreached.items():
                 logger.warning("%s could not be written to, so its node will copy the weights: %s", agent, failure)
-            written = Written(parts, unreached=list(self._writer.unreached))
+            written = Written(parts, list(self._writer.unreached), tied_heads[-1] if tied_heads else None)
             self._control.get(ControllerApi.finish_write, bucket, grant.id, written)
 
-    def _located(self, named_tensors: Iterable[tuple[str, Tensor]], sent: list[Part]) -> Iterator[Patch]:
+    def _located(
+        self, named_tensors: Iterable[tuple[str, Tensor]], sent: list[Part], tied_heads: list[bytes]
+    ) -> Iterator[Patch]:
         for item in named_tensors:
             match item:
                 case (str() as name, Tensor() as tensor):
-                    if parts := self._layout.locate(name, tensor.shape):
+                    if (parts := self._layout.locate(name, tensor.shape)) or name == LM_HEAD:
                         _require_plain_floats(name, tensor)
+                    if name == LM_HEAD and not parts:
+                        blocks = (rows.to(self._dtype) for rows in torch.split(tensor.detach(), _ROWS_AT_ONCE))
+                        tied_heads.append(torch.cat([*map(row_checksums, blocks)]).numpy().tobytes())
                     for part, index in parts.items():
                         values = tensor.detach()[index]
                         sent.append(Part(part))

@@ -5,6 +5,7 @@ import os
 import threading
 
 import ray
+from huggingface_hub import get_token
 from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
@@ -23,12 +24,14 @@ _LINGER_SECONDS = 5.0  # for the error to reach a command that still waits
 
 
 class LauncherActor:
-    def __init__(self, settings: Settings, folder: str) -> None:
+    def __init__(self, settings: Settings, folder: str, hub_token: str | None) -> None:
         """Launches at once: the command may be killed before it makes a call, and the name is already taken."""
         from pdray.launcher.starting import start  # slow to import, and only this process needs it
 
         try:
             os.chdir(folder)  # the model may be a relative path
+            if hub_token:
+                os.environ["HF_TOKEN"] = hub_token
             engine = start(settings)
             self._logging = contextlib.ExitStack()  # for as long as this process lives
             self._logging.enter_context(logging_activity(engine))
@@ -58,7 +61,7 @@ def start_detached(settings: Settings) -> tuple[str, str | None]:
             num_cpus=0,
             scheduling_strategy=on_this_host(),
             runtime_env={"env_vars": inherited_variables()},
-        )(replace(settings, name=name), os.getcwd())
+        )(replace(settings, name=name), os.getcwd(), get_token())
         try:
             with LaunchProgress() as progress:
                 progress.begin("waiting for its nodes to serve")

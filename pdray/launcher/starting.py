@@ -16,6 +16,7 @@ from pdray.client.engine import Engine
 from pdray.client.handle import Handle
 from pdray.launcher.progress import LaunchProgress
 from pdray.launcher.supervisor import Supervisor, started
+from pdray.model.hub import HUB_KEY, HubSource
 from pdray.policies.access import ACCESS_KEY, Access
 from pdray.policies.resources import default_dtype
 from pdray.protocol.cluster import Role
@@ -70,7 +71,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         progress.begin("reading the model")
         from pdray.model.description import describe  # importing transformers is a good part of the wait
 
-        model = describe(settings.model)
+        model = describe(settings.model, settings.revision, settings.context_length)
         require_fit(model.spec, settings)
         progress.begin("starting Ray")
         is_private = stack.enter_context(ray_cluster(settings.address))
@@ -85,6 +86,8 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         directory.store(name, ACCESS_KEY, access)
         if model.tokenizer:  # so that clients need neither the model's folder nor transformers
             directory.store(name, "tokenizer", model.tokenizer)
+        if model.commit:
+            directory.store(name, HUB_KEY, HubSource.with_own_token(settings.model, model.commit))
         supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings, loopback=loopback)))
         progress.begin("starting the nodes")
         here = on_this_host()

@@ -103,8 +103,9 @@ def download_weights(model: str, commit: str, token: str | None = None) -> Path:
     return download(model, commit, [CONFIG_FILE, *_shards(folder)], token)
 
 
-def find_checkpoint(model: str) -> Path:
-    return Path(model) if Path(model).is_dir() else download_weights(model, "main")
+def is_complete(folder: Path) -> bool:
+    """A snapshot's folder exists as soon as any of its files has been downloaded."""
+    return all(os.path.isfile(folder / file) for file in _shards(folder))
 
 
 def read_row_checksums(matrix: StoredTensor, rows: range, dtype: torch.dtype) -> Tensor:

@@ -5,12 +5,26 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, get_token, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
+from msgspec import Struct
 
 from pdray.protocol.errors import LaunchError, quote
 
+HUB_KEY = "hub"
 _LOG_IN = "set HF_TOKEN, or run `hf auth login`, where you launch the engine"
+
+
+class HubSource(Struct, frozen=True):
+    """What other hosts need to download the launcher's model. Its token is why it is no part of the deployment."""
+
+    model: str
+    commit: str
+    token: str | None
+
+    @classmethod
+    def with_own_token(cls, model: str, commit: str) -> "HubSource":
+        return cls(model, commit, None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token())
 
 
 class NotCachedError(LaunchError):

@@ -45,7 +45,7 @@ class Staging:
         self.names |= checkpoint.tensors.keys()
         return digest
 
-    def accept(self, names: Iterable[str]) -> None:
+    def accept(self, names: Iterable[str], tied_head: bytes | None = None) -> None:
         """Marks tensors that have been written into the buffer as staged, if all that is held of them is finite."""
         written = {part for name in names for part in self._layout.expand(name)}
         # These writes replaced whatever was staged under the same names before.
@@ -57,6 +57,9 @@ class Staging:
                     for part in parts:
                         require_finite(part.name, self.buffer[part.span])
         self.names |= written
+        if tied_head is not None:
+            rows = self._layout.entries[EMBEDDING].window.rows
+            self.tied_head = torch.frombuffer(bytearray(tied_head), dtype=torch.int64)[rows.start : rows.stop]
 
     def _read(self, checkpoint: Checkpoint) -> Iterator[tuple[Entry, Tensor]]:
         for name, stored in checkpoint.tensors.items():

@@ -96,6 +96,7 @@ class ClusterState(Struct, frozen=True):
     unspanned_epoch: int = 0  # the last that was committed in a drain or abort pause, so no sample runs across it
     last_abort_pause: AbortMark = (0, 0)
     num_flushes: int = 0
+    launch_digest: str | None = None  # of what the first node read from the launch checkpoint
     launched: bool = False  # every node has served
 
     def is_evicted(self, node: NodeId) -> bool:

@@ -53,6 +53,7 @@ class Written(Struct, frozen=True):
 
     parts: list[Part]
     unreached: list[str] = []  # the agents that could not be written to, in which bytes may yet land
+    tied_head: bytes | None = None  # nodes have no room for one, so these are the checksums of its rows
 
 
 HTTP_OWNER = "http"

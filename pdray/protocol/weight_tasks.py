@@ -24,8 +24,11 @@ class WeightStore(Protocol):
     The buffer belongs to one update at a time. A task for any other is refused, so a late one does no harm.
     """
 
-    def load_checkpoint(self) -> None:
+    def load_checkpoint(self) -> RankDigest:
         """Reads the launch checkpoint straight into place."""
+
+    def confirm_load(self) -> None:
+        """What it read is what the engine was launched with. Only the node's loop has to hear of that."""
 
     def open(self, update_id: str) -> None:
         """Gives this update an empty buffer. One that an earlier writer may still reach is never used again."""
@@ -35,14 +38,14 @@ class WeightStore(Protocol):
     def admit(self, grant: GrantId, writer: Writer) -> Endpoint:
         """Opens the buffer to a writer, until it is accepted or dismissed."""
 
-    def accept(self, grant: GrantId, names: list[str]) -> None:
+    def accept(self, grant: GrantId, names: list[str], tied_head: bytes | None) -> None:
         """That writer has finished, and these tensors are now whole. Checks them."""
 
     def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
         """That writer has given up. Unless it names this rank's agent, all that it wrote here has landed."""
 
     def seal(self, update_id: str) -> None:
-        """Confirms that the buffer still holds this update."""
+        """Confirms that the buffer still holds this update, and that any tied head in it equals the embedding."""
 
     def send_to(self, ranks: list[Endpoint]) -> None:
         """Writes this rank's part of the committed weights to the ranks of another node."""

@@ -10,6 +10,7 @@ from pdray.sim import model
 from pdray.sim.clock import Process
 from pdray.sim.world import World
 
+LAUNCH_FOLDER = "launch"
 TENSORS = {name: Window(range(2), range(1)) for name in ("first", "second")}
 ROWS = [(name, row) for name, window in TENSORS.items() for row in window.rows]
 
@@ -23,8 +24,12 @@ class NumberedWeights(WeightStore):
         self._accepted: set[str] = set()
         self._allocate()
 
-    def load_checkpoint(self) -> None:
-        self.weights = model.LAUNCH_WEIGHTS
+    def load_checkpoint(self) -> RankDigest:
+        self.weights = self._world.checkpoints.get(LAUNCH_FOLDER, lambda: model.LAUNCH_WEIGHTS)()
+        return RankDigest(b"", b"", self.weights)
+
+    def confirm_load(self) -> None:
+        assert self.weights is not None, "a node was told to serve weights that it had not loaded"
 
     def open(self, update_id: str) -> None:
         if self._writers:
@@ -43,7 +48,7 @@ class NumberedWeights(WeightStore):
         self._writers.add(grant)
         return Endpoint(self._agent, 0, b"", 0, "cpu", 0, 0, 0, "", False)
 
-    def accept(self, grant: GrantId, names: list[str]) -> None:
+    def accept(self, grant: GrantId, names: list[str], tied_head: bytes | None) -> None:
         self._require(grant.update_id)
         self._writers.discard(grant)
         self._accepted.update(names)
@@ -60,7 +65,7 @@ class NumberedWeights(WeightStore):
         self._world.buffers[ranks[0].agent][1].update(dict.fromkeys(ROWS, self.weights))
 
     def install_from_peer(self, grant: GrantId) -> None:
-        self.accept(grant, list(TENSORS))
+        self.accept(grant, list(TENSORS), None)
         self.commit()
 
     def checksum(self) -> str:

@@ -16,7 +16,7 @@ from pdray.model.weights import Weights
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.shard import Shard
 from pdray.protocol.updates import Bucket, Grant, GrantId, Writer
-from pdray.protocol.weight_layout import WeightLayout
+from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout
 from pdray.runtime.controller_api import ControllerApi
 from tests.model.driver import assert_matches_transformers, model_spec, random_prompts, runner_config
 from tests.model.node import Node
@@ -83,7 +83,7 @@ def send(tensors, *nodes) -> list[str]:
             return Grant(GRANT, [rank for node in nodes for rank in node.endpoints()])
         if method is ControllerApi.finish_write:
             reported.extend(part.name for part in arguments[-1].parts)
-            return [node.call("accept", GRANT, reported) for node in nodes]
+            return [node.call("accept", GRANT, reported, arguments[-1].tied_head) for node in nodes]
 
     controller = SimpleNamespace(get=get, remote=SimpleNamespace(send=lambda *arguments: None))
     sender = WeightSender(controller, deployment(nodes[0].weights[0].layout.spec))
@@ -147,6 +147,19 @@ def test_partial_update_changes_one_expert(folders):
     send({ONE_EXPERT: values}, node)
     node.call("commit")
     assert node.checksum() == expected.checksum()
+
+
+def test_each_rank_checks_its_rows_of_a_tied_head(tmp_path):
+    folder = save_random_model(tmp_path, vocab_size=501, tie_word_embeddings=True)
+    node, embedding = Ranks.load(folder, *TP2), torch.randn(501, 64)
+    send({LM_HEAD: embedding.T.contiguous().T, EMBEDDING: embedding}, node)
+    node.call("seal", GRANT.update_id)
+    head = embedding.clone()
+    head[500, 63] += 1e-3
+    send({LM_HEAD: head, EMBEDDING: embedding}, node)
+    node.each[0].seal(GRANT.update_id)
+    with pytest.raises(WeightUpdateError, match="differs"):
+        node.each[1].seal(GRANT.update_id)
 
 
 def test_bad_fused_tensor_is_refused_by_name(folders):

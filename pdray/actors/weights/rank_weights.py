@@ -8,14 +8,17 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from pdray.model.checkpoint import find_checkpoint
+from pdray.model.checkpoint import download_weights, is_complete
+from pdray.model.hub import HUB_KEY, HubSource
 from pdray.model.staging import Staging
 from pdray.model.weights import Weights
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.deployment import Deployment
-from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.digest import RankDigest
+from pdray.protocol.errors import LaunchError, WeightUpdateError
 from pdray.protocol.updates import GrantId, Writer
 from pdray.protocol.weight_tasks import CheckpointContent, WeightStore
+from pdray.runtime import directory
 from pdray.transfer.addressing import memory_of
 from pdray.transfer.agent import Agent, this_machine
 from pdray.transfer.tensor_writer import TensorWriter
@@ -33,11 +36,17 @@ class RankWeights(WeightStore):
         self._writers: dict[GrantId, Writer] = {}  # those that may still reach it
         self._quarantine: list[tuple[psutil.Process, Staging]] = []
 
-    def load_checkpoint(self) -> None:
+    def load_checkpoint(self) -> RankDigest:
         folder = Path(self._deployment.checkpoint)
-        if not folder.is_dir():  # this is not the host that launched the engine
-            folder = find_checkpoint(self._deployment.settings.model)
-        self._weights.load(folder, lambda fraction: setattr(self, "load_progress", fraction))
+        if not is_complete(folder) and (source := directory.load(self._deployment.name, HUB_KEY, HubSource)):
+            try:
+                folder = download_weights(source.model, source.commit, source.token)
+            except LaunchError as error:
+                raise WeightUpdateError(str(error)) from None
+        return self._weights.load(folder, lambda fraction: setattr(self, "load_progress", fraction))
+
+    def confirm_load(self) -> None:
+        pass
 
     def open(self, update_id: str) -> None:
         self._update_id = update_id
@@ -45,7 +54,7 @@ class RankWeights(WeightStore):
         if self._staging and writers:
             self._shut_out(writers.values(), self._staging)
         elif self._staging:
-            self._staging.names.clear()
+            self._staging.clear()
         self._quarantine = [(process, staging) for process, staging in self._quarantine if _runs(process)]
 
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
@@ -62,21 +71,21 @@ class RankWeights(WeightStore):
         self._writers[grant] = writer
         return self._exposed[1]
 
-    def accept(self, grant: GrantId, names: list[str]) -> None:
+    def accept(self, grant: GrantId, names: list[str], tied_head: bytes | None) -> None:
         self._writers.pop(grant, None)
-        self._buffer_of(grant.update_id).accept(names)
+        self._buffer_of(grant.update_id).accept(names, tied_head)
 
     def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
         if self._exposed and self._exposed[1].agent not in unfinished:
             self._writers.pop(grant, None)
 
     def seal(self, update_id: str) -> None:
-        self._buffer_of(update_id)
+        self._weights.require_tied(self._buffer_of(update_id))
 
     def commit(self) -> None:
         staging = self._buffer()
         self._weights.commit(staging)
-        staging.names.clear()
+        staging.clear()
 
     def send_to(self, ranks: list[Endpoint]) -> None:
         """Writes what this rank is the first to hold, so a node's ranks together send everything once."""
@@ -93,7 +102,7 @@ class RankWeights(WeightStore):
             raise WeightUpdateError(f"the node that needs the weights could not be written to: {error}")
 
     def install_from_peer(self, grant: GrantId) -> None:
-        self.accept(grant, list(self._weights.layout.shapes))
+        self.accept(grant, list(self._weights.layout.shapes), None)
         self.commit()
 
     def checksum(self) -> str:

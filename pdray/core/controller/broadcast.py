@@ -13,6 +13,7 @@ from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Writer, Writt
 @dataclass
 class _Round:
     update: Update
+    follows: Update | None = None  # the round that committed just before, if this may be no more than its tail
     is_announced: bool = False  # it began with a call of its own, so only an end or a continue commits it
 
 
@@ -47,7 +48,8 @@ class BroadcastRounds:
         grant = yield from transaction.open_write(bucket, writer)
         update, last = transaction.owned_by(owner), self._rounds.get(owner)
         if update and not (last and last.update is update):
-            self._rounds[owner] = _Round(update)
+            may_trail = last and not last.update.failure and version in (None, last.update.weight_version)
+            self._rounds[owner] = _Round(update, last.update if last and may_trail else None)
         return grant
 
     def finish_write(self, bucket: Bucket, grant: GrantId, written: Written) -> Steps[None]:
@@ -56,8 +58,27 @@ class BroadcastRounds:
         last = self._rounds.get(owner)
         if self._context.state.caller_paused or transaction.leases or (last and last.is_announced):
             return
-        if update.coverage.is_empty:  # the round's last bucket, after its commit, held only what the model ignores
-            transaction.discard(owner)
-            self.forget(owner)
+        if update.coverage.is_empty:
+            yield from self._drop_tail(update, last.follows if last else None)
         elif not update.coverage.missing():
             yield from transaction.commit(owner, Commit())
+
+    def _drop_tail(self, update: Update, committed: Update | None) -> Steps[None]:
+        """A round commits once the model has every tensor, so a bucket with only a tied head or extras may follow."""
+        if update.has_tied_head:
+            if committed is None or committed.has_tied_head:
+                return  # this head opens the next round
+            try:
+                yield from self._transaction.check(update)
+            except WeightUpdateError as error:
+                raise WeightUpdateError(f"the buckets before this one have been committed, but {error}") from None
+        if (
+            self._transaction.owned_by(update.owner) is update
+            and update.coverage.is_empty
+            and not self._transaction.leases
+        ):
+            self._transaction.discard(update.owner)
+            self.forget(update.owner)
+            if committed:
+                committed.has_tied_head |= update.has_tied_head
+                self._rounds[update.owner] = _Round(committed)

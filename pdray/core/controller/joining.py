@@ -5,6 +5,7 @@ from pdray.core.controller.holders import Holders
 from pdray.core.controller.membership import Membership, NodeRecord
 from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.operation import Operation, Steps
+from pdray.protocol.digest import node_digest
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.events import WeightsInstalled
 from pdray.protocol.updates import GrantId, Writer
@@ -29,7 +30,7 @@ class Joining:
             if donor:
                 yield from self._copy(record, donor, installed)
             else:
-                yield from self._calls.ask([record.id], task(WeightStore.load_checkpoint).then(installed))
+                yield from self._load(record, installed)
         except WeightUpdateError as error:
             record.join_error = str(error)
             if donor and not self._membership.loss(record.id):  # a write may yet land, so the node starts afresh
@@ -37,6 +38,18 @@ class Joining:
             return
         while not (self._holders.has_installed(record) or self._membership.loss(record.id)):
             yield
+
+    def _load(self, record: NodeRecord, installed: WeightsInstalled) -> Steps[None]:
+        loaded = yield from self._calls.ask([record.id], task(WeightStore.load_checkpoint))
+        digest = node_digest(loaded[record.id])
+        if self._context.state.launch_digest is None:
+            self._context.publish(launch_digest=digest)
+        if digest != self._context.state.launch_digest:
+            raise WeightUpdateError(
+                "the launch checkpoint holds other weights than the engine was launched with: it was saved over, "
+                "or differs between hosts. Send a full update, or launch again"
+            )
+        yield from self._calls.ask([record.id], task(WeightStore.confirm_load).then(installed))
 
     def _copy(self, record: NodeRecord, donor: NodeRecord, installed: WeightsInstalled) -> Steps[None]:
         if donor.status.endpoint is None:

@@ -98,7 +98,8 @@ class Transaction:
                     )
                 self.leases.require_no_overlap(lease, written.parts)
                 names = update.coverage.add(written.parts)
-                yield from self._ask(update, task(WeightStore.accept, grant, names))
+                update.has_tied_head |= written.tied_head is not None
+                yield from self._ask(update, task(WeightStore.accept, grant, names, written.tied_head))
                 untold -= set(update.nodes)
             finally:
                 self._calls.tell(untold, task(WeightStore.dismiss, grant, written.unreached))
@@ -130,6 +131,11 @@ class Transaction:
             raise WeightUpdateError(f"this caller has nothing staged: {reason}")
         with self._turn():
             yield from self._commit(update, commit)
+
+    def check(self, update: Update) -> Steps[None]:
+        """Has the nodes check it as for a commit."""
+        with self._failing(update):
+            yield from self._ask(update, task(WeightStore.seal, update.id))
 
     def discard(self, owner: str) -> None:
         if (update := self.owned_by(owner)) and not update.is_committing:

@@ -19,6 +19,7 @@ class Update:
     nodes: list[NodeId] = field(default_factory=list)  # those that have all of it so far
     weight_version: str | None = None
     folder: str | None = None  # the last that it was read from
+    has_tied_head: bool = False
     is_committing: bool = False
     failure: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by phase

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
+from msgspec.structs import replace
+
 from pdray.client.aio import AsyncEngine
 from pdray.client.arguments import Version, commit_for, version_name
 from pdray.client.control import RESTART_PATIENCE
@@ -15,7 +17,7 @@ from pdray.protocol.cluster import View
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result
-from pdray.protocol.updates import HTTP_OWNER
+from pdray.protocol.updates import HTTP_OWNER, Broadcast
 from pdray.runtime.controller_api import ControllerApi
 
 
@@ -58,6 +60,10 @@ class GatewayEngine(AsyncEngine):
     def pieces(self, samples: list[Sample]) -> AsyncGenerator[Result, None]:
         """Unlike `stream`, it yields the empty piece that says a sample is admitted, and joins a backlog."""
         return pieces_async(self._session, samples, join_backlog=True)
+
+    async def refuse_broadcast(self, group_name: str, broadcast: Broadcast, reason: str) -> None:
+        """Receives a bucket only to fail its update, and raises `reason`."""
+        await self._controller.call(ControllerApi.receive_broadcast, group_name, replace(broadcast, refusal=reason))
 
     async def begin_broadcast_update(self) -> None:
         await self._for_update()

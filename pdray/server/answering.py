@@ -17,6 +17,7 @@ from pdray.protocol.errors import PdrayError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
 from pdray.server.http import engine_of, error_body
+from pdray.server.json_body import turn_of
 
 T = TypeVar("T")
 Render = Callable[[int, Result], Iterable[object]]
@@ -26,8 +27,9 @@ Render = Callable[[int, Result], Iterable[object]]
 async def read_samples(
     request: Request, prompts: object, params: object, options: Options, stream: bool
 ) -> list[Sample]:
-    preparing = engine_of(request).prepare(prompts, params, options, stream=stream, budget=HTTP_BUDGET)
-    return await _unless_disconnected(request, preparing)
+    async with turn_of(request):
+        preparing = engine_of(request).prepare(prompts, params, options, stream=stream, budget=HTTP_BUDGET)
+        return await _unless_disconnected(request, preparing)
 
 
 async def whole_results(request: Request, samples: list[Sample]) -> list[Result]:

@@ -1,13 +1,15 @@
 """The routes by which a trainer pauses the engine and updates its weights, in SGLang's dialect and vLLM's."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, get_type_hints
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from pdray.client.arguments import version_name
+from pdray.client.arguments import broadcast_for, version_name
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.protocol.errors import InvalidRequestError, PdrayError
+from pdray.protocol.updates import HTTP_OWNER
 from pdray.server.control_requests import (
     AbortBody,
     BeginBody,
@@ -23,7 +25,7 @@ from pdray.server.control_requests import (
     RenameBody,
     VllmPauseBody,
 )
-from pdray.server.fields import read_body
+from pdray.server.fields import parse, read_fields
 from pdray.server.http import documented, engine_of, ignoring, reply
 
 router = APIRouter()
@@ -38,7 +40,14 @@ def _route(path: str, message: str, methods: tuple[str, ...] = ("POST",)) -> Cal
         shape = get_type_hints(action)["body"]
 
         async def endpoint(request: Request) -> Response:
-            body, engine = await read_body(request, shape), engine_of(request)
+            fields = await read_fields(request, shape)
+            try:
+                body = parse(fields, shape)
+            except InvalidRequestError as error:
+                if shape is BucketBody:
+                    await _refuse_bucket(request, fields, str(error))
+                raise
+            engine = engine_of(request)
             try:
                 extra = await action(engine, body)
             except PdrayError as error:  # never a 503, at which a client would repeat a call that took effect
@@ -169,6 +178,15 @@ async def update_weights_from_tensor() -> None:
         501,
         "this route takes a pickle, which would let any caller run code; use /update_weights_from_distributed",
     )
+
+
+async def _refuse_bucket(request: Request, fields: dict[str, Any], reason: str) -> None:
+    """The trainer is broadcasting meanwhile, and would hang if nobody received."""
+    layout = {name: fields.get(name) for name in ("names", "dtypes", "shapes", "group_name", "load_format")}
+    with contextlib.suppress(PdrayError):
+        body = parse(layout, BucketBody)
+        broadcast = broadcast_for(HTTP_OWNER, body.names, body.dtypes, body.shapes, body.load_format, None)
+        await engine_of(request).refuse_broadcast(body.group_name, broadcast, reason)
 
 
 async def _abort_unless_paused(engine: GatewayEngine) -> None:

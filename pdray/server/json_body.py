@@ -6,12 +6,14 @@ import contextlib
 import json
 import math
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from fastapi import HTTPException, Request
 
+from pdray.client.intake import Intake
 from pdray.protocol.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 32 << 20
@@ -29,25 +31,31 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 
+R = TypeVar("R")
+
 
 class Turns:
-    """Makes costly work wait for work on bodies of its own size only, so that many large ones stall no small one."""
+    """Bounds the memory and the time that bodies take at once. None waits for a body of a larger class."""
 
     def __init__(self) -> None:
+        self.medium_decoding = asyncio.Lock()
         self.large_uploads = asyncio.Semaphore(4)
         self.large_decoding = asyncio.Lock()  # so that a decoded body has its next turn before another is decoded
-        self._medium, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
-
-    def for_size(self, num_bytes: int) -> contextlib.AbstractAsyncContextManager[None]:
-        if num_bytes <= _SMALL_BYTES:
-            return contextlib.nullcontext()
-        return self._medium if num_bytes <= _LARGE_BYTES else self._large
+        self.large_work = asyncio.Lock()
+        self.text_work = Intake()  # not the engine's, for which an abort would wait
 
 
 def turn_of(request: Request) -> contextlib.AbstractAsyncContextManager[None]:
-    """To be held around work that grows with the body that was read, such as tokenising."""
+    """To be held while a body is checked or tokenised, so that large ones do not pile up in decoded form."""
     turns: Turns = request.app.state.turns
-    return turns.for_size(request.state.body_bytes)
+    return turns.large_work if request.state.body_bytes > _LARGE_BYTES else contextlib.nullcontext()
+
+
+async def work_on_text(request: Request, work: Callable[[], R], *inputs: object) -> R:
+    """Runs a template or the tokenizer off the event loop. The `inputs` show how much work that is."""
+    turns: Turns = request.app.state.turns
+    async with turn_of(request):
+        return await turns.text_work.run(work, *inputs)
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -62,33 +70,38 @@ async def read_json(request: Request) -> dict[str, Any]:
 
     _require("bytes", int(request.headers.get("content-length", 0)), MAX_BODY_BYTES)
     await receive(_LARGE_BYTES)
-    if len(body) <= _LARGE_BYTES:
-        return await _decode_in_turn(request, body)
+    if len(body) <= _SMALL_BYTES:
+        return _decode(body)
     turns: Turns = request.app.state.turns
+    if len(body) <= _LARGE_BYTES:
+        async with turns.medium_decoding:
+            return await _decode_and_rest(body)
     async with turns.large_uploads:  # the rest of the others stays with their senders
         try:
             await asyncio.wait_for(receive(math.inf), _UPLOAD_SECONDS)
         except TimeoutError:
             raise HTTPException(408, f"a body of over 1 MiB must arrive within {_UPLOAD_SECONDS:g} s") from None
-        async with turns.large_decoding:
-            return await _decode_in_turn(request, body)
+        async with turns.large_decoding, turns.large_work:
+            return await _decode_and_rest(body)
 
 
-async def _decode_in_turn(request: Request, body: bytearray) -> dict[str, Any]:
+async def _decode_and_rest(body: bytearray) -> dict[str, Any]:
+    began = time.thread_time()
+    try:
+        return _decode(body)
+    finally:
+        body.clear()
+        await asyncio.sleep(time.thread_time() - began)  # so that streams get as much time as decoding does
+
+
+def _decode(body: bytearray) -> dict[str, Any]:
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
-    is_small = len(body) <= _SMALL_BYTES
-    async with turn_of(request):
-        began = time.thread_time()
-        try:
-            # msgspec is several times faster. json lets NaN through to the validator, which names its field.
-            fields = json.loads(body.decode() or "{}") if is_small else msgspec.json.decode(body)
-        except (ValueError, msgspec.DecodeError) as error:
-            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-        finally:
-            body.clear()
-            if not is_small:
-                await asyncio.sleep(time.thread_time() - began)  # so that streams get as much time as decoding does
+    try:
+        # msgspec is several times faster. json lets NaN through to the validator, which names its field.
+        fields = json.loads(body.decode() or "{}") if len(body) <= _SMALL_BYTES else msgspec.json.decode(body)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
     return fields

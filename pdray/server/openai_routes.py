@@ -7,6 +7,7 @@ import uuid
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from msgspec import structs
 
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.sample import Sample
@@ -17,7 +18,7 @@ from pdray.protocol.validation import token_list
 from pdray.server.answering import event_stream, read_samples, whole_results
 from pdray.server.fields import read_body
 from pdray.server.http import documented, engine_of, get, reply
-from pdray.server.json_body import turn_of
+from pdray.server.json_body import work_on_text
 from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices
 from pdray.server.openai_requests import (
     OUR_NAMES,
@@ -62,8 +63,7 @@ async def chat_completions(request: Request) -> Response:
     engine, rid = _serving(request, body.model), body.request_id or f"chatcmpl-{uuid.uuid4().hex}"
     options = body.options(rid)
     options["top_logprobs_num"] = body.top_logprobs
-    async with turn_of(request):
-        prompt = await asyncio.to_thread(_chat_prompt, engine, body)
+    prompt = await work_on_text(request, lambda: _chat_prompt(engine, body), structs.asdict(body))
     samples = await _samples(request, prompt, body, options, engine.limits.max_tokens)
     choices = ChatChoices(body, samples, engine.reader.vocabulary)
     return await _answer(request, body, samples, choices, "chat.completion.chunk" if body.stream else "chat.completion")
@@ -85,8 +85,7 @@ async def tokenize(request: Request) -> Response:
             {"count": len(tokens), "max_model_len": reader.limits.max_tokens, "tokens": tokens, "token_strs": names}
         )
 
-    async with turn_of(request):
-        return await asyncio.to_thread(answer)
+    return await work_on_text(request, answer, structs.asdict(body))
 
 
 @router.post("/detokenize", openapi_extra=documented(Detokenize))
@@ -97,8 +96,7 @@ async def detokenize(request: Request) -> Response:
     def answer() -> Response:
         return reply({"prompt": reader.require_vocabulary().decode(token_list("tokens", body.tokens, reader.limits))})
 
-    async with turn_of(request):
-        return await asyncio.to_thread(answer)
+    return await work_on_text(request, answer, structs.asdict(body))
 
 
 def _serving(request: Request, model: str | None) -> GatewayEngine:

@@ -75,6 +75,14 @@ def test_a_refused_bucket_is_received_to_its_end(engine, trainers, checkpoints):
     assert_sound(engine, checkpoints[1])
 
 
+def test_a_bucket_with_an_unknown_field_is_received_before_it_is_refused(engine, trainers, checkpoints):
+    assert "use weight_version" in refused(trainers[0].send(list(checkpoints[1].tensors().items()), version="7"))
+    assert_sound(engine, checkpoints[0])
+    post(engine, "/continue_generation")
+    send_all(trainers, checkpoints[1])
+    assert_sound(engine, checkpoints[1])
+
+
 def test_continue_fails_with_the_missing_names_and_resumes(engine, trainers, checkpoints):
     (name, _), *rest = checkpoints[1].tensors().items()
     ok(post(engine, "/pause_generation", mode="retract"))
@@ -131,6 +139,7 @@ def test_from_disk_may_keep_its_pause(engine, checkpoints):
         )
     )
     assert (version(engine), engine.status()["gate"]) == ("3", "retract")
+    assert get(engine, "/model_info").json()["model_path"] == str(checkpoints[1].folder)
     ok(post(engine, "/continue_generation"))
     assert_sound(engine, checkpoints[1])
 

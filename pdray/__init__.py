@@ -18,8 +18,8 @@ from pdray.protocol.errors import (
     WeightUpdateError,
 )
 from pdray.protocol.params import SamplingParams
-from pdray.protocol.plan import TokenScore
 from pdray.protocol.results import Result
+from pdray.protocol.scores import TokenScore
 
 __all__ = [
     "AsyncEngine",

@@ -116,8 +116,8 @@ class AsyncEngine(WeightCalls):
         samples = await self._handle.prepare(prompts, params, options, stream=True)
         connection = await self._handle.connected()
         async with contextlib.aclosing(pieces_async(connection.session, samples)) as stream:
-            async for piece in stream:
-                if has_news(piece):
+            async for arrived in stream:
+                for piece in filter(has_news, arrived):
                     yield piece
 
     async def abort(self, rid: str) -> None:

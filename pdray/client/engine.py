@@ -118,4 +118,5 @@ class Engine:
 def _stream(connection: Connection, samples: list[Sample]) -> Generator[Result, None, None]:
     """It holds the connection, so a stream outlives a handle that is dropped."""
     with contextlib.closing(pieces(connection.session, samples)) as stream:
-        yield from filter(has_news, stream)
+        for arrived in stream:
+            yield from filter(has_news, arrived)

@@ -57,9 +57,9 @@ class GatewayEngine(AsyncEngine):
     async def results(self, samples: list[Sample]) -> list[Result]:
         return await collect_async(self._session, samples)
 
-    def pieces(self, samples: list[Sample]) -> AsyncGenerator[Result, None]:
-        """Unlike `stream`, it yields the empty piece that says a sample is admitted, and joins a backlog."""
-        return pieces_async(self._session, samples, join_backlog=True)
+    def pieces(self, samples: list[Sample]) -> AsyncGenerator[list[Result], None]:
+        """Unlike `stream`, it yields all that are ready at once, and the empty piece that says a sample is admitted."""
+        return pieces_async(self._session, samples)
 
     async def refuse_broadcast(self, group_name: str, broadcast: Broadcast, reason: str) -> None:
         """Receives a bucket only to fail its update, and raises `reason`."""

@@ -46,6 +46,6 @@ class Reporter:
             self._number += 1
             self._unconfirmed, self.tally.readings = self.tally.readings, {}
             await with_retries(
-                lambda: self._controller.call(ControllerApi.record, self._client, self._number, self._unconfirmed, True)
+                self._controller, ControllerApi.record, self._client, self._number, self._unconfirmed, True
             )
             self._unconfirmed = {}

@@ -5,9 +5,9 @@ import time
 
 from pdray.client.text.detokenizer import Detokenizer
 from pdray.client.text.vocabulary import Vocabulary
-from pdray.protocol.plan import TokenScore
-from pdray.protocol.requests import FinishReason, Output, Request, Span, clip_spans, extend_spans
+from pdray.protocol.requests import FinishReason, Output, Request, Span, StepTokens, Version, clip_spans
 from pdray.protocol.results import KVVersions, Result, VersionSpan
+from pdray.protocol.scores import NO_SCORES, TokenScores, unscored_row
 from pdray.protocol.validation import TextRules
 
 _EXPERT_ID_BYTES = 4
@@ -15,70 +15,102 @@ _EXPERT_ID_BYTES = 4
 
 class Sample:
     def __init__(self, request: Request, rules: TextRules, prompt_index: int, vocabulary: Vocabulary | None) -> None:
-        self.request = request
-        self._rules, self.prompt_index = rules, prompt_index
+        self.request, self.rules, self.prompt_index = request, rules, prompt_index
         self._text = Detokenizer(vocabulary, rules) if vocabulary else None
-        self._num_tokens = self._num_route_bytes = 0
-        self._spans: list[Span] = []
+        self._num_tokens = self._num_route_bytes = self._num_cached_tokens = self._num_retractions = 0
+        self._version: Version | None = None  # of the last token
+        self._versions: list[VersionSpan] = []
         self._prompt_versions: list[VersionSpan] = []
         self._kv_versions: list[KVVersions] = []
         self._began = time.monotonic()
+        self._sent_after = 0.0
+        self._queue_time: float | None = None
+        self._time_to_first_token: float | None = None
+
+    def on_sent(self) -> None:
+        """A node counts its waits from here."""
+        self._sent_after = time.monotonic() - self._began
 
     def piece_for(self, output: Output) -> Result:
-        count, finish = self._read(output)
+        self._num_cached_tokens, self._num_retractions = output.num_cached_tokens, output.num_retractions
         if output.kv_spans:
             self._prompt_versions = _named(clip_spans(output.kv_spans, len(self.request.prompt)))
             self._kv_versions = [*self._kv_versions, KVVersions(self._num_tokens, _named(output.kv_spans))]
-        self._num_tokens += count
+        self._note_waits(output)
+        piece = self._piece(output.version, output.token_ids, output.logprobs, output.finish)
+        self._add_extras(piece, output.output_scores, output.routes)
+        if output.prompt_scores is not None and (scoring := self.request.scoring):
+            first = [unscored_row(self.request.prompt[0], scoring.logprob_spec)] * self.rules.scores_from_start
+            piece.prompt_scores = TokenScores([*first, *output.prompt_scores], scoring.logprob_spec)
+        return piece
+
+    def piece_for_row(self, step: StepTokens, row: int) -> Result:
+        piece = self._piece(step.version, [step.token_ids[row]], [step.logprobs[row]], None)
+        if step.scores[row] or step.routes[row]:
+            self._add_extras(piece, [step.scores[row]], step.routes[row])
+        return piece
+
+    def _piece(self, version: Version, tokens: list[int], logprobs: list[float], finish: FinishReason | None) -> Result:
+        count, finish = self._read(tokens, finish)
+        if count < len(tokens):
+            tokens, logprobs = tokens[:count], logprobs[:count]
         if count:
-            extend_spans(self._spans, output.version, self._num_tokens)
+            start = self._versions.pop().start if version == self._version else self._num_tokens
+            self._num_tokens += count
+            self._version = version
+            self._versions.append(VersionSpan(version.name, start, self._num_tokens))
+        request = self.request
         return Result(
-            rid=self.request.rid,
+            rid=request.rid,
             prompt_index=self.prompt_index,
-            sample_index=self.request.sample_index,
-            prompt_tokens=len(self.request.prompt),
+            sample_index=request.sample_index,
+            prompt_tokens=len(request.prompt),
             text=self._text.take(final=finish is not None) if self._text else "",
-            token_ids=output.token_ids[:count],
-            logprobs=output.logprobs[:count],
-            output_scores=output.output_scores[:count],
-            prompt_scores=self._prompt_scores(output),
+            token_ids=tokens,
+            logprobs=logprobs,
+            output_scores=NO_SCORES,
+            prompt_scores=NO_SCORES,
             finish_reason=finish,
-            weight_version=(self._spans[-1] if self._spans else output).version.name,
-            weight_versions=_named(self._spans),
+            weight_version=(self._version or version).name,
+            weight_versions=self._versions.copy(),
             prefill_weight_versions=self._prompt_versions,
             kv_versions=self._kv_versions,
-            cached_tokens=output.num_cached_tokens,
-            num_retractions=output.num_retractions,
+            cached_tokens=self._num_cached_tokens,
+            num_retractions=self._num_retractions,
+            queue_time=self._queue_time,
+            time_to_first_token=self._time_to_first_token,
             e2e_latency=time.monotonic() - self._began,
-            route_bytes=self._routes(output),
-            route_shape=self._rules.route_shape,
+            route_shape=self.rules.route_shape,
         )
 
-    def _routes(self, output: Output) -> bytearray:
-        """Less those of any tokens that were dropped."""
-        positions = self.request.num_routes(self._num_tokens)
-        wanted = positions * math.prod(self._rules.route_shape or ()) * _EXPERT_ID_BYTES
-        routes = bytearray(output.routes[: wanted - self._num_route_bytes])
-        self._num_route_bytes += len(routes)
-        return routes
-
-    def _prompt_scores(self, output: Output) -> list[TokenScore]:
-        if output.prompt_scores is not None and self._rules.scores_from_start:
-            return [TokenScore(self.request.prompt[0], None, [], []), *output.prompt_scores]
-        return output.prompt_scores or []
-
-    def _read(self, output: Output) -> tuple[int, FinishReason | None]:
+    def _read(self, tokens: list[int], finish: FinishReason | None) -> tuple[int, FinishReason | None]:
         """How many of the tokens count, and why the sample ends there. The node runs on past a stop string."""
-        tokens, finish = output.token_ids, output.finish
-        if self._rules.prompt_only and tokens:
+        if self.rules.prompt_only and tokens:
             return 0, FinishReason("length", length=0)
-        trims_last = finish is not None and finish.type == "stop" and not self._rules.keep_stop
+        trims_last = finish is not None and finish.type == "stop" and not self.rules.keep_stop
         if self._text:
             for count, token in enumerate(tokens[:-1] if trims_last else tokens, start=1):
                 may_stop = self._num_tokens + count >= self.request.sampling.min_new_tokens
                 if stop := self._text.add(token, may_stop=may_stop):
                     return count, FinishReason("stop", matched=stop)
         return len(tokens), finish
+
+    def _add_extras(self, piece: Result, scores: list[bytes], routes: bytes) -> None:
+        """Less those of any tokens that were dropped."""
+        if spec := self.request.sampling.logprob_spec:
+            piece.output_scores = TokenScores(scores[: len(piece.token_ids)], spec)
+        if shape := self.rules.route_shape:
+            wanted = self.request.num_routes(self._num_tokens) * math.prod(shape) * _EXPERT_ID_BYTES
+            piece.route_bytes += routes[: wanted - self._num_route_bytes]
+            self._num_route_bytes += len(piece.route_bytes)
+
+    def _note_waits(self, output: Output) -> None:
+        if self._queue_time is None and output.queue_time is not None:
+            self._queue_time = self._sent_after + output.queue_time
+        elif self._queue_time is None and output.finish:  # it never left the queue
+            self._queue_time = time.monotonic() - self._began
+        if self._time_to_first_token is None and output.time_to_first_token is not None:
+            self._time_to_first_token = self._sent_after + output.time_to_first_token
 
 
 def _named(spans: list[Span]) -> list[VersionSpan]:

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 from ray.exceptions import ActorDiedError, RayError
 
 from pdray.client.aborts import AbortLog
-from pdray.client.call import READ_TIMEOUT, GenerateCall
+from pdray.client.call import GenerateCall, deliver
 from pdray.client.control import ControllerClient, unavailable
 from pdray.client.long_wait import LongWait
 from pdray.client.reporter import Reporter
 from pdray.client.sample import Sample
-from pdray.core.dispatcher import Dispatcher
+from pdray.core.dispatcher import Dispatcher, OwnedTokens
 from pdray.metrics.catalogue import Metric
 from pdray.metrics.request_recorder import RequestRecorder
 from pdray.protocol.aborts import AbortInquiry
@@ -27,6 +27,7 @@ from pdray.protocol.cluster import PAUSE_MODES, NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, QueueFullError
 from pdray.protocol.results import Result
 from pdray.runtime.controller_api import ControllerApi
+from pdray.runtime.node_api import DecodeNodeApi
 from pdray.runtime.node_channel import NodeChannel, with_retries
 from pdray.runtime.ray_driver import is_connected
 
@@ -157,18 +158,21 @@ class Session:
                 await asyncio.sleep(0.2)  # it is restarting, and requests go on without it
 
     async def _listen(self, node: NodeId, channel: NodeChannel, attached: asyncio.Event) -> None:
-        if (actor := channel.actor) is None:
+        if (remote := channel.remote) is None:
             return
-        await with_retries(actor.attach.remote, self.id)
+        incarnation = await with_retries(remote, DecodeNodeApi.attach, self.id, cursor := 0)
         attached.set()
-        cursor = 0
-        while reply := await with_retries(actor.poll.remote, self.id, cursor):
-            cursor, replies = reply
-            self._dispatcher.on_replies(replies)
+        while True:
+            while reply := await with_retries(remote, DecodeNodeApi.poll, self.id, cursor):
+                cursor, replies = reply
+                self._dispatcher.on_replies(replies)
+                self._pump()
+            previous, incarnation = incarnation, await with_retries(remote, DecodeNodeApi.attach, self.id, cursor)
+            if incarnation == previous:
+                self._dispatcher.on_lease_expired(node)
+            else:
+                self._dispatcher.on_node_lost(node)
             self._pump()
-        self._links.pop(node)[0].close()
-        self._dispatcher.on_node_lost(node)
-        self._pump()
 
     async def _watch(self) -> None:
         long_wait = LongWait()
@@ -231,7 +235,7 @@ class Session:
 
     def _fail(self, call: GenerateCall, error: Exception) -> None:
         self._cancel(call.samples, "refused" if isinstance(error, QueueFullError) else "error")
-        call.deliver(error)
+        deliver({call: error})
 
     def _fail_all(self) -> None:
         for call in set(self._call_of.values()):
@@ -244,26 +248,34 @@ class Session:
 
     def _deliver(self) -> None:
         pieces: defaultdict[GenerateCall, list[Result]] = defaultdict(list)
-        for sample, output in _drain(self._dispatcher.outputs):
+        for item in _drain(self._dispatcher.outputs):
+            if isinstance(item, OwnedTokens):
+                for row, sample in enumerate(item.owners):
+                    if sample and (call := self._call_of.get(sample)):
+                        pieces[call].append(self._noted(sample, sample.piece_for_row(item.tokens, row)))
+                continue
+            sample, output = item
             if (call := self._call_of.get(sample)) is None:
                 continue
             if isinstance(output, Exception):
-                call.deliver(pieces.pop(call, []))
+                if earlier := pieces.pop(call, None):
+                    deliver({call: earlier})
                 self._fail(call, output)
-                continue
-            pieces[call].append(piece := sample.piece_for(output))
-            self._recorder.on_piece(sample, piece)
-            if piece.finish_reason:
-                self._cancel([sample], piece.finish_reason.type)  # its node does not know of a stop string
-            elif call.is_neglected:
-                self._dispatcher.abort(sample, f"its reader took nothing for {READ_TIMEOUT:g} s")
-        for call, delivery in pieces.items():
-            call.deliver(delivery)
+            else:
+                pieces[call].append(self._noted(sample, sample.piece_for(output)))
+        deliver(pieces)
+
+    def _noted(self, sample: Sample, piece: Result) -> Result:
+        self._recorder.on_piece(sample, piece)
+        if piece.finish_reason:
+            self._cancel([sample], piece.finish_reason.type)  # its node does not know of a stop string
+        return piece
 
     def _pump(self) -> None:
         """Carries out the dispatcher's effects."""
         dispatcher = self._dispatcher
         for sample, node, previous, was_lost in _drain(dispatcher.moves):
+            sample.on_sent()
             self._recorder.on_move(sample, sample.request.rid, node, previous, was_lost=was_lost)
         while dispatcher.outputs:
             self._deliver()
@@ -307,6 +319,6 @@ def _obstacle(view: View) -> str | None:
     return None
 
 
-def _drain(items: list[Any]) -> list[Any]:
+def _drain(items: list[R]) -> list[R]:
     taken, items[:] = items[:], []
     return taken

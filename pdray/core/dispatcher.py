@@ -16,10 +16,12 @@ from pdray.protocol.requests import (
     AbortMatching,
     ClientMessage,
     FinishReason,
+    NodeReply,
     Output,
     Refused,
     Request,
     RequestKey,
+    StepTokens,
     Submit,
 )
 
@@ -38,6 +40,14 @@ class Move(NamedTuple, Generic[T]):
     was_lost: bool
 
 
+@dataclass
+class OwnedTokens(Generic[T]):
+    """A step's tokens, with the owner of each row, or None where its request has ended or moved."""
+
+    owners: list[T | None]
+    tokens: StepTokens
+
+
 @dataclass(eq=False)
 class _Ticket(Generic[T]):
     owner: T
@@ -50,6 +60,7 @@ class _Ticket(Generic[T]):
     last_node: NodeId | None = None
     was_lost: bool = False  # with its last node
     num_nodes_lost: int = 0
+    was_moved: bool = False  # so no node may refuse it
     abort_message: str | None = None
 
 
@@ -65,7 +76,7 @@ class Dispatcher(Generic[T]):
 
     def __init__(self, client: str, now: float) -> None:
         self.mail: list[tuple[NodeId, ClientMessage]] = []
-        self.outputs: list[tuple[T, Output | PdrayError]] = []
+        self.outputs: list[tuple[T, Output | PdrayError] | OwnedTokens[T]] = []
         self.moves: list[Move[T]] = []
         self.abort_watch = AbortWatch()
         self._client = client
@@ -134,8 +145,11 @@ class Dispatcher(Generic[T]):
                 self.abort(ticket.owner, message)
         self.abort_watch.on_answer(news)
 
-    def on_replies(self, replies: Iterable[Output | Refused]) -> None:
+    def on_replies(self, replies: Iterable[NodeReply]) -> None:
         for reply in replies:
+            if isinstance(reply, StepTokens):
+                self._on_tokens(reply)
+                continue
             ticket = self._placed.get(reply.key)
             if ticket and isinstance(reply, Refused):
                 self._on_refusal(ticket)
@@ -165,6 +179,16 @@ class Dispatcher(Generic[T]):
         self._move_on_from(node)
         self._place()
 
+    def on_lease_expired(self, node: NodeId) -> None:
+        """This client was too busy to poll, so the node dropped its requests. They go on, and no node is blamed."""
+        for key, ticket in list(self._placed.items()):
+            if ticket.placement == (node, key):
+                self.mail.append((node, Abort(key, "cancelled")))  # it may have arrived after the others were dropped
+                self._unplace(ticket)
+                ticket.last_node = None
+                self._resume(ticket)
+        self._place()
+
     def tick(self, now: float) -> None:
         self._pass_time(now)
         self.abort_watch.hurry()
@@ -189,6 +213,15 @@ class Dispatcher(Generic[T]):
             self._had_nodes_at = now
         self._now = now
 
+    def _on_tokens(self, tokens: StepTokens) -> None:
+        owners: list[T | None] = []
+        for number, token in zip(tokens.numbers, tokens.token_ids, strict=True):
+            if ticket := self._placed.get(RequestKey(self._client, number)):
+                ticket.delivered.append(token)
+                ticket.delivered_epoch = tokens.version.epoch
+            owners.append(ticket.owner if ticket else None)
+        self.outputs.append(OwnedTokens(owners, tokens))
+
     def _on_refusal(self, ticket: _Ticket[T]) -> None:
         node = self._unplace(ticket)
         if ticket.abort_message:
@@ -202,18 +235,22 @@ class Dispatcher(Generic[T]):
             self._unplaced[ticket] = None
 
     def _move_on_from(self, node: NodeId) -> None:
-        """The tokens delivered so far are all the state there is, so the requests go on from them."""
         for ticket in [ticket for ticket in self._placed.values() if ticket.placement and ticket.placement[0] == node]:
             self._unplace(ticket)
             ticket.num_nodes_lost += 1
             ticket.was_lost = True
-            ticket.refused_by.clear()
-            if ticket.abort_message:
-                self._end_here(ticket, ticket.abort_message)
-            elif ticket.num_nodes_lost == MAX_NODES_LOST:
-                self._end_here(ticket, f"given up: {MAX_NODES_LOST} nodes were lost while they held this request")
-            else:
-                self._unplaced[ticket] = None
+            self._resume(ticket)
+
+    def _resume(self, ticket: _Ticket[T]) -> None:
+        """The tokens delivered so far are all the state there is, so the request goes on from them."""
+        ticket.was_moved = True
+        ticket.refused_by.clear()
+        if ticket.abort_message:
+            self._end_here(ticket, ticket.abort_message)
+        elif ticket.num_nodes_lost == MAX_NODES_LOST:
+            self._end_here(ticket, f"given up: {MAX_NODES_LOST} nodes were lost while they held this request")
+        else:
+            self._unplaced[ticket] = None
 
     def _place(self) -> None:
         alive = self._view.decode_nodes
@@ -246,8 +283,8 @@ class Dispatcher(Generic[T]):
         key = RequestKey(self._client, self._num_keys)
         ticket.placement, self._placed[key] = (node, key), ticket
         self._nodes[node].own_load += 1
-        moved = ticket.num_nodes_lost > 0
-        self.mail.append((node, Submit(key, ticket.request, tuple(ticket.delivered), moved, ticket.delivered_epoch)))
+        submit = Submit(key, ticket.request, tuple(ticket.delivered), ticket.was_moved, ticket.delivered_epoch)
+        self.mail.append((node, submit))
         self.moves.append(Move(ticket.owner, node, ticket.last_node, ticket.was_lost))
         ticket.last_node, ticket.was_lost = node, False
         return prompt, node

@@ -16,7 +16,7 @@ from pdray.model.sampling.pick import PICK_MODES, PickMode, pick
 from pdray.model.sampling.sampler import Sampler
 from pdray.model.scoring import Scores, score
 from pdray.model.upload import download, upload
-from pdray.protocol.plan import SlotSetup, StepPlan, TokenScore
+from pdray.protocol.plan import SlotSetup, StepPlan
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Picks:
     ranked_rows: list[int]
     scores: Scores | None = None
 
-    def read(self) -> tuple[list[int], list[float], dict[int, TokenScore]]:
+    def read(self) -> tuple[list[int], list[float], dict[int, bytes]]:
         token_ids, logprobs = self.pairs.numpy().T
         scores = dict(zip(self.ranked_rows, self.scores.read(), strict=True)) if self.scores else {}
         return token_ids.astype(np.int64).tolist(), logprobs.tolist(), scores

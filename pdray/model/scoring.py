@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pdray.model.upload import upload
-from pdray.protocol.plan import LogprobSpec, ScoreRun, TokenScore
+from pdray.protocol.plan import LogprobSpec, ScoreRun
+from pdray.protocol.scores import ENTRY
 
 _ROWS_AT_ONCE = 64  # a whole chunk's logits would take gigabytes
 _IMPOSSIBLE = -1e30  # JSON has no infinity
@@ -23,15 +24,14 @@ class Scores:
     token_ids: Tensor
     logprobs: Tensor
 
-    def read(self) -> list[TokenScore]:
-        scores = []
-        for logprob_spec, token_ids, logprobs in zip(
-            self.logprob_specs, self.token_ids.tolist(), self.logprobs.tolist(), strict=True
-        ):
-            pairs = list(zip(logprobs, token_ids, strict=True))
-            chosen = pairs[1 + self.num_top :][: len(logprob_spec.token_ids)]
-            scores.append(TokenScore(token_ids[0], logprobs[0], pairs[1 : 1 + logprob_spec.top], chosen))
-        return scores
+    def read(self) -> list[bytes]:
+        """Each row, packed, without the columns that only other rows asked for."""
+        table = np.empty(self.token_ids.shape, ENTRY)
+        table["logprob"], table["token_id"] = self.logprobs.numpy(), self.token_ids.numpy()
+        return [
+            row[: 1 + spec.top].tobytes() + row[1 + self.num_top :][: len(spec.token_ids)].tobytes()
+            for spec, row in zip(self.logprob_specs, table, strict=True)
+        ]
 
 
 def score(logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec]) -> Scores:

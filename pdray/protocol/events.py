@@ -5,7 +5,7 @@ from msgspec import Struct
 from pdray.protocol.cluster import ClusterState, Endpoint, NodeId
 from pdray.protocol.handoff import Attempt, PeerMessage
 from pdray.protocol.plan import StepPlan, StepResult
-from pdray.protocol.requests import ClientMessage, Output, Refused, Version
+from pdray.protocol.requests import ClientMessage, NodeReply, Version
 
 
 class Step(Struct, frozen=True):
@@ -46,7 +46,7 @@ class CommitWeights(Struct, frozen=True):
     version: Version
 
 
-Effect = Step | Output | Refused | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
+Effect = Step | NodeReply | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
 
 
 class StepEnded(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pdray.protocol.cluster import Endpoint, NodeId
-from pdray.protocol.plan import ScoreRun, TokenScore
+from pdray.protocol.plan import ScoreRun
 from pdray.protocol.requests import Span
 
 
@@ -41,7 +41,7 @@ class Settled(Struct, frozen=True):
     done: bool
     spans: list[Span] = []
     num_cached_tokens: int = 0
-    scores: list[TokenScore] = []
+    scores: list[bytes] = []
 
 
 class Stalled(Struct, frozen=True):

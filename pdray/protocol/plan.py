@@ -1,7 +1,6 @@
 """What the scheduler tells the runner for one step, and what it hears back."""
 
 from enum import IntEnum
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,15 +13,6 @@ class LogprobSpec(Struct, frozen=True):
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
-
-
-class TokenScore(NamedTuple):
-    """One position's token and logprob, with the likeliest and the chosen tokens as (logprob, token id)."""
-
-    token_id: int
-    logprob: float | None
-    top: list[tuple[float, int]]
-    chosen: list[tuple[float, int]]
 
 
 class ScoreRun(Struct, frozen=True):
@@ -124,6 +114,7 @@ class StepResult(Struct, frozen=True):
 
     token_ids: list[int]
     logprobs: list[float]
-    output_scores: dict[int, TokenScore] = {}  # by entry, for those with a ranking
-    prompt_scores: list[list[TokenScore]] = []  # one list for each of the plan's `score_runs`
+    # A score is a packed row, as `scores.ENTRY` describes.
+    output_scores: dict[int, bytes] = {}  # by entry, for those with a `LogprobSpec`
+    prompt_scores: list[list[bytes]] = []  # one list for each of the plan's `score_runs`
     routes: list[bytes] = []  # int32 [position, layer, expert], for each of the plan's `route_reads`

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from pdray.protocol.plan import Sampling, ScoreRun, TokenScore
+from pdray.protocol.plan import Sampling, ScoreRun
 
 
 class Version(NamedTuple):
@@ -107,8 +107,8 @@ class Output(Struct, frozen=True):
     version: Version
     token_ids: list[int] = []
     logprobs: list[float] = []
-    output_scores: list[TokenScore] = []
-    prompt_scores: list[TokenScore] | None = None  # sent once, with the first token
+    output_scores: list[bytes] = []  # a packed row for each position
+    prompt_scores: list[bytes] | None = None  # sent once, with the first token
     # Sent with the first token that is sampled on newly computed KV: what made each position that it attended to.
     kv_spans: list[Span] = []
     num_cached_tokens: int = 0
@@ -117,10 +117,25 @@ class Output(Struct, frozen=True):
     # int32 [position, expert layer, top_k]. Joined, a sample's outputs cover `routes_from` up to its last token's
     # position, which has not been through the model and is left out.
     routes: bytes = b""
+    # Seconds from its arrival at the node, once they are known.
+    queue_time: float | None = None
+    time_to_first_token: float | None = None
 
     @property
     def client(self) -> str:
         return self.key.client
+
+
+class StepTokens(Struct, frozen=True):
+    """One step's tokens for a client's streams, in columns. A stream with any other news gets an `Output` instead."""
+
+    client: str
+    version: Version
+    numbers: list[int] = []  # of the requests' keys
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    scores: list[bytes] = []  # these two are empty for a stream that did not ask for them
+    routes: list[bytes] = []
 
 
 class Refused(Struct, frozen=True):
@@ -133,4 +148,4 @@ class Refused(Struct, frozen=True):
         return self.key.client
 
 
-NodeReply = Output | Refused
+NodeReply = Output | StepTokens | Refused

@@ -1,13 +1,14 @@
 """What a caller gets back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pdray.protocol.plan import TokenScore
 from pdray.protocol.requests import FinishReason
+from pdray.protocol.scores import NO_SCORES, TokenScores
 
 
 class VersionSpan(NamedTuple):
@@ -43,8 +44,8 @@ class Result:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    output_scores: list[TokenScore] = field(default_factory=list)
-    prompt_scores: list[TokenScore] = field(default_factory=list)
+    output_scores: TokenScores = field(default_factory=lambda: NO_SCORES)
+    prompt_scores: TokenScores = field(default_factory=lambda: NO_SCORES)
     finish_reason: FinishReason | None = None
     weight_version: str = "default"
     weight_versions: list[VersionSpan] = field(default_factory=list)
@@ -52,6 +53,9 @@ class Result:
     kv_versions: list[KVVersions] = field(default_factory=list)
     cached_tokens: int = 0
     num_retractions: int = 0
+    # Seconds from the call: until the sample was admitted to run, until its first token, and until this piece.
+    queue_time: float | None = None
+    time_to_first_token: float | None = None
     e2e_latency: float = 0.0
     # Kept as bytes, which grow in place: joining arrays would copy a long sample's routes for every token.
     route_bytes: bytearray = field(default_factory=bytearray, repr=False)
@@ -75,9 +79,27 @@ def join(earlier: Result | None, piece: Result) -> Result:
     if earlier is not None:
         earlier.token_ids += piece.token_ids
         earlier.logprobs += piece.logprobs
-        earlier.output_scores += piece.output_scores
         earlier.route_bytes += piece.route_bytes
-        piece.output_scores, piece.prompt_scores = earlier.output_scores, earlier.prompt_scores or piece.prompt_scores
+        if earlier.output_scores:
+            earlier.output_scores.extend(piece.output_scores)
+            piece.output_scores = earlier.output_scores
+        piece.prompt_scores = earlier.prompt_scores or piece.prompt_scores
         piece.text = earlier.text + piece.text
         piece.token_ids, piece.logprobs, piece.route_bytes = earlier.token_ids, earlier.logprobs, earlier.route_bytes
     return piece
+
+
+class JoinedPieces:
+    """Joins the pieces of a call's samples, and uses them up."""
+
+    def __init__(self, pieces: Iterable[Result] = ()) -> None:
+        self._by_sample: dict[tuple[int, int], Result] = {}
+        self.add(pieces)
+
+    def add(self, pieces: Iterable[Result]) -> None:
+        for piece in pieces:
+            key = piece.prompt_index, piece.sample_index
+            self._by_sample[key] = join(self._by_sample.get(key), piece)
+
+    def results(self) -> list[Result]:
+        return [self._by_sample[key] for key in sorted(self._by_sample)]

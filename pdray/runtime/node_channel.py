@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any
 
 from ray.exceptions import RayError
 
@@ -14,7 +12,8 @@ from pdray.policies.backpressure import batch_length
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.events import Event
-from pdray.runtime.directory import find_actor
+from pdray.runtime.node_api import DecodeNodeApi
+from pdray.runtime.remote import A, Method, P, R, Remote
 
 _RETRY_SECONDS = 0.2
 
@@ -31,10 +30,10 @@ class NodeChannel:
         self._task: asyncio.Task[None] | None = None
 
     @cached_property
-    def actor(self) -> Any:
+    def remote(self) -> Remote[DecodeNodeApi] | None:
         """None if the node has been removed, which the controller will soon announce."""
         with contextlib.suppress(EngineUnavailableError):
-            return find_actor(self._engine, self._to.name)
+            return Remote.find(self._engine, self._to.name)
         return None
 
     def post(self, message: Event) -> None:
@@ -60,18 +59,18 @@ class NodeChannel:
     async def _send(self) -> None:
         if self._hold_until:
             await self._hold_until.wait()
-        while self._pending and self.actor is not None:
+        while self._pending and (remote := self.remote):
             batch = [self._pending.popleft() for _ in range(batch_length(self._pending))]
             self._num_batches += 1
-            await with_retries(self.actor.deliver.remote, self._to.incarnation, self._id, self._num_batches, batch)
+            await with_retries(remote, DecodeNodeApi.deliver, self._to.incarnation, self._id, self._num_batches, batch)
             self._num_delivered += len(batch)
             self._moved.set()
 
 
-async def with_retries(method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+async def with_retries(remote: Remote[A], method: Method[A, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
     """Only the controller decides that a node is dead, so a call is repeated until its task is cancelled."""
     while True:
         try:
-            return await method(*arguments)
+            return await remote.call(method, *arguments, **keywords)
         except RayError:
             await asyncio.sleep(_RETRY_SECONDS)

@@ -2,26 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
-import msgspec
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from pdray.client.sample import Sample
+from pdray.policies.pacing import WritePace
 from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
+from pdray.server.event_writer import EventWriter
 from pdray.server.http import engine_of, error_body
 from pdray.server.json_body import turn_of
 
+_PACE = WritePace()
+_SHORTEST_REST = 0.001  # a timer costs too
+
 T = TypeVar("T")
-Render = Callable[[int, Result], Iterable[object]]
-"""Turns a piece of the sample with this index into events."""
+LastEvents = Callable[[], Iterable[object]]
+Render = Callable[[int, Result], object]
+"""Turns a piece of the sample with this index into an event."""
 
 
 async def read_samples(
@@ -36,54 +41,50 @@ async def whole_results(request: Request, samples: list[Sample]) -> list[Result]
     return await _unless_disconnected(request, engine_of(request).results(samples))
 
 
-async def event_stream(
-    request: Request, samples: list[Sample], render: Render, last_events: Callable[[], Iterable[object]] = tuple
-) -> Response:
-    pieces = engine_of(request).pieces(samples)
-    index_of = {(sample.prompt_index, sample.request.sample_index): index for index, sample in enumerate(samples)}
-    first: list[Result] = []
+class EventStream(Response):
+    """Runs its samples for as long as it is being sent, so that a disconnect aborts at once."""
 
-    async def until_admitted() -> None:
-        unheard = {key for key, index in index_of.items() if not samples[index].request.wait_for_room}
-        while unheard:
-            first.append(piece := await anext(pieces))
-            unheard.discard((piece.prompt_index, piece.sample_index))
-
-    def encode(piece: Result) -> bytes:
-        return _encode(render(index_of[piece.prompt_index, piece.sample_index], piece)) if has_news(piece) else b""
-
-    async def events() -> AsyncGenerator[bytes, None]:
-        try:
-            async with contextlib.aclosing(pieces):
-                yield b"".join(map(encode, first))
-                async for piece in pieces:
-                    yield encode(piece)
-                    await asyncio.sleep(0)  # a stream with a backlog would never give way
-            yield _encode(last_events())
-        except PdrayError as error:
-            yield _encode([error_body(str(error), 503)])
-        yield b"data: [DONE]\n\n"
-
-    # The status line waits for the queue's answer, so that a refusal is a 503 for a stream too.
-    await _unless_disconnected(request, until_admitted())
-    return _EventStream(events())
-
-
-class _EventStream(StreamingResponse):
-    """Closes its events however the reply ends, so that a disconnect aborts at once."""
-
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        super().__init__(events, media_type="text/event-stream")
-        self._events = events
+    def __init__(self, request: Request, samples: list[Sample], render: Render, last_events: LastEvents = tuple):
+        super().__init__()
+        self._request, self._samples, self._render, self._last_events = request, samples, render, last_events
+        self._index_of = {(each.prompt_index, each.request.sample_index): index for index, each in enumerate(samples)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._events):
-            with contextlib.suppress(ClientDisconnect):
-                await _unless_disconnected(Request(scope, receive), self.stream_response(send))
+        writer = EventWriter(send)
+        keep_alive = asyncio.create_task(writer.keep_alive())
+        try:
+            await _unless_disconnected(self._request, self._write_pieces(writer))
+        except ClientDisconnect:
+            if not writer.has_begun:
+                raise
+            return
+        except PdrayError as error:
+            if not writer.has_begun:
+                raise
+            await writer.write([error_body(str(error), 503)])
+        finally:
+            keep_alive.cancel()
+        await writer.end()
 
+    async def _write_pieces(self, writer: EventWriter) -> None:
+        async with contextlib.aclosing(engine_of(self._request).pieces(self._samples)) as stream:
+            # The status line waits for the queue's answer, so that a refusal is a 503 for a stream too.
+            unheard = {key for key, index in self._index_of.items() if not self._samples[index].request.wait_for_room}
+            first: list[Result] = []
+            while unheard and not writer.has_begun:
+                first += (arrived := await anext(stream))
+                unheard -= {(piece.prompt_index, piece.sample_index) for piece in arrived}
+            await writer.write(self._events(first))
+            async for arrived in stream:
+                await writer.write(self._events(arrived))
+                rest = _PACE.rest_after_write(time.monotonic())
+                if rest > _SHORTEST_REST and not arrived[-1].finish_reason:
+                    await asyncio.sleep(rest)
+        await writer.write(self._last_events())
 
-def _encode(events: Iterable[object]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+    def _events(self, pieces: list[Result]) -> Iterator[object]:
+        for piece in filter(has_news, pieces):
+            yield self._render(self._index_of[piece.prompt_index, piece.sample_index], piece)
 
 
 async def _unless_disconnected(request: Request, work: Awaitable[T]) -> T:

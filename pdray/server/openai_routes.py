@@ -1,6 +1,5 @@
 """OpenAI's routes and vLLM's tokenising ones, as translations onto the Python client."""
 
-import asyncio
 import re
 import time
 import uuid
@@ -15,11 +14,12 @@ from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result
 from pdray.protocol.validation import token_list
-from pdray.server.answering import event_stream, read_samples, whole_results
+from pdray.server.answering import EventStream, read_samples, whole_results
 from pdray.server.fields import read_body
 from pdray.server.http import documented, engine_of, get, reply
 from pdray.server.json_body import work_on_text
-from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices
+from pdray.server.json_parts import LazyArray, reply_in_parts
+from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices, Usage
 from pdray.server.openai_requests import (
     OUR_NAMES,
     ChatCompletion,
@@ -137,19 +137,24 @@ async def _answer(
         "model": engine_of(request).deployment.served_name,
     }
     chat_ids = {"prompt_token_ids": samples[0].request.prompt} if body.return_token_ids and "chat" in kind else {}
+    usage = Usage()
     if not body.stream:
         results = await whole_results(request, samples)
-        written = await asyncio.to_thread(lambda: [choices.write(*indexed) for indexed in enumerate(results)])
-        return reply(head | chat_ids | {"choices": written, "usage": choices.usage()})
+        for result in results:
+            usage.add(result)
+        written = LazyArray(range(len(results)), lambda index: choices.write(index, results[index]))
+        return reply_in_parts(head | chat_ids | {"choices": written, "usage": usage.write()})
 
     wanted = body.stream_options or StreamOptions()
 
-    def render(index: int, piece: Result) -> list[object]:
-        event = head | chat_ids | {"choices": [choices.write(index, piece)]}
+    def render(index: int, piece: Result) -> object:
+        usage.add(piece)
+        so_far = usage.write() if wanted.continuous_usage_stats else None
+        event = {**head, **chat_ids, "choices": [choices.write(index, piece)], "usage": so_far}
         chat_ids.clear()  # only the first event carries them
-        return [event | {"usage": choices.usage() if wanted.continuous_usage_stats else None}]
+        return event
 
     def last_events() -> list[object]:
-        return [head | {"choices": [], "usage": choices.usage()}] if wanted.include_usage else []
+        return [head | {"choices": [], "usage": usage.write()}] if wanted.include_usage else []
 
-    return await event_stream(request, samples, render, last_events)
+    return EventStream(request, samples, render, last_events)

@@ -3,7 +3,7 @@
 from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Counters, Status
 from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step, WritePages
 from pdray.protocol.handoff import Job
-from pdray.protocol.requests import Output, Refused, RequestKey, Submit
+from pdray.protocol.requests import Output, Refused, RequestKey, StepTokens, Submit
 from pdray.sim.world import World
 
 
@@ -41,6 +41,9 @@ class Audit:
                     assert not steps_in_flight, "weights were committed under a running step"
                 case Output() | Refused():
                     self._on_reply(effect)
+                case StepTokens(client, numbers=numbers):
+                    keys = (RequestKey(client, number) for number in numbers)
+                    assert self._ended.isdisjoint(keys), f"a token followed a request's end: {effect}"
 
     def on_snapshot(self, status: Status, counters: Counters, steps_in_flight: int) -> None:
         setup, queues = self._world.setup, counters.queues

@@ -7,9 +7,11 @@ from functools import partial
 from math import inf
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from pdray.core.controller.controller import Controller
 from pdray.core.controller.operation import Steps
-from pdray.core.dispatcher import Dispatcher
+from pdray.core.dispatcher import Dispatcher, OwnedTokens
 from pdray.protocol.aborts import AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import PdrayError, QueueFullError
@@ -18,10 +20,11 @@ from pdray.protocol.requests import (
     AbortMatching,
     ClientMessage,
     FinishReason,
+    NodeReply,
     Output,
-    Refused,
     Request,
     RequestKey,
+    StepTokens,
     Submit,
 )
 from pdray.sim.clock import Process, Script
@@ -71,6 +74,11 @@ class Stream:
             self.oracle.check(item)
             self.outputs.append(item)
             self.ending = item.finish
+
+    def receive_row(self, step: StepTokens, row: int) -> None:
+        """All else is as its last output said."""
+        news = {"token_ids": [step.token_ids[row]], "logprobs": [step.logprobs[row]], "routes": step.routes[row]}
+        self.receive(replace(self.outputs[-1], version=step.version, kv_spans=[], **news))
 
 
 class ClientProcess(Process):
@@ -138,7 +146,7 @@ class ClientProcess(Process):
         for node, post in self._world.nodes.values():
             node.after(LEASE_SECONDS, partial(post, AbortMatching(client=self.name)))
 
-    def _on_replies(self, replies: list[Output | Refused]) -> None:
+    def _on_replies(self, replies: list[NodeReply]) -> None:
         self._dispatcher.on_replies(replies)
         self._pump()
 
@@ -151,7 +159,13 @@ class ClientProcess(Process):
 
     def _pump(self) -> None:
         dispatcher, network = self._dispatcher, self._world.network
-        for stream, item in dispatcher.outputs:
+        for output in dispatcher.outputs:
+            if isinstance(output, OwnedTokens):
+                for row, owner in enumerate(output.owners):
+                    if owner:
+                        owner.receive_row(output.tokens, row)
+                continue
+            stream, item = output
             stream.receive(item)
             if isinstance(stream.ending, FinishReason):
                 self._world.aborts.check_reason(stream.request.rid, stream.made_at, stream.ending.message)

@@ -11,7 +11,7 @@ from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step, StepEnded, WeightsInstalled
 from pdray.protocol.handoff import Job
 from pdray.protocol.plan import StepPlan
-from pdray.protocol.requests import Output, Refused, Version
+from pdray.protocol.requests import NodeReply, Version
 from pdray.protocol.weight_tasks import WeightTask
 from pdray.sim.audit import Audit
 from pdray.sim.clock import Process, Script
@@ -146,13 +146,13 @@ class NodeProcess(Process):
 
     def _perform(self, effects: list[Effect]) -> None:
         world = self._world
-        replies: defaultdict[str, list[Output | Refused]] = defaultdict(list)
+        replies: defaultdict[str, list[NodeReply]] = defaultdict(list)
         for effect in effects:
             match effect:
                 case Step():
                     self._launch(effect)
-                case Output() | Refused():
-                    replies[effect.key.client].append(effect)
+                case _ if isinstance(effect, NodeReply):
+                    replies[effect.client].append(effect)
                 case Send(to, message):
                     if isinstance(message, Job):
                         self.runners[message.dp_rank].lent_to |= dict.fromkeys(message.pages, message.attempt)

@@ -6,7 +6,7 @@ from random import Random
 
 from pdray.protocol.cluster import ClusterState, NodeId
 from pdray.protocol.events import Event
-from pdray.protocol.requests import Output, Refused
+from pdray.protocol.requests import NodeReply
 from pdray.sim.abort_audit import AbortAudit
 from pdray.sim.clock import Clock, Process
 from pdray.sim.fabric import Fabric
@@ -23,7 +23,7 @@ class World:
         self.outside = Process(self.clock, "outside")  # Ray itself, and whoever causes the faults
         self.numbers = count(1)  # for incarnations, terms and weights
         self.nodes: dict[NodeId, tuple[Process, Callable[[Event], None]]] = {}
-        self.clients: dict[str, tuple[Process, Callable[[list[Output | Refused]], None]]] = {}
+        self.clients: dict[str, tuple[Process, Callable[[list[NodeReply]], None]]] = {}
 
         self.stored_state: ClusterState | None = None  # with Ray's head
         self.buffers: dict[str, tuple[Process, dict[tuple[str, int], int]]] = {}  # for staging, by agent

@@ -11,7 +11,6 @@ from transformers import AutoTokenizer
 
 import pdray
 from pdray import SamplingParams
-from pdray.client import call
 from pdray.protocol.requests import FinishReason
 from tests.engines import SMOL, TOLERANCE, fresh_prompt, in_background, params, total, wait_until
 from tests.models import Oracle
@@ -140,14 +139,6 @@ def test_leaving_a_stream_or_cancelling_a_call_frees_the_request(smol):
     asyncio.run(cancelled())
     wait_until(lambda: total(smol, "load") == total(smol, "pages_in_use") == 0)
     assert total(smol, "steps") - steps < 1000
-
-
-def test_a_stream_that_nobody_reads_is_aborted(smol, monkeypatch):
-    monkeypatch.setattr(call, "READ_TIMEOUT", 0.2)
-    stream = smol.stream(QUESTION, params(4000))
-    next(stream)
-    wait_until(lambda: total(smol, "load") == 0)
-    assert "its reader took nothing" in list(stream)[-1].finish_reason.message
 
 
 def test_a_timeout_returns_the_tokens_so_far(smol):

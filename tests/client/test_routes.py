@@ -16,6 +16,7 @@ from pdray.protocol.requests import FinishReason, Output, RequestKey, Version
 from pdray.protocol.results import join
 from pdray.protocol.validation import Limits, Validator
 from pdray.server.generate_route import Generate, _render
+from pdray.server.json_parts import json_parts
 
 LIMITS = Limits(vocab_size=2048, context_length=8192, pool_tokens=8192, eos_token_ids=(), route_shape=(3, 2))
 VOCABULARY = Vocabulary(Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, unk_token="a")).to_str())
@@ -78,7 +79,7 @@ def test_routes_are_none_unless_asked_for():
 def test_only_a_streams_last_event_has_them_in_base64():
     body, (first, last) = Generate(return_routed_experts=True), pieces_of({}, [[1], [1]])
     assert "routed_experts" not in _render(first, body)["meta_info"]
-    event = msgspec.json.decode(msgspec.json.encode(_render(join(first, last), body)))
+    event = msgspec.json.decode(b"".join(json_parts(_render(join(first, last), body))))
     assert base64.b64decode(event["meta_info"]["routed_experts"]) == ROUTES[:6].tobytes()
 
 

@@ -9,9 +9,10 @@ from pdray.core.scheduling.scheduler import Scheduler
 from pdray.protocol.cluster import ClusterState, Endpoint, Member, NodeId
 from pdray.protocol.events import Send, Staged, StepEnded, WeightsInstalled
 from pdray.protocol.handoff import Settled
-from pdray.protocol.plan import LogprobSpec, Sampling, ScoreRun, StepResult, TokenScore
-from pdray.protocol.requests import Output, Request, RequestKey, Span, Submit, Version
+from pdray.protocol.plan import LogprobSpec, Sampling, ScoreRun, StepResult
+from pdray.protocol.requests import Output, Request, RequestKey, Span, StepTokens, Submit, Version
 from pdray.sim.setup import Setup
+from tests.outputs import score_row
 
 ID = NodeId("d0", 1)
 ENDPOINT = Endpoint("agent", 0, b"", 0, "cpu", 0, 0, 0, "machine", False)
@@ -40,6 +41,15 @@ def test_runnable_work_that_does_not_move_is_ill_health(monkeypatch):
     assert errors == [None] * 4 + ["it has work that could run, and does not"]
 
 
+def test_a_steps_tokens_for_streams_leave_in_one_message():
+    node, request = serving_node(), Request([5], Sampling(), max_new_tokens=9, stream=True)
+    turn(node, *(Submit(RequestKey("client", number), request) for number in (1, 2)))
+    turn(node, StepEnded([StepResult([3, 4], [-1.0, -2.0])]), now=2.0)
+    effects = turn(node, StepEnded([StepResult([6, 7], [-3.0, -4.0])]), now=3.0)
+    (tokens,) = [effect for effect in effects if isinstance(effect, Output | StepTokens)]
+    assert (tokens.numbers, tokens.token_ids, tokens.logprobs) == ([1, 2], [6, 7], [-3.0, -4.0])
+
+
 def test_logits_that_are_not_finite_end_only_their_own_request():
     node = serving_node()
     turn(node, submit(1), submit(2))
@@ -56,7 +66,7 @@ def test_prompt_logprob_that_is_not_finite_is_an_abort_that_says_where(logprob, 
         members = (Member(ID, "decode", ENDPOINT), Member(NodeId("p0", 1), "prefill", ENDPOINT))
         turn(node, ClusterState(serial=(1, 2), members=members))
     request = Request([5] * 20, Sampling(), max_new_tokens=1, scoring=ScoreRun(9, [5] * 10, LogprobSpec()))
-    scores = [TokenScore(5, logprob if position == 13 else -1.0, [], []) for position in range(10, 20)]
+    scores = [score_row((logprob if position == 13 else -1.0, 5)) for position in range(10, 20)]
 
     effects = turn(node, Submit(RequestKey("client", 1), request))
     if remote:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from pdray.model.backend import Backend, backend_for, torch_kernels
 from pdray.model.graphs import forward_sizes, head_sizes
 from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, SlotSetup, StepPlan
+from pdray.protocol.scores import own_logprob
 from tests.model.driver import (
     DEVICES,
     assert_matches_transformers,
@@ -103,7 +104,7 @@ def test_replayed_step_takes_more_pages_than_it_has_tokens_and_scores_a_prompt(t
         for each in (backend, Backend(backend.kernels, None))
     )
     assert_same(results, expected)
-    logprobs = [[score.logprob for score in each[0].prompt_scores[0]] for each in (results, expected)]
+    logprobs = [[own_logprob(score) for score in each[0].prompt_scores[0]] for each in (results, expected)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 

@@ -9,6 +9,7 @@ import torch
 from pdray.model.backend import Backend, torch_kernels
 from pdray.model.ranks import join
 from pdray.protocol.plan import LogprobSpec, PageGrant, RouteRead, ScoreRun, StepPlan
+from pdray.protocol.scores import own_logprob
 from pdray.protocol.shard import Shard
 from tests.model.driver import DEVICES, assert_matches_transformers, generate, load_runner, random_prompts
 from tests.model.node import Node, at_once
@@ -44,7 +45,7 @@ def test_tensor_parallel_ranks_match_transformers(tmp_path, num_ranks, overrides
     prompt, run = prompts[1], ScoreRun(0, prompts[1][1:], LogprobSpec())
     (scores,) = node.step(StepPlan([], [PageGrant(0, 0, [0, 1])], [0], [0], [20], prompt, [], [run]))[0].prompt_scores
     expected = Oracle(folder).logprobs(prompt[:1], prompt[1:])
-    assert [score.logprob for score in scores] == pytest.approx(expected, abs=2e-3)
+    assert [own_logprob(score) for score in scores] == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, StepPlan
+from pdray.protocol.scores import own_logprob
 from tests.engines import SMOL, TOLERANCE
 from tests.model.driver import DEVICES, generate, load_runner
 from tests.models import Oracle
@@ -34,7 +35,7 @@ def test_float32_holds_at_a_position_that_half_becomes_an_attention_sink(folder)
         plan = StepPlan(slots=[0], starts=[0], counts=[count], token_ids=prompt * (count // 2))
         plan.grants, plan.score_runs = [PageGrant(0, 0, [0, 1, 2])], [ScoreRun(1, [7], LogprobSpec())]
         runner.launch(plan)
-        assert runner.collect().prompt_scores[0][0].logprob == pytest.approx(expected, abs=TOLERANCE)
+        assert own_logprob(runner.collect().prompt_scores[0][0]) == pytest.approx(expected, abs=TOLERANCE)
 
 
 @torch.inference_mode()

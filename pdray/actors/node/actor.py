@@ -19,9 +19,10 @@ from pdray.protocol.cluster import ClusterState, NodeId, Report, Role, Status
 from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.events import Event, Send
 from pdray.protocol.geometry import Device
-from pdray.protocol.requests import AbortMatching, Output, Refused
+from pdray.protocol.requests import AbortMatching, NodeReply
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_tasks import WeightTask
+from pdray.runtime.node_api import DecodeNodeApi
 from pdray.runtime.node_channel import NodeChannel
 
 _MAX_SENDERS = 1 << 16
@@ -79,7 +80,7 @@ class NodeActor:
 
     async def report(self, seen: Status | None = None, wait: float = 0.0, was_idle: bool = True) -> Report:
         """Waits up to `wait` seconds for a status other than `seen`, or for the load to go, which gauges must show."""
-        self._drop_abandoned_clients()
+        self._end_lapsed_leases()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 while (now := self._driver.inspect()).status == seen and (was_idle or not now.counters.is_idle):
@@ -91,7 +92,6 @@ class NodeActor:
         return Report(self._id, self.role, status, counters, self._host, os.getpid(), progress, readings)
 
     async def deliver(self, incarnation: int, sender: str, number: int, messages: list[Event]) -> None:
-        """A call that seemed to fail is made again, so a batch may come twice."""
         if incarnation != self._id.incarnation or number <= self._last_batch.get(sender, 0):
             return
         self._last_batch[sender] = number
@@ -108,39 +108,42 @@ class NodeActor:
                 return None
             return await self._driver.ranks.run_weight_task(task)
 
-    def _publish(self, mail: list[Output | Refused | Send]) -> None:
+    def _publish(self, mail: list[NodeReply | Send]) -> None:
         assert self._event_loop is not None
         self._event_loop.call_soon_threadsafe(self._route, mail)
 
-    def _route(self, mail: list[Output | Refused | Send]) -> None:
+    def _route(self, mail: list[NodeReply | Send]) -> None:
         self._changed.set()
         for item in mail:
             if not isinstance(item, Send):
-                if outbox := self._outboxes.get(item.key.client):
+                if outbox := self._outboxes.get(item.client):
                     outbox.add(item)
             elif not self._cluster_state.is_evicted(item.to):
                 if item.to not in self._channels:
                     self._channels[item.to] = NodeChannel(self._engine, item.to)
                 self._channels[item.to].post(item.message)
 
-    def _drop_abandoned_clients(self) -> None:
-        for client in [client for client, outbox in self._outboxes.items() if outbox.is_abandoned]:
-            del self._outboxes[client]
-            self._driver.post(AbortMatching(client=client))
+    def _end_lapsed_leases(self) -> None:
+        for client, outbox in list(self._outboxes.items()):
+            if outbox.is_open and outbox.has_lapsed:
+                outbox.is_open = False  # first, so that a client that returns never hears of these aborts
+                self._driver.post(AbortMatching(client=client))
+            if outbox.is_spent:
+                del self._outboxes[client]
 
 
 class PrefillActor(NodeActor):
     role = "prefill"
 
 
-class DecodeActor(NodeActor):
+class DecodeActor(NodeActor, DecodeNodeApi):
     role = "decode"
 
-    async def attach(self, client: str) -> None:
-        """Opens an outbox. A client does this once, before it submits."""
-        self._outboxes.setdefault(client, Outbox())
+    async def attach(self, client: str, cursor: int) -> int:
+        if client not in self._outboxes or not self._outboxes[client].is_open:
+            self._outboxes[client] = Outbox(cursor)
+        return self._id.incarnation
 
-    async def poll(self, client: str, cursor: int) -> tuple[int, list[Output | Refused]] | None:
-        """None means that this node holds nothing of the client's: it restarted, or the lease ran out."""
+    async def poll(self, client: str, cursor: int) -> tuple[int, list[NodeReply]] | None:
         outbox = self._outboxes.get(client)
         return await outbox.poll(cursor) if outbox else None

@@ -20,7 +20,7 @@ from pdray.policies.health import StallDetector
 from pdray.protocol.cluster import Counters, NodeId, NodeResources, Status
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step
-from pdray.protocol.requests import Output, Refused
+from pdray.protocol.requests import NodeReply
 
 _IDLE_TURN_SECONDS = 0.5  # deadlines are checked this often when nothing happens
 
@@ -34,7 +34,7 @@ class NodeDriver:
     """Other threads only `post` events and `inspect` it. `publish` is called with what must go out."""
 
     def __init__(
-        self, node_id: NodeId, followers: Sequence[Follower], publish: Callable[[list[Output | Refused | Send]], None]
+        self, node_id: NodeId, followers: Sequence[Follower], publish: Callable[[list[NodeReply | Send]], None]
     ) -> None:
         self._snapshot = Snapshot(Status(), Counters())
         self._id, self._followers, self._publish = node_id, followers, publish
@@ -98,7 +98,7 @@ class NodeDriver:
         effects = self._node.turn(self._take_events, time.monotonic())
         self.recorder.on_notes(self._node.take_notes())
         # Mail leaves before the step is launched, because on a CPU launching is computing.
-        self._send([effect for effect in effects if isinstance(effect, Output | Refused | Send)])
+        self._send([effect for effect in effects if isinstance(effect, NodeReply | Send)])
         self._in_step = any(isinstance(effect, Step | CommitWeights) for effect in effects)
         for effect in effects:
             self.recorder.on_effect(effect)
@@ -117,7 +117,7 @@ class NodeDriver:
         self._took_events |= bool(events)
         return events
 
-    def _send(self, mail: list[Output | Refused | Send]) -> None:
+    def _send(self, mail: list[NodeReply | Send]) -> None:
         previous, self._snapshot = self._snapshot, Snapshot(self._node.status(), self._node.counters())
         status, counters = self._snapshot
         if mail or status != previous.status or counters.is_idle != previous.counters.is_idle:
@@ -128,9 +128,7 @@ class NodeDriver:
             case Step():
                 self.ranks.launch(effect, self._resources.threads)
                 self._steps_in_flight += 1
-            case Output() | Refused() | Send():
-                pass
-            case _:
+            case _ if not isinstance(effect, NodeReply | Send):
                 self.ranks.perform(effect)
 
     def _build(self, deployment: Deployment) -> None:

@@ -43,6 +43,7 @@ class DecodeRole(NodeRole):
             case StepEnded():
                 for progress in self._scheduler.finish_step(event):
                     self._on_progress(progress)
+                self._outputs.end_step()
             case Submit(key) if key.number > self._last_submitted.get(key.client, -1):
                 self._accept(event)
             case Abort(key, message) if key in live:

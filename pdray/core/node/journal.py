@@ -1,4 +1,4 @@
-"""What a node notes of its sequences' waits, for metrics and logs. No decision reads it."""
+"""What a node notes of its sequences' waits, for metrics, logs and results. No decision reads it."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
@@ -11,8 +11,8 @@ from pdray.protocol.events import Mishap, Note, Waits
 class _Entry:
     moved_on_at: float  # its arrival, and later its latest token
     queue: str | None = None
-    was_admitted: bool = False
-    has_sampled: bool = False
+    queue_time: float | None = None
+    time_to_first_token: float | None = None
 
 
 class Journal:
@@ -41,14 +41,23 @@ class Journal:
 
     def admit(self, item: Hashable, now: float) -> None:
         entry = self._entries[item]
-        if not entry.was_admitted:
-            entry.was_admitted = True
-            self._waits.admission.append(now - entry.moved_on_at)
+        if entry.queue_time is None:
+            entry.queue_time = now - entry.moved_on_at
+            self._waits.admission.append(entry.queue_time)
 
     def sample(self, item: Hashable, now: float) -> None:
         entry = self._entries[item]
-        (self._waits.next_token if entry.has_sampled else self._waits.first_token).append(now - entry.moved_on_at)
-        entry.moved_on_at, entry.has_sampled = now, True
+        waited, entry.moved_on_at = now - entry.moved_on_at, now
+        if entry.time_to_first_token is None:
+            entry.time_to_first_token = waited
+            self._waits.first_token.append(waited)
+        else:
+            self._waits.next_token.append(waited)
+
+    def waits_of(self, item: Hashable) -> tuple[float | None, float | None]:
+        """From its arrival until it was admitted, and until its first token."""
+        entry = self._entries[item]
+        return entry.queue_time, entry.time_to_first_token
 
     def warn(self, rid: str, what: str) -> None:
         self._mishaps.append(Mishap(rid, what))

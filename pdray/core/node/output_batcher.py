@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation
 from pdray.core.scheduling.rank_step import Progress
-from pdray.protocol.plan import TokenScore
-from pdray.protocol.requests import FinishReason, Output, Refused, Span, Version, clip_spans
+from pdray.protocol.requests import FinishReason, Output, Refused, Span, StepTokens, Version, clip_spans
 
 _TOKENS_PER_OUTPUT = 32  # for requests that do not stream; also the most that a node's death costs them
 
@@ -17,9 +16,9 @@ class _Unsent:
     version: Version | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    scores: list[TokenScore] = field(default_factory=list)
+    scores: list[bytes] = field(default_factory=list)
     routes: list[bytes] = field(default_factory=list)
-    prompt_scores: list[TokenScore] | None = None
+    prompt_scores: list[bytes] | None = None
     kv_spans: list[Span] = field(default_factory=list)
 
 
@@ -29,11 +28,23 @@ class OutputBatcher:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._unsent: defaultdict[Generation, _Unsent] = defaultdict(_Unsent)
+        self._streamed: dict[str, StepTokens] = {}  # by client, of the step that is being taken in
 
     def add(self, progress: Progress[Generation], finish: FinishReason | None) -> None:
         """Takes a step's token. With `finish` it is the last, and a call of `finish` follows."""
-        generation, unsent = progress.sequence, self._unsent[progress.sequence]
+        generation = progress.sequence
         assert progress.sampled is not None
+        if generation.request.stream and generation.is_kv_reported and not finish:
+            client, number = generation.key
+            if (columns := self._streamed.get(client)) is None:
+                columns = self._streamed[client] = StepTokens(client, progress.version)
+            columns.numbers.append(number)
+            columns.token_ids.append(progress.sampled[0])
+            columns.logprobs.append(progress.sampled[1])
+            columns.scores.append(progress.score)
+            columns.routes.append(progress.routes)
+            return
+        unsent = self._unsent[generation]
         unsent.version = progress.version
         unsent.token_ids.append(progress.sampled[0])
         unsent.logprobs.append(progress.sampled[1])
@@ -45,6 +56,11 @@ class OutputBatcher:
             unsent.kv_spans, generation.is_kv_reported = clip_spans(generation.spans, progress.num_written), True
         if not finish and (generation.request.stream or len(unsent.token_ids) >= _TOKENS_PER_OUTPUT):
             self._send(generation)
+
+    def end_step(self) -> None:
+        """Follows a step's last `add`, before anything else can happen to its generations."""
+        self._context.effects += self._streamed.values()
+        self._streamed.clear()
 
     def acknowledge(self, generation: Generation) -> None:
         """It will not be refused, which a stream's reader wants to know before the first token."""
@@ -63,6 +79,7 @@ class OutputBatcher:
 
     def _send(self, generation: Generation, finish: FinishReason | None = None) -> None:
         unsent = self._unsent.pop(generation, None) or _Unsent()
+        queue_time, time_to_first_token = self._context.journal.waits_of(generation)
         output = Output(
             key=generation.key,
             version=unsent.version or self._context.version,
@@ -75,5 +92,7 @@ class OutputBatcher:
             num_retractions=generation.num_retractions,
             finish=finish,
             routes=b"".join(unsent.routes),
+            queue_time=queue_time,
+            time_to_first_token=time_to_first_token,
         )
         self._context.effects.append(output)

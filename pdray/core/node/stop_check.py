@@ -4,6 +4,7 @@ import math
 
 from pdray.core.node.generation import Generation
 from pdray.protocol.requests import FinishReason
+from pdray.protocol.scores import own_logprob
 
 
 def check_stop(generation: Generation) -> FinishReason | None:
@@ -20,6 +21,6 @@ def find_overflow(generation: Generation, logprob: float) -> str | None:
     """Where a logprob that is about to be reported is not finite. A prefill node's scores pass here too."""
     if generation.scoring:
         for position, score in enumerate(generation.scores, start=generation.scoring.offset + 1):
-            if not math.isfinite(score.logprob or 0.0):
+            if not math.isfinite(own_logprob(score)):
                 return f"for prompt token {position}"
     return None if math.isfinite(logprob) else f"for output token {generation.num_output_tokens - 1}"

@@ -16,7 +16,6 @@ from pdray.protocol.plan import (
     SlotSetup,
     StepPlan,
     StepResult,
-    TokenScore,
 )
 from pdray.protocol.requests import Request, Version, extend_spans
 
@@ -29,7 +28,7 @@ class Progress(NamedTuple, Generic[S]):
     version: Version
     restored: bool  # the KV came from the host tier
     sampled: tuple[int, float] | None  # the token, already appended, and its logprob
-    score: TokenScore | None
+    score: bytes
     routes: bytes
 
 
@@ -101,10 +100,10 @@ class RankStep(Generic[S]):
                 sequence.scores += scores
         routes = dict(zip(self._routed, result.routes, strict=True))
         for sequence, (num_written, place) in self._rows.items():
-            sampled = score = None
+            sampled, score = None, b""
             if place is not None:
                 sampled = result.token_ids[place], result.logprobs[place]
-                score = result.output_scores.get(place)
+                score = result.output_scores.get(place, b"")
                 sequence.output.append(sampled[0])
                 sequence.num_pending -= 1
             restored, sequence.restoring = bool(sequence.restoring), None

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pdray.core.scheduling.prompt import Prompt, chain, pack
 from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.plan import ScoreRun, TokenScore
+from pdray.protocol.plan import ScoreRun
 from pdray.protocol.requests import Request, Span
 
 
@@ -24,7 +24,7 @@ class Sequence:
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    scores: list[TokenScore] = field(default_factory=list)
+    scores: list[bytes] = field(default_factory=list)
     num_computed: int = 0  # counts steps in flight
     num_pending: int = 0  # tokens that steps in flight are sampling
     num_granted: int = 0  # pages that the runner knows of

@@ -19,4 +19,4 @@ def events(reply):
     """The events of a stream that ended as it should."""
     *lines, done = reply.text.removesuffix("\n\n").split("\n\n")
     assert done == "data: [DONE]"
-    return [json.loads(line.removeprefix("data: ")) for line in lines]
+    return [json.loads(line.removeprefix("data: ")) for line in lines if not line.startswith(":")]

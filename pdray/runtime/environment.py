@@ -5,6 +5,7 @@ import os
 import resource
 from typing import Any
 
+import psutil
 import ray
 from ray._common.usage.usage_lib import is_ray_init_cluster
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
@@ -53,8 +54,11 @@ def _prepare(address: str) -> None:
     prefer_interface_of(address)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # `ray start` leaves it at 1,024, as one client may open
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with contextlib.suppress(PermissionError):  # `_system_config` overrides the variable, and only root can undo that
-        os.nice(-added_niceness())
+    if added := added_niceness():  # `_system_config` overrides the variable, and only privilege can undo that
+        niceness = os.nice(0) - added
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(PermissionError, ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
 
 
 def added_niceness() -> int:

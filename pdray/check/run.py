@@ -16,7 +16,7 @@ from pdray.check.hosts import CheckedHost, HostChecks
 from pdray.check.memory import check_pools, local_spec
 from pdray.check.random_model import RandomModel, config_for
 from pdray.check.serving import ServingChecks
-from pdray.launcher.starting import _device as device_for
+from pdray.launcher.starting import device_for
 from pdray.model.description import read_spec
 from pdray.policies.resources import default_dtype
 from pdray.protocol.errors import LaunchError

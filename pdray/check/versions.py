@@ -31,7 +31,8 @@ def versions() -> dict[str, str | None]:
 
 def devices() -> dict[str, Any]:
     processor = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts some that it cannot open
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     return {
         "processor": processor[1] if processor else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),

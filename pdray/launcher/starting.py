@@ -93,7 +93,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         here = on_this_host()
         gateways = [] if port is None else _start_gateways(supervisor, name, settings, access, port)
 
-        device = _device(settings)
+        device = device_for(settings)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         roles = [role for role in counts for _ in range(counts[role])]
         node_resources, surveys = supervisor.add_nodes(roles, device, settings.gpus)
@@ -147,7 +147,7 @@ def _await_end(supervisor: Supervisor, parts: _Parts, on_end: Callable[[], objec
     on_end()
 
 
-def _device(settings: Settings) -> Device:
+def device_for(settings: Settings) -> Device:
     if settings.device != "auto":
         return settings.device
     return "cuda" if ray.cluster_resources().get("GPU") else "cpu"

@@ -1,8 +1,12 @@
 """Each kind of line, with the fault that it is there to find."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 import threading
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,11 +15,12 @@ import torch
 from pdray.check.findings import Findings, passed
 from pdray.check.graphs import compare_graphs
 from pdray.check.hosts import CheckedHost, HostChecks
+from pdray.check.kernels import COMPARISONS, compare_kernel
 from pdray.check.links import LinkSpeed, chosen_transport, judge_link
 from pdray.check.memory import check_pools, local_spec
 from pdray.check.probe import ProbeActor, small_runner_config
 from pdray.check.random_model import RandomModel, config_for
-from pdray.model.backend import Backend, backend_for, torch_kernels
+from pdray.model.backend import Backend, backend_for, torch_kernels, triton_kernels
 from pdray.model.description import read_spec
 from pdray.protocol.cluster import NodeResources
 from pdray.protocol.deployment import Deployment
@@ -23,6 +28,7 @@ from pdray.protocol.errors import LaunchError
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
 from tests.model.replay import replaying_backend
+from tests.programs import interpreter_environment
 
 NO_MODEL = Settings(model="")
 
@@ -80,6 +86,20 @@ def test_a_wrong_kernel_fails_its_own_line_and_no_other(folder, dtype, planted, 
     assert all("set CXX to another compiler" in finding.advice for finding in failures)
     assert sum(finding.outcome == "passed" for finding in findings.all) == 7 - len(expected)
     assert findings.passed == (not expected)
+
+
+def compare_triton_kernels(folder):
+    config = small_runner_config(read_spec(Path(folder)), "cpu", "float16")
+    for name, comparison in COMPARISONS["cuda"].items():
+        finding = compare_kernel(comparison, config, triton_kernels())
+        assert finding.outcome == "passed", (name, finding)
+
+
+@pytest.mark.long
+def test_the_lines_for_a_gpus_kernels_pass_in_tritons_interpreter(folder):
+    call = f"from tests.check.test_lines import compare_triton_kernels as compare; compare({str(folder)!r})"
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", call], cwd=root, env=os.environ | interpreter_environment(), check=True)
 
 
 def test_a_graph_that_replays_stale_work_is_found(folder, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from pdray.model.config import RunnerConfig
+from pdray.model.graphs import forward_sizes
 from pdray.model.kv_cache import page_shape
 from pdray.model.linear import can_pack
 from pdray.protocol.errors import LaunchError
@@ -16,7 +17,8 @@ MIB, GIB = 1 << 20, 1 << 30
 
 _SCRATCH_BYTES = {"cpu": MIB, "cuda": 32 * MIB}
 _RUNTIME_BYTES = {"cpu": 256 * MIB, "cuda": 1536 * MIB}  # libraries' workspaces; the CUDA context and graphs
-_SAMPLER_BYTES_PER_LOGIT = {"cpu": 40, "cuda": 64}  # with every table in use, and every row truncated
+_SAMPLER_BYTES_PER_LOGIT = {"cpu": 40, "cuda": 48}  # with every table in use, and every row truncated
+_GRAPH_BYTES_PER_LOGIT = 16
 _MAX_CPU_POOL_BYTES = 4 * GIB
 _MIN_POOL_TOKENS = 1024
 
@@ -86,6 +88,27 @@ def _weight_bytes(config: RunnerConfig) -> int:
 def _working_bytes(config: RunnerConfig) -> int:
     """An upper estimate of all that a runner holds besides weights and KV."""
     spec, shard, itemsize = config.spec, config.shard, DTYPE_BYTES[config.dtype]
+    total = _RUNTIME_BYTES[config.device] + eager_bytes(config) + graph_bytes(config)
+    if spec.tied_embeddings and can_pack(getattr(torch, config.dtype), torch.device(config.device)):
+        total += spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks  # the head is a packed copy
+    return total
+
+
+def eager_bytes(config: RunnerConfig) -> int:
+    logits = config.max_sequences * config.spec.vocab_size if config.decodes else 0
+    return config.max_step_tokens * _token_bytes(config) + logits * _SAMPLER_BYTES_PER_LOGIT[config.device]
+
+
+def graph_bytes(config: RunnerConfig) -> int:
+    """Graphs keep their working memory, so eager steps cannot borrow it."""
+    if config.device == "cpu" or not config.decodes:
+        return 0
+    logits = config.max_sequences * config.spec.vocab_size
+    return forward_sizes(config)[-1] * _token_bytes(config) + logits * _GRAPH_BYTES_PER_LOGIT
+
+
+def _token_bytes(config: RunnerConfig) -> int:
+    spec, shard, itemsize = config.spec, config.shard, DTYPE_BYTES[config.dtype]
     qkv_size = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
     token_bytes = (6 * spec.hidden_size + (3 * qkv_size + 4 * spec.intermediate_size) // shard.tensor_ranks) * itemsize
     if spec.num_experts:
@@ -94,9 +117,4 @@ def _working_bytes(config: RunnerConfig) -> int:
             spec.experts_per_token * (3 * spec.expert_size + spec.hidden_size) + 4 * spec.hidden_size
         ) * itemsize
         token_bytes += routed_bytes * (shard.num_ranks if shard.data_parallel else 1)
-    total = _RUNTIME_BYTES[config.device] + config.max_step_tokens * token_bytes
-    if config.decodes:
-        total += config.max_sequences * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT[config.device]
-    if spec.tied_embeddings and can_pack(getattr(torch, config.dtype), torch.device(config.device)):
-        total += spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks  # the head is a packed copy
-    return total
+    return token_bytes

@@ -1,5 +1,6 @@
 """A stand-in for a GPU. CUDA tensors become meta tensors, which have no values, and all that is queued is noted."""
 
+import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,7 +19,7 @@ from pdray.model.ranks import RankGroup
 from tests.model.compiling import Variant
 
 aten = torch.ops.aten
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
 
 class CaptureError(Exception):
@@ -35,6 +36,8 @@ class Activity:
     collectives: list[tuple] = field(default_factory=list)  # with those within replays
     compiled: list[Variant] = field(default_factory=list)
     marks: int = 0
+    live_bytes: int = 0  # of what it has allocated on the device
+    peak_bytes: int = 0
 
     @property
     def num_calls(self) -> int:
@@ -102,6 +105,13 @@ class MetaGpu:
             self.wait(f"blocking {direction}")
         elif not any(host.untyped_storage() is storage for storage in self._pinned):
             self.wait(f"{direction} with pageable memory")
+
+    def allocate(self, tensor: Tensor) -> None:
+        activity, storage = self._activity, tensor.untyped_storage()
+        size = storage.nbytes()
+        activity.live_bytes += size
+        activity.peak_bytes = max(activity.peak_bytes, activity.live_bytes)
+        weakref.finalize(storage, lambda: setattr(activity, "live_bytes", activity.live_bytes - size))
 
     def pinned(self, tensor: Tensor) -> Tensor:
         self._pinned.append(tensor.untyped_storage())
@@ -213,8 +223,14 @@ class _Operations(TorchDispatchMode):
             return 0 if operation is aten._local_scalar_dense.default else tensors[0]
 
         results = operation(*arguments, **options)
-        if not (operation.is_view or operation.overloadpacket in _ALLOCATIONS):
-            tensors += [each for each in tree_leaves(results) if isinstance(each, Tensor)]
+        if operation.is_view or operation is aten._unsafe_view.default:
+            return results
+        outputs = [each for each in tree_leaves(results) if isinstance(each, Tensor)]
+        for output in outputs:
+            if output.is_meta and not any(output is tensor for tensor in tensors):
+                gpu.allocate(output)
+        if operation.overloadpacket not in _ALLOCATIONS:
+            tensors += outputs
             if any(tensor.is_meta for tensor in tensors):
                 gpu.launch(name, tensors)
             else:

@@ -42,7 +42,7 @@ class MetaRunner:
 
     def __init__(self, spec: ModelSpec, shard=WHOLE, **overrides):
         defaults = {"dtype": "bfloat16", "max_sequences": 256, "max_step_tokens": 8192 + 256, "memory_bytes": 72 << 30}
-        config = runner_config(spec, device="cuda", shard=shard, **(defaults | overrides))
+        self.config = config = runner_config(spec, device="cuda", shard=shard, **(defaults | overrides))
         self.gpu = MetaGpu()
         with self.gpu.watch() as self.start:
             self.runner = Runner(config, group=self.gpu.group(shard.num_ranks) if shard.num_ranks > 1 else None)

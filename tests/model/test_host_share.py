@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from pdray.model.sizing import eager_bytes, graph_bytes
 from pdray.protocol.plan import LogprobSpec, RouteRead, Sampling, ScoreRun, StepPlan
 from pdray.protocol.shard import Shard
 from tests.model.real_shapes import PLAIN, QWEN3_8B, QWEN3_30B_A3B, MetaRunner, step_plan
@@ -68,6 +69,18 @@ def test_long_step_leaves_a_mark_after_each_layer(experts):
 def test_start_captures_about_a_hundred_graphs_of_which_a_third_hold_the_layers(dense):
     with_layers = [graph for graph in dense.gpu.graphs if "_rotate_and_store" in graph.launches]
     assert (len(with_layers), len(dense.gpu.graphs)) == (35, 105)
+
+
+def test_sizing_leaves_room_for_the_graphs_and_for_the_fullest_eager_step(dense, experts):
+    for each in dense, experts:
+        config, peaks = each.config, {False: 0, True: 0}
+        for graph in each.gpu.graphs:
+            is_head = "_rotate_and_store" not in graph.launches
+            peaks[is_head] = max(peaks[is_head], graph.peak_bytes)
+        assert graph_bytes(config) / 4 < sum(peaks.values()) < graph_bytes(config)
+        fullest = each.step(step_plan(config.max_sequences - 1, 8192, samplings=[EVERYTHING]))
+        tables = 10 * config.max_sequences * config.spec.vocab_size  # which an earlier step may have made
+        assert eager_bytes(config) / 4 < fullest.peak_bytes + tables < eager_bytes(config)
 
 
 def assert_serves_without_compiling_or_waiting(runner, max_rows, decodes, routes=False, longest=4096):

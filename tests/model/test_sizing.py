@@ -38,9 +38,9 @@ def pool(gib: float, **overrides):
 @pytest.mark.parametrize(
     ("share", "overrides", "expected"),
     [
-        pytest.param(72, {}, 72 - 2 * 15.26 - 5.26, id="keeps room for staging"),
-        pytest.param(38, {}, 38 - 15.26 - 5.26, id="gives that up to hold a whole context"),
-        pytest.param(22, {}, 22 - 15.26 - 5.26, id="holds less than a context"),
+        pytest.param(72, {}, 72 - 2 * 15.26 - 5.39, id="keeps room for staging"),
+        pytest.param(38, {}, 38 - 15.26 - 5.39, id="gives that up to hold a whole context"),
+        pytest.param(22, {}, 22 - 15.26 - 5.39, id="holds less than a context"),
         pytest.param(72, {"decodes": False}, 72 - 2 * 15.26 - 2.94, id="prefill needs no sampler"),
         pytest.param(72, {"max_sequences": 2}, 11.25, id="no more than its sequences can fill"),
         pytest.param(500, {"device": "cpu"}, 4, id="capped on a CPU"),
@@ -66,7 +66,7 @@ def test_scratch_is_at_least_one_page():
     ("share", "kv_tokens", "message"),
     [
         (16, None, "has 16.00 GiB .* 15.26 for weights.* smaller model"),
-        (20.6, None, "1,024 tokens"),
+        (20.73, None, "1,024 tokens"),
         (72, 400_000, "54.93 for 400,000 tokens.* lower kv_tokens"),
     ],
 )

@@ -96,6 +96,12 @@ def test_prompt_run_as_decode_rows_stays_causal_across_a_block_of_keys(monkeypat
     assert_attention_matches("float32", 4, 1, 16, [Row(70), Row(123, 9), Row(0, 2)], as_in_a_graph=True)
 
 
+def test_widest_heads_are_read_a_page_at_a_time(monkeypatch):
+    monkeypatch.setattr(triton_decode, "_BUSY_PROGRAMS", 1)
+    monkeypatch.setattr(triton_prefixes, "_BUSY_PROGRAMS", 2)
+    assert_attention_matches("float32", 2, 1, 256, [*[Row(35, shared="ab")] * 8, Row(20, 18)])
+
+
 def test_pages_beyond_32_bit_offsets():
     page_elements = 2 * 2 * 16 * 16
     assert_attention_matches("float16", 2, 1, 16, [Row(20), Row(5, 30)], first_page=2**31 // page_elements)

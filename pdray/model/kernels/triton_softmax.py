@@ -20,9 +20,9 @@ class PagedContexts:
 
     def __init__(self, batch: Batch, cache: KVCache) -> None:
         self.kv_heads, self.group, head_dim = cache.pool.shape[1], cache.group_size, cache.pool.shape[-1]
-        wide = head_dim * cache.pool.itemsize > 256  # full tiles of such heads would overflow shared memory
-        self.block_keys = 32 if wide else 64
-        self.most_rows = max(32 if wide else 128, dot_size(self.group))  # in one tile
+        head_bytes = head_dim * cache.pool.itemsize  # full tiles of wide heads would overflow shared memory
+        self.block_keys = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
+        self.most_rows = max(128 if head_bytes <= 256 else 32, dot_size(self.group))  # in one tile
         scale = math.log2(math.e) / math.sqrt(head_dim)  # the softmax is taken in base 2
         strides = (cache.page_table.stride(0), *cache.layers[0].stride()[:4])
         self.arguments = (batch.slots, batch.positions, cache.page_table, *strides, scale)

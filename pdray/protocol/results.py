@@ -81,7 +81,7 @@ def join(earlier: Result | None, piece: Result) -> Result:
         earlier.logprobs += piece.logprobs
         earlier.route_bytes += piece.route_bytes
         if earlier.output_scores:
-            earlier.output_scores.extend(piece.output_scores)
+            earlier.output_scores.absorb(piece.output_scores)
             piece.output_scores = earlier.output_scores
         piece.prompt_scores = earlier.prompt_scores or piece.prompt_scores
         piece.text = earlier.text + piece.text

@@ -1,6 +1,7 @@
 """Scores as they travel and are kept: packed rows, since a tuple for each entry takes fifteen times the memory."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -34,7 +35,7 @@ def unscored_row(token_id: int, spec: LogprobSpec) -> bytes:
 
 
 def own_logprob(row: bytes) -> float:
-    return float(np.frombuffer(row, ENTRY, count=1)["logprob"][0])
+    return float(struct.unpack_from("<f", row)[0])
 
 
 class TokenScores(Sequence[TokenScore]):
@@ -78,7 +79,7 @@ class TokenScores(Sequence[TokenScore]):
         """Of each position's own token."""
         return [None if math.isnan(logprob) else logprob for logprob in self._rows()["logprob"][:, 0].tolist()]
 
-    def extend(self, later: "TokenScores") -> None:
+    def absorb(self, later: "TokenScores") -> None:
         self._packed += later._packed
 
     def _rows(self) -> NDArray[Any]:

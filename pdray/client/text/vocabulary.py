@@ -13,15 +13,30 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class _Table(dict[int, bytes]):
+class _TokenBytes(dict[int, bytes]):
     """Filled as tokens are met, since spelling a whole vocabulary would slow every handle's start."""
 
-    def __init__(self, spell: Callable[[int], bytes]) -> None:
-        self._spell = spell
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._name_of: Callable[[int], str | None] = tokenizer.id_to_token
+        self._decode: Callable[[list[str]], str] = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+        # Decoders treat a text's two ends apart, so a token is read between neighbours, which are then cut off.
+        self._before = self._decode(["a"])
+        self._after = self._decode(["a", "a"]).removeprefix(self._before)
 
     def __missing__(self, token: int) -> bytes:
-        spelt = self[token] = self._spell(token)
+        spelt = self[token] = self.spell(token, opens_text=False)
         return spelt
+
+    def spell(self, token: int, *, opens_text: bool) -> bytes:
+        if (name := self._name_of(token)) is None:
+            return b""
+        text = self._decode([name, "a"]) if opens_text else self._decode(["a", name, "a"]).removeprefix(self._before)
+        if "\ufffd" not in text or "\ufffd" in name:
+            return text.removesuffix(self._after).encode()
+        # The decoder gives no bytes, and has replaced those that are not whole characters.
+        if fallback := _BYTE_FALLBACK.fullmatch(name):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTE_LEVEL.__getitem__, name))
 
 
 class Vocabulary:
@@ -31,7 +46,8 @@ class Vocabulary:
         self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.bytes_of = _Table(lambda token: _spell(tokenizer, token, opens_text=False)).__getitem__
+        self._table = _TokenBytes(tokenizer)
+        self.bytes_of = self._table.__getitem__
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the interpreter's lock.
@@ -46,25 +62,8 @@ class Vocabulary:
 
     def text_bytes(self, token_ids: Sequence[int]) -> list[bytes]:
         """Each token's bytes in a text that they open, where SentencePiece drops the first space."""
-        opening = [_spell(self._tokenizer, token, opens_text=True) for token in token_ids[:1]]
+        opening = [self._table.spell(token, opens_text=True) for token in token_ids[:1]]
         return [*opening, *map(self.bytes_of, token_ids[1:])]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return b"".join(self.text_bytes(token_ids)).decode(errors="replace")
-
-
-def _spell(tokenizer: Tokenizer, token: int, *, opens_text: bool) -> bytes:
-    name: str | None = tokenizer.id_to_token(token)
-    if name is None:
-        return b""
-    # Decoders treat a text's two ends apart, so the token is read between neighbours, which are then cut off.
-    decode: Callable[[list[str]], str] = tokenizer.decoder.decode if tokenizer.decoder else " ".join
-    first = decode(["a"])
-    last = decode(["a", "a"]).removeprefix(first)
-    text = decode([name, "a"]) if opens_text else decode(["a", name, "a"]).removeprefix(first)
-    if "\ufffd" not in text or "\ufffd" in name:
-        return text.removesuffix(last).encode()
-    # The decoder gives no bytes, and has replaced those that are not whole characters.
-    if fallback := _BYTE_FALLBACK.fullmatch(name):
-        return bytes.fromhex(fallback[1])
-    return bytes(map(_BYTE_LEVEL.__getitem__, name))

@@ -10,8 +10,8 @@ class WritePace:
     Below the rate, a stream's rest is over before its next token comes, and delays nothing.
     """
 
-    writes_per_second: float = 4000
-    longest_rest: float = 0.1
+    writes_per_second: float = 2000
+    longest_rest: float = 0.15
     _booked_until: float = 0.0
 
     def rest_after_write(self, now: float) -> float:

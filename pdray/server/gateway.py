@@ -94,6 +94,7 @@ class GatewayActor:
                 handle = Handle.open(self._engine)
                 self._handle, self._app.state.engine = handle, GatewayEngine(handle)
                 gc.freeze()
+                gc.set_threshold(10_000)  # or every step's pieces start a collection
                 self._attached.set()
         if self._is_successor:
             self._app.state.engine.count(RESTARTS, "gateway")

@@ -17,7 +17,7 @@ def gaps_between_writes(num_streams, step_seconds):
 
 @pytest.mark.parametrize(
     ("num_streams", "step_seconds", "gap"),
-    [(1, 0.001, 0.001), (16, 0.005, 0.005), (256, 0.1, 0.1), (256, 0.005, 0.064), (2000, 0.005, 0.1)],
+    [(1, 0.001, 0.001), (8, 0.005, 0.005), (32, 0.02, 0.02), (256, 0.005, 0.128), (2000, 0.005, 0.15)],
 )
 def test_streams_are_written_each_step_until_that_would_pass_the_rate(num_streams, step_seconds, gap):
     assert gaps_between_writes(num_streams, step_seconds) == pytest.approx([gap] * num_streams, rel=0.02)

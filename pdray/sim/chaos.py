@@ -169,7 +169,11 @@ class Chaos:
 
     def _crash_in_a_pause(self) -> None:
         cluster, random = self._cluster, self._random
-        node = random.choice([node for node in cluster.nodes.values() if node.role == "decode"])
+        sampling = Sampling(seed=random.getrandbits(32))
+        cluster.client.submit([Request([1], sampling, 24, rid=f"rid{next(self._numbers)}", stream=True)])
+        cluster.run_for(3 * self._world.setup.step_seconds)
+        decoders = [node for node in cluster.nodes.values() if node.role == "decode"]
+        node = max(decoders, key=lambda node: node.counters.load)
         cluster.pause(self._mode(), drain_timeout=30).when_done(self._update_and_resume)
         cluster.run_for(random.choice([0, 0.003, 0.05]))
         if node.name in cluster.nodes and self._can_spare(node):

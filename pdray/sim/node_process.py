@@ -80,7 +80,7 @@ class NodeProcess(Process):
     def obey(self, cluster_state: ClusterState) -> None:
         if not self._term or cluster_state.serial[0] < self._term:
             return
-        # Unlike the actor this passes on stale orders too, which the state machine must bear.
+        # Unlike the actor this passes on stale states too, which the state machine must bear.
         self.cluster_state = max(self.cluster_state, cluster_state, key=lambda cluster_state: cluster_state.serial)
         self.post(cluster_state)
         if self._node is None and self.name in cluster_state.node_resources:

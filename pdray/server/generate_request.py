@@ -1,7 +1,7 @@
 """The body of `POST /generate`, in SGLang's dialect."""
 
 from dataclasses import fields
-from typing import Any
+from typing import Any, cast
 
 from pdray.client.prompts import is_batch
 from pdray.protocol.errors import InvalidRequestError, quote
@@ -83,19 +83,9 @@ class Generate(Body):
         return ids
 
     def options(self) -> Options:
-        return Options(
-            rid=self.rid,
-            cache_salt=self._salt(),
-            add_special_tokens=self.add_special_tokens,
-            timeout=self.timeout,
-            wait_for_room=self.wait_for_room,
-            logprob_start_len=self.logprob_start_len,
-            top_logprobs_num=self.top_logprobs_num,
-            token_ids_logprob=self.token_ids_logprob,
-            return_routed_experts=self.return_routed_experts,
-            routed_experts_start_len=self.routed_experts_start_len or None,
-            routed_dp_rank=self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank,
-        )
+        rank = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+        named_alike = {name: getattr(self, name) for name in Options.__annotations__}
+        return cast(Options, named_alike | {"cache_salt": self._salt(), "routed_dp_rank": rank})
 
     def _salt(self) -> Any:
         """Either field names a namespace in the prefix cache, and the two together name another."""

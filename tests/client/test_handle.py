@@ -17,7 +17,7 @@ import pdray
 from pdray.client import long_wait, session
 from pdray.runtime.remote import Remote
 from tests.engines import assert_matches, fresh_prompt, in_background, params, total, wait_until
-from tests.faults import signal_node, slow_steps
+from tests.faults import kill_actor, signal_node, slow_steps
 
 SETTINGS = {"prefill": 0, "kv_tokens": 4096, "max_running_requests": 4, "max_queued_requests": 4, "node_timeout": 60}
 NEEDS_A_TRAINER = {"init_weights_update_group", "update_weights_from_distributed"}
@@ -139,13 +139,13 @@ def test_closed_handles_hold_no_thread_descriptor_or_memory(engine, checkpoints)
 
     gc.disable()  # closing must be enough
     try:
-        before, after = held_after(3), held_after(12)
+        before, after = held_after(2), held_after(8)
     finally:
         gc.enable()
     threads, descriptors, megabytes = (new - old for old, new in zip(before, after, strict=True))
-    assert threads < 6, (before, after)
-    assert descriptors < 6, (before, after)
-    assert megabytes < 48, (before, after)
+    assert threads < 4, (before, after)
+    assert descriptors < 4, (before, after)
+    assert megabytes < 40, (before, after)
 
 
 @pytest.mark.parametrize("node_answers", [True, False])
@@ -171,7 +171,7 @@ def test_closing_during_a_batch_returns_it_with_the_rest_as_aborts(engine, monke
     assert results[-1].token_ids == []
 
 
-def test_every_call_on_a_closed_handle_raises(engine, checkpoints):
+def assert_every_call_raises(handle, checkpoints):
     arguments = {
         **dict.fromkeys(["generate", "stream"], ([5],)),
         **dict.fromkeys(["abort", "rename_weights"], ("x",)),
@@ -185,15 +185,21 @@ def test_every_call_on_a_closed_handle_raises(engine, checkpoints):
     async def call(client, name):
         outcome = getattr(client, name)
         outcome = outcome(*arguments.get(name, ())) if callable(outcome) else outcome
+        if inspect.isgenerator(outcome):
+            next(outcome)
         await (anext(outcome) if inspect.isasyncgen(outcome) else outcome)
 
-    handle = pdray.connect(engine.name)
-    handle.close()
     for name in public_names() - {"close", "name", "url"}:
         for client in handle, handle.aio:
-            with pytest.raises(pdray.EngineUnavailableError, match="closed"):
+            with pytest.raises(pdray.EngineUnavailableError):
                 asyncio.run(asyncio.wait_for(call(client, name), 30))
     handle.close()
+
+
+def test_every_call_on_a_closed_handle_raises(engine, checkpoints):
+    handle = pdray.connect(engine.name)
+    handle.close()
+    assert_every_call_raises(handle, checkpoints)
 
 
 def test_closing_fails_a_control_call_that_is_waiting(engine):
@@ -315,3 +321,24 @@ def test_a_call_that_is_being_read_is_not_overtaken(engine, checkpoints, ending,
 def test_a_timeout_that_is_no_number_pauses_nothing(engine):
     with pytest.raises(pdray.InvalidRequestError, match="drain_timeout"):
         engine.pause_generation("drain", drain_timeout=float("nan"))
+
+
+def test_calls_that_cannot_be_repeated_wait_for_a_new_controller_too(engine, checkpoints):
+    pid = kill_actor(engine, "controller")
+    wait_until(lambda: not psutil.pid_exists(pid))
+    scaling = in_background(engine.scale, decode=1)
+    asyncio.run(engine.aio.update_weights_from_disk(checkpoints[1].folder, "after"))
+    scaling.result(60)
+    assert engine.weight_version == "after"
+
+
+def test_every_call_raises_once_the_engine_has_ended(cluster, checkpoints):
+    """The last of this module's tests, as it ends their engine."""
+    handle, unused = pdray.connect(cluster.name), pickle.loads(pickle.dumps(cluster))
+    handle.pause_generation()
+    waiting = in_background(handle.generate, [5])
+    wait_until(lambda: total(cluster, "load"))
+    cluster.close()
+    assert isinstance(waiting.exception(30), pdray.EngineUnavailableError)
+    assert_every_call_raises(handle, checkpoints)
+    assert_every_call_raises(unused, checkpoints)

@@ -36,7 +36,7 @@ class ControllerClient:
     def __init__(self, engine: str) -> None:
         self.engine = engine
         self.remote = Remote[ControllerApi].find(engine, CONTROLLER)
-        self._closed = False
+        self.is_closed = False
 
     async def call(self, method: Method[ControllerApi, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
         if method in SENT_ONCE:
@@ -70,10 +70,10 @@ class ControllerClient:
 
     def close(self) -> None:
         """Fails the calls that are under way, and all later ones."""
-        self._closed = True
+        self.is_closed = True
 
     def _keep_waiting(self, patience: "_Patience") -> None:
-        if self._closed or not is_connected():
+        if self.is_closed or not is_connected():
             raise unavailable(self.engine)
         patience.on_wait()
 

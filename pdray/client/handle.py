@@ -75,6 +75,7 @@ class Handle:
             return self._connection
 
     async def connected(self) -> Connection:
+        self._require_open()
         return self._connection or await in_thread(self.connect)
 
     def read(self, prompts: object, params: object, options: Options) -> list[Sample]:
@@ -111,5 +112,6 @@ class Handle:
                 self.intake.close()
 
     def _require_open(self) -> None:
-        if self._closed or not is_connected():
+        connection = self._connection
+        if self._closed or (connection and connection.controller.is_closed) or not is_connected():
             raise unavailable(self.name)

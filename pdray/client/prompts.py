@@ -106,7 +106,9 @@ class PromptReader:
     def _chat_template(self) -> ChatTemplate:
         if not (self._tokenizer and self._tokenizer.chat_template):
             raise InvalidRequestError("messages need a chat template, and this model has none; send a prompt")
-        return ChatTemplate(self._tokenizer.chat_template, self._tokenizer.special_tokens)
+        return ChatTemplate(
+            self._tokenizer.chat_template, self._tokenizer.special_tokens, self._tokenizer.tool_chat_template
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) > _MAX_CHARS_PER_TOKEN * self.limits.context_length:

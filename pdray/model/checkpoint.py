@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pdray.model.checksum import row_checksums
-from pdray.model.config_file import CONFIG_FILE, read_config, require_same_model
+from pdray.model.config_file import CONFIG_FILE, read_config, read_json, require_same_model
 from pdray.model.hub import download
 from pdray.model.safetensors_file import SafetensorsFile, StoredTensor, open_safetensors
 from pdray.protocol.digest import RankDigest
@@ -134,10 +134,7 @@ def _shards(folder: Path) -> dict[str, list[str]]:
     # Saving one file over a sharded checkpoint can leave the index behind. transformers ignores it too.
     if os.path.isfile(folder / _SINGLE_FILE) or not os.path.isfile(index):
         return {_SINGLE_FILE: []}
-    try:
-        files = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
-    except (OSError, UnicodeDecodeError, RecursionError, msgspec.DecodeError) as error:
-        raise WeightUpdateError(f"cannot read {index}: {error}") from error
+    files = read_json(index, _Index).weight_map
     shards: dict[str, list[str]] = {file: [] for file in sorted(set(files.values()))}
     for name, file in files.items():
         shards[file].append(name)

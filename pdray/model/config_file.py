@@ -5,19 +5,21 @@ Every node reads this file in every update from disk, and versions of transforme
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pdray.protocol.errors import WeightUpdateError, quote
 from pdray.protocol.model_spec import ModelSpec
 
 T = TypeVar("T")
+_Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 
 CONFIG_FILE = "config.json"
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe"}
 
+_MAX_JSON_BYTES = 64 << 20
 _QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"eos_token_id": 2},
@@ -52,13 +54,13 @@ class ConfigFile(_EndTokens, kw_only=True):
     """The keys that matter. Once it is built, those that the family ignores have their neutral values."""
 
     model_type: str
-    vocab_size: int = 32000
-    hidden_size: int = 4096
-    intermediate_size: int = 11008
-    num_hidden_layers: int = 32
-    num_attention_heads: int = 32
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
+    vocab_size: _Size = 32000
+    hidden_size: _Size = 4096
+    intermediate_size: _Size = 11008
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)] = 32
+    num_attention_heads: _Size = 32
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
@@ -85,13 +87,10 @@ class ConfigFile(_EndTokens, kw_only=True):
     num_experts_per_tok: int = 8
     moe_intermediate_size: int = 768
     norm_topk_prob: bool = False
-    decoder_sparse_step: int = 1
+    decoder_sparse_step: _Size = 1
     mlp_only_layers: list[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "decoder_sparse_step":
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1")
         self.attention_bias &= self.model_type != "qwen2"
         self.mlp_bias &= self.model_type == "llama"
         if self.num_local_experts is not None:
@@ -151,12 +150,12 @@ class ConfigFile(_EndTokens, kw_only=True):
 def read_config(folder: Path) -> ConfigFile:
     """Refuses a model that pdray would not compute as transformers does."""
     path = folder / CONFIG_FILE
-    given = _read_json(path, dict[str, Any])
+    given = read_json(path, dict[str, Any])
     _require_family(given.get("model_type"), given.get("architectures"))
     try:
         config = msgspec.convert(_DEFAULTS[given["model_type"]] | given, ConfigFile)
     except msgspec.ValidationError as error:
-        raise WeightUpdateError(f"cannot read the config {path}: {error}") from None
+        raise WeightUpdateError(f"cannot read {path}: {error}") from None
     named = [f"{feature} ({key})" for key, feature in _UNSUPPORTED.items() if given.get(key)]
     if feature := named[0] if named else _unsupported_feature(config):
         raise WeightUpdateError(f"the model in {folder} uses {feature}, which pdray does not support")
@@ -166,7 +165,7 @@ def read_config(folder: Path) -> ConfigFile:
 def end_tokens(config: ConfigFile, folder: Path) -> set[int]:
     sources = [config.eos_token_id]
     if (path := folder / "generation_config.json").is_file():
-        sources.append(_read_json(path, _EndTokens).eos_token_id)
+        sources.append(read_json(path, _EndTokens).eos_token_id)
     ids = {token for source in sources for token in ([source] if isinstance(source, int) else source or ())}
     return {token for token in ids if 0 <= token < config.vocab_size}
 
@@ -187,12 +186,14 @@ def require_same_model(config: ConfigFile, folder: Path, spec: ModelSpec) -> Non
         )
 
 
-def _read_json(path: Path, shape: type[T]) -> T:
+def read_json(path: Path, shape: type[T]) -> T:
     try:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it has over {_MAX_JSON_BYTES:,} bytes")
         # Python's own parser, as transformers also writes NaN and Infinity.
         return msgspec.convert(json.loads(path.read_bytes()), shape)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise WeightUpdateError(f"cannot read the config {path}: {error}") from None
+        raise WeightUpdateError(f"cannot read {path}: {error}") from None
 
 
 def _require_family(model_type: object, architectures: object) -> None:

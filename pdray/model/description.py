@@ -59,7 +59,7 @@ def read_spec(folder: Path, context_length: int | None = None) -> ModelSpec:
     except WeightUpdateError as error:
         raise LaunchError(str(error)) from error
     except Exception as error:  # transformers has no one type for a bad config
-        raise LaunchError(f"cannot read the config {folder / CONFIG_FILE}: {error}") from error
+        raise LaunchError(f"cannot read {folder / CONFIG_FILE}: {error}") from error
     if context_length is not None and context_length > longest:
         raise SettingsError(
             f"context_length cannot be {context_length:,}, as the model takes {longest:,} tokens; "

@@ -36,7 +36,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 class _HeaderEntry(msgspec.Struct):
     dtype: str
-    shape: tuple[_Count, ...]
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=32)]
     data_offsets: tuple[_Count, _Count]
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.errors import LaunchError
@@ -13,6 +13,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    "additional_chat_templates/tool_use.jinja",
 )
 
 
@@ -22,8 +23,7 @@ def read_tokenizer(folder: Path, model_type: str) -> tuple[TokenizerSpec | None,
     if not vocabularies:
         return None, None
     try:
-        loader: Any = PreTrainedTokenizerFast if _is_mislabelled(folder, model_type) else AutoTokenizer
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = _loader(folder, model_type, vocabularies).from_pretrained(folder, trust_remote_code=False)
         backend, template = tokenizer.backend_tokenizer, tokenizer.chat_template
     except Exception as error:  # the tokenizers library raises bare Exceptions
         reason = str(error)
@@ -33,14 +33,20 @@ def read_tokenizer(folder: Path, model_type: str) -> tuple[TokenizerSpec | None,
     backend.no_truncation()
     backend.no_padding()
     special_tokens = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    template = template.get("default") if isinstance(template, dict) else template
-    return TokenizerSpec(backend.to_str(), template, special_tokens), tokenizer.eos_token_id
+    templates = template if isinstance(template, dict) else {"default": template}
+    spec = TokenizerSpec(backend.to_str(), templates.get("default"), special_tokens, templates.get("tool_use"))
+    return spec, tokenizer.eos_token_id
 
 
-def _is_mislabelled(folder: Path, model_type: str) -> bool:
-    """Llama's tokenizer class puts SentencePiece's rules in place of a byte-level file's own, and loses the spaces."""
+def _loader(folder: Path, model_type: str, vocabularies: list[str]) -> Any:
+    """Llama's tokenizers are of two kinds under one label, and some versions of transformers mix them up."""
     label = _read(folder / "tokenizer_config.json").get("tokenizer_class") or model_type
-    return label.lower().startswith("llama") and "ByteLevel" in str(_read(folder / "tokenizer.json").get("decoder"))
+    if label.lower().startswith("llama"):
+        if vocabularies == ["tokenizer.model"]:
+            return LlamaTokenizer
+        if "ByteLevel" in str(_read(folder / "tokenizer.json").get("decoder")):
+            return PreTrainedTokenizerFast
+    return AutoTokenizer
 
 
 def _read(path: Path) -> Any:

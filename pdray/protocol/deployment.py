@@ -25,6 +25,7 @@ class TokenizerSpec(Struct, frozen=True):
     json: str  # as the tokenizers library saves itself
     chat_template: str | None
     special_tokens: dict[str, str]  # by role, such as `bos_token`
+    tool_chat_template: str | None = None  # takes its place when there are tools
 
 
 class Survey(Struct, frozen=True):

@@ -118,6 +118,14 @@ def test_final_message_is_continued_as_in_transformers(tmp_path):
     assert tokenizer.decode(tokens).endswith("\nWell,")
 
 
+def test_tools_pick_the_template_that_is_named_for_them(tmp_path):
+    named = [{"name": "default", "template": BY_ROLE}, {"name": "tool_use", "template": VERBATIM}]
+    tokenizer, reader = tokenizer_and_reader(tmp_path, "byte_level", named)
+    for tools in None, [{"type": "function", "function": {"name": "add"}}]:
+        variables = {"tools": tools, "add_generation_prompt": True}
+        assert reader.encode_chat(HELLO, variables) == tokenizer.apply_chat_template(HELLO, **variables)["input_ids"]
+
+
 def test_text_from_a_template_gets_one_bos(tmp_path):
     tokenizer, reader = tokenizer_and_reader(tmp_path, "sentencepiece", BY_ROLE)
     text = tokenizer.apply_chat_template(HELLO, tokenize=False)

@@ -117,6 +117,11 @@ def replaced_by(content):
     return save
 
 
+def huge_config(source, folder):
+    resave()(source, folder)
+    os.truncate(folder / "config.json", 1 << 36)
+
+
 def pipe(source, folder):
     beside("other")(source, folder)
     os.mkfifo(folder / "model.safetensors")
@@ -159,6 +164,7 @@ REFUSED = {
     "an ungathered shard": (adding({NORM: torch.ones(0)}), f"'{NORM}' has shape (0,)"),
     "a Git LFS pointer": (replaced_by(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
     "an empty file": (replaced_by(b""), "ends too soon"),
+    "a huge config": (huge_config, "config.json: it has over"),
     "a pipe": (pipe, "has no model.safetensors"),
 }
 

@@ -75,7 +75,8 @@ def test_context_length_follows_rope_scaling(folder, scaling, context_length):
         ({"num_key_value_heads": 3}, "KV heads"),
         (AS_MOE | {"use_sliding_window": True, "sliding_window": 9}, "sliding"),
         (AS_MOE | {"num_experts": 4, "num_experts_per_tok": 5}, "to 5 of 4 experts"),
-        ({"hidden_size": "wide"}, "cannot read the config"),
+        ({"hidden_size": "wide"}, r"cannot read .*config\.json.*hidden_size"),
+        (AS_MOE | {"num_hidden_layers": 10**12}, "num_hidden_layers"),
     ],
 )
 def test_unsupported_model_is_refused(folder, changes, message):
@@ -88,7 +89,7 @@ def test_unsupported_model_is_refused(folder, changes, message):
     ("file", "content", "message"),
     [
         ("config.json", None, "config.json"),
-        ("config.json", "{", "cannot read the config"),
+        ("config.json", "{", r"cannot read .*config\.json"),
         ("model.safetensors", None, "only from safetensors"),
         ("tokenizer.json", "{", "cannot read the tokenizer"),
         ("tokenizer.model", "version https://git-lfs", "not a SentencePiece model; put the model's tokenizer.json"),

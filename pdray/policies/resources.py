@@ -10,6 +10,7 @@ from pdray.protocol.deployment import Survey
 from pdray.protocol.geometry import Device, DType
 
 _USABLE_MEMORY = 0.9
+_WEIGHTS_PER_THREAD = 1 << 20
 
 
 def divide(roles: Mapping[str, Role], surveys: Mapping[str, Survey]) -> dict[str, NodeResources]:
@@ -49,6 +50,11 @@ def redivide_cores(
         )
         for name, resources in node_resources.items()
     }
+
+
+def useful_threads(num_weights: int) -> int:
+    """With less to do, threads mostly wait for each other, and far longer when other processes want the cores."""
+    return max(1, num_weights // _WEIGHTS_PER_THREAD)
 
 
 def default_dtype(device: Device, checkpoint: DType, surveys: Iterable[Survey]) -> DType:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdray.policies.resources import default_dtype, divide, redivide_cores
+from pdray.policies.resources import default_dtype, divide, redivide_cores, useful_threads
 from pdray.protocol.deployment import Survey
 
 
@@ -53,3 +53,7 @@ def test_node_that_leaves_gives_back_its_cores_but_not_its_memory():
 )
 def test_default_dtype_is_one_that_every_node_runs_fast(device, checkpoint, native, dtype):
     assert default_dtype(device, checkpoint, [survey(native_bfloat16=flag) for flag in native]) == dtype
+
+
+def test_only_a_tiny_model_is_held_to_fewer_threads_than_a_host_has():
+    assert [useful_threads(weights) for weights in (6_000, 5_000_000, 135_000_000)] == [1, 4, 128]

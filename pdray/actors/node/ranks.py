@@ -14,6 +14,7 @@ from pdray.actors.node.follower import Follower, RankMethod
 from pdray.actors.node.rank import Rank
 from pdray.actors.node.rank_actor import RankActor
 from pdray.actors.node.threads import on_new_thread
+from pdray.policies.resources import useful_threads
 from pdray.protocol.cluster import Endpoint, NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.events import (
@@ -30,6 +31,7 @@ from pdray.protocol.events import (
     WriteEnded,
     WritePages,
 )
+from pdray.protocol.weight_layout import WeightLayout
 from pdray.protocol.weight_tasks import WeightTask
 
 P = ParamSpec("P")
@@ -50,6 +52,7 @@ class Ranks:
     ) -> None:
         self._followers, self._post = followers, post
         self._shard = deployment.settings.shards(resources.role)[0]
+        self._most_threads = useful_threads(WeightLayout(deployment.spec, self._shard).numel)
         rendezvous = f"/proc/{os.getpid()}/fd/{os.memfd_create('pdray-ranks')}"  # a file that ends with this process
         for follower in followers:
             follower.start(node, deployment, resources, rendezvous, post)
@@ -61,6 +64,7 @@ class Ranks:
         self.geometry = replace(min(geometries, key=lambda geometry: geometry.num_pages), page_bytes=page_bytes)
 
     def launch(self, step: Step, threads: int) -> None:
+        threads = min(threads, self._most_threads)
         # The others first: on a CPU launching is computing, which needs them.
         for follower in self._followers:
             follower.tell(Rank.launch, step.plans[follower.shard.rank % self.num_dp_ranks], threads)

@@ -11,14 +11,15 @@ class StallDetector:
 
     limit: float
     _turns: int = -1
-    _cpu_time: float = 0.0
+    _work: float = 0.0
     _since_turn: float = 0.0
     _since_work: float = 0.0
 
-    def is_stalled(self, *, elapsed: float, turns: int, in_step: bool, cpu_time: float) -> bool:
+    def is_stalled(self, *, elapsed: float, turns: int, in_step: bool, work: float) -> bool:
+        """`work` is any number that changes while a step gets on."""
         elapsed = min(elapsed, 2.0)  # a watcher that was itself held up has seen nothing
-        turned, computed = turns != self._turns, in_step and cpu_time > self._cpu_time
-        self._turns, self._cpu_time = turns, cpu_time
+        turned, computed = turns != self._turns, in_step and work != self._work
+        self._turns, self._work = turns, work
         self._since_turn = 0.0 if turned else self._since_turn + elapsed
         self._since_work = 0.0 if turned or computed else self._since_work + elapsed
         return self._since_work > self.limit or self._since_turn > LONGEST_STEP

@@ -20,7 +20,7 @@ from pdray.policies.health import LONGEST_STEP, StallDetector, has_runnable_work
 def test_only_a_step_that_computes_excuses_a_loop_from_turning(turning, in_step, computing, seconds, stalled):
     detector = StallDetector(limit=8)
     verdicts = [
-        detector.is_stalled(elapsed=1, turns=second * turning, in_step=in_step, cpu_time=second * computing)
+        detector.is_stalled(elapsed=1, turns=second * turning, in_step=in_step, work=second * computing)
         for second in range(seconds + 1)
     ]
     assert verdicts[-1] == stalled
@@ -28,8 +28,8 @@ def test_only_a_step_that_computes_excuses_a_loop_from_turning(turning, in_step,
 
 def test_watcher_that_was_held_up_blames_nobody():
     detector = StallDetector(limit=8)
-    detector.is_stalled(elapsed=0, turns=1, in_step=False, cpu_time=0)
-    assert not detector.is_stalled(elapsed=60, turns=1, in_step=False, cpu_time=0)
+    detector.is_stalled(elapsed=0, turns=1, in_step=False, work=0)
+    assert not detector.is_stalled(elapsed=60, turns=1, in_step=False, work=0)
 
 
 @pytest.mark.parametrize(

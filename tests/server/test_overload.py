@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from urllib.parse import urlsplit
 
@@ -216,6 +217,28 @@ def test_a_wedged_loop_is_unhealthy_and_then_replaced(engine):
     assert get(engine, "/health").json()["problems"][0].startswith("decode-0")
     assert get(engine, "/live").status_code == 200
     wait_for_successor(engine, "decode-0", pid)
+
+
+@pytest.mark.long
+def test_a_long_gpu_step_is_healthy_until_its_layers_stop_ending(engine):
+    def plant(actor):
+        runner = actor._driver.ranks.leader.runner
+
+        def pass_marks():
+            for _ in range(3 * SETTINGS["node_timeout"]):
+                time.sleep(1)
+                runner.num_marks_passed += 1
+
+        runner.collect = lambda: (threading.Thread(target=pass_marks).start(), threading.Event().wait())
+
+    pid, deadline = engine.nodes()[1]["pid"], time.monotonic() + 2 * SETTINGS["node_timeout"]
+    inside(engine, "decode-0", plant)
+    request = in_background(engine.generate, fresh_prompt(10), params(2))
+    while time.monotonic() < deadline:
+        assert engine.status()["problems"] == []
+        time.sleep(0.2)
+    wait_for_successor(engine, "decode-0", pid)
+    request.result()
 
 
 def test_with_no_prefill_node_decode_serves_on_and_status_says_so(engine):

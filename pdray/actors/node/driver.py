@@ -65,8 +65,8 @@ class NodeDriver:
                 return Snapshot(Status("failed", error=f"rank {follower.shard.rank}: {follower.failure}"), counters)
         if status.state in ("starting", "failed"):
             return Snapshot(status, counters)
-        cpu_time = time.clock_gettime(self._cpu_clock) + sum(follower.cpu_time for follower in self._followers)
-        if self._stall.is_stalled(elapsed=elapsed, turns=self._num_turns, in_step=self._in_step, cpu_time=cpu_time):
+        work = self.ranks.leader.work_meter.read() + sum(follower.work for follower in self._followers)
+        if self._stall.is_stalled(elapsed=elapsed, turns=self._num_turns, in_step=self._in_step, work=work):
             status = replace(status, error=f"its loop has not moved for over {self._stall.limit:g} s")
         for follower in self._followers:
             if follower.is_silent:
@@ -79,7 +79,6 @@ class NodeDriver:
         self._arrived.set()
 
     def _run(self, deployment: Deployment) -> None:
-        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         try:
             self._build(deployment)
             while True:

@@ -34,7 +34,7 @@ class Follower:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.pid = 0
-        self.cpu_time = 0.0
+        self.work = 0.0
         self.failure: str | None = None
         self.is_silent = False
         self._numbers = itertools.count()
@@ -94,8 +94,8 @@ class Follower:
                     case RankReply(number, value):
                         is_starting = False
                         self._replies.pop(number).set_result(value)
-                    case Beat(cpu_time, failure):
-                        self.cpu_time, self.failure = cpu_time, failure
+                    case Beat(work, failure):
+                        self.work, self.failure = work, failure
                     case LinkMoved() as event:
                         post(event)
         except (EOFError, OSError):

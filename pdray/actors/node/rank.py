@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from pdray.actors.node.runner_config import runner_config
+from pdray.actors.node.work_meter import WorkMeter
 from pdray.actors.weights.rank_weights import RankWeights
 from pdray.model.ranks import join
 from pdray.model.runner import Runner
@@ -37,6 +38,7 @@ class Rank:
         group = join(shard, rendezvous, deployment.device, LONGEST_STEP) if shard.num_ranks > 1 else None
         self._repeats_leader = shard.rank > 0 and not shard.data_parallel  # so its results need not be sent
         self.runner = runner = Runner(config, group=group)
+        self.work_meter = WorkMeter(lambda: runner.num_marks_passed)
         name = f"{node.name}.{node.incarnation}.{shard.rank}"
         self.weights = RankWeights(runner.weights, deployment, name)
         self.transport = PageTransport(

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, Listener
 from typing import Any, NamedTuple, TypeVar
 
 from pdray.actors.node.threads import describe_failure, on_new_thread, tune_for_torch
+from pdray.actors.node.work_meter import WorkMeter
 from pdray.protocol.cluster import NodeId, NodeResources
 from pdray.protocol.deployment import Deployment, Survey
 from pdray.protocol.events import LinkMoved
@@ -38,7 +39,7 @@ class RankReply(NamedTuple):
 
 
 class Beat(NamedTuple):
-    cpu_time: float  # of the thread that runs steps
+    work: float  # what the rank's `WorkMeter` reads
     failure: str | None
 
 
@@ -52,6 +53,7 @@ class RankActor:
         self._rank_class = Rank
         self._sending = threading.Lock()
         self._failure: str | None = None
+        self._work_meter: WorkMeter | None = None
 
     async def survey(self, device: Device) -> Survey:
         from pdray.actors.node.survey import survey
@@ -75,10 +77,10 @@ class RankActor:
         with listener:
             self._leader, lifeline = listener.accept(), listener.accept()
         _die_with(lifeline)
-        clock = time.pthread_getcpuclockid(threading.get_ident())
-        threading.Thread(target=self._beat, args=(clock,), name="beat", daemon=True).start()
+        threading.Thread(target=self._beat, name="beat", daemon=True).start()
         try:
             self._rank = self._rank_class(*plan, self._send)
+            self._work_meter = self._rank.work_meter
             gc.freeze()
             while True:
                 self._serve(self._leader.recv())
@@ -98,9 +100,9 @@ class RankActor:
     def _reply_when_done(self, number: int, future: Future[Any]) -> None:
         self._send(RankReply(number, future.result()))
 
-    def _beat(self, clock: int) -> None:
+    def _beat(self) -> None:
         while True:
-            self._send(Beat(time.clock_gettime(clock), self._failure))
+            self._send(Beat(self._work_meter.read() if self._work_meter else 0.0, self._failure))
             time.sleep(_BEAT_SECONDS)
 
     def _send(self, message: RankReply | Beat | LinkMoved) -> None:

@@ -26,6 +26,7 @@ MAX_DIGITS = 512  # the time to read an integer grows with the square of its len
 _SMALL_BYTES = 16 << 10
 _LARGE_BYTES = 1 << 20  # a prompt of 128,000 token ids is less
 _UPLOAD_SECONDS = 60.0
+_BURST_SECONDS = 0.05
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -34,11 +35,29 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 R = TypeVar("R")
 
 
+class _Pacer:
+    """Rests after each burst of work on the event loop. A lock would pass only one caller in each turn of the loop."""
+
+    def __init__(self) -> None:
+        self._worked = self._resting_until = 0.0
+
+    async def run(self, work: Callable[[], R]) -> R:
+        while (rest := self._resting_until - time.monotonic()) > 0:
+            await asyncio.sleep(rest)
+        began = time.thread_time()
+        try:
+            return work()
+        finally:
+            self._worked += time.thread_time() - began
+            if self._worked > _BURST_SECONDS:
+                self._worked, self._resting_until = 0.0, time.monotonic() + self._worked
+
+
 class Turns:
     """Bounds the memory and the time that bodies take at once. None waits for a body of a larger class."""
 
     def __init__(self) -> None:
-        self.medium_decoding = asyncio.Lock()
+        self.medium_decoding = _Pacer()
         self.large_uploads = asyncio.Semaphore(4)
         self.large_decoding = asyncio.Lock()  # so that a decoded body has its next turn before another is decoded
         self.large_work = asyncio.Lock()
@@ -74,8 +93,7 @@ async def read_json(request: Request) -> dict[str, Any]:
         return _decode(body)
     turns: Turns = request.app.state.turns
     if len(body) <= _LARGE_BYTES:
-        async with turns.medium_decoding:
-            return await _decode_and_rest(body)
+        return await turns.medium_decoding.run(lambda: _decode(body))
     async with turns.large_uploads:  # the rest of the others stays with their senders
         try:
             await asyncio.wait_for(receive(math.inf), _UPLOAD_SECONDS)
@@ -86,6 +104,7 @@ async def read_json(request: Request) -> dict[str, Any]:
 
 
 async def _decode_and_rest(body: bytearray) -> dict[str, Any]:
+    await asyncio.sleep(_BURST_SECONDS)  # freeing the body before has just stalled the loop too
     began = time.thread_time()
     try:
         return _decode(body)

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import random
 
@@ -93,3 +94,18 @@ def test_few_large_bodies_are_held_at_once_and_silent_senders_lose_their_turn(mo
 
     sent = []
     assert asyncio.run(crowd()) == [408] * 4
+
+
+def test_a_crowd_of_long_prompts_is_decoded_in_bursts_between_which_the_loop_runs(monkeypatch):
+    monkeypatch.setattr(json_body.time, "thread_time", itertools.count(step=0.011).__next__)
+    body = json.dumps({"input_ids": [123_456] * 4000}).encode()
+
+    async def crowd():
+        app, seen = new_app(), set()
+        calls = [asyncio.create_task(read_json(request_of(app, cut(body)))) for _ in range(15)]
+        while 15 not in seen:
+            await asyncio.sleep(0)
+            seen.add(sum(call.done() for call in calls))
+        return seen
+
+    assert asyncio.run(crowd()) == {5, 10, 15}

@@ -1,9 +1,12 @@
 """A tied model from a gated repository on the Hub, from its launch through updates and restarts."""
 
+import contextlib
 import os
+import random
 import shutil
 import signal
 import subprocess
+import threading
 import uuid
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from safetensors.torch import save_file
 
 import pdray
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD
-from tests.engines import Checkpoint, assert_sound, fresh_prompt, launch, params, wait_until
+from tests.engines import Checkpoint, assert_sound, fresh_prompt, in_background, launch, params, wait_until
 from tests.fake_hub import MODEL, FakeHub
 from tests.faults import inside, wait_for_successor
 from tests.http import get, post
@@ -111,6 +114,35 @@ def test_launch_checkpoint_that_was_saved_over_never_serves(cache, tied, tmp_pat
         assert not engine.status()["healthy"]
         engine.update_weights(tied[1].tensors(), "resumed")
         assert_sound(engine, tied[1])
+
+
+@pytest.mark.long
+def test_saving_over_a_file_during_updates_kills_no_node_and_splits_none(shared_ray, tied, tmp_path):
+    target, rng, finished = tmp_path / "model.safetensors", random.Random(0), threading.Event()
+
+    def keep_saving():
+        while not finished.wait(rng.uniform(0, 0.06)):
+            source = rng.choice(tied).folder / target.name
+            os.replace(shutil.copy(source, rng.choice([target, tmp_path / "next"])), target)
+
+    with launch(tied[0]) as engine:
+        pids, wholes, outcomes = [node["pid"] for node in engine.nodes()], set(), []
+        for checkpoint in tied:
+            engine.update_weights_from_disk(checkpoint.folder)
+            wholes |= set(engine.weights_checksums().values())
+        saving = in_background(keep_saving)
+        try:
+            for version in map(str, range(100)):
+                with contextlib.suppress(pdray.WeightUpdateError):
+                    engine.update_weights_from_disk(tmp_path, version)
+                outcomes.append(engine.weight_version == version)
+                (checksum,) = set(engine.weights_checksums().values())
+                assert checksum in wholes
+        finally:
+            finished.set()
+        saving.result()
+        assert set(outcomes) == {True, False}
+        assert [node["pid"] for node in engine.nodes()] == pids
 
 
 @pytest.mark.long

@@ -34,21 +34,21 @@ class Soak:
         self.engine, self.checkpoints, self.random = engine, checkpoints, random.Random(seed)
         self.models = {"default": checkpoints[0].oracle.model}
         self.allowed_modes, self.modes = modes, {}
-        self.committed = 0
+        self.committed = self.num_tokens = 0
         self.counts, self.streams, self.loads = Counter(), [], []
         self.running = True
 
     async def run(self, num_updates, conversations):
-        due = 0
         async with asyncio.TaskGroup() as tasks:
             for _ in range(conversations):
                 tasks.create_task(self.converse())
             for version in range(1, num_updates + 1):
-                await asyncio.sleep(self.random.uniform(0, 0.15))
+                # Paced by work and not by time. One that follows at once falls within the last one's recomputes.
+                tokens_due = self.num_tokens + conversations * self.random.choice([0, 0, 1, 2, 4])
                 # An update empties the caches, so one waits for three turns: only then does the host tier restore.
-                due = len(self.streams) + 6 * conversations if version == num_updates // 2 else due + conversations / 16
-                while len(self.streams) < due:
-                    await asyncio.sleep(0.05)
+                streams_due = len(self.streams) + 6 * conversations * (version == num_updates // 2)
+                while self.num_tokens < tokens_due or len(self.streams) < streams_due:
+                    await asyncio.sleep(0.005)
                 await asyncio.to_thread(self.update, version)
             self.running = False
 
@@ -66,7 +66,8 @@ class Soak:
                 self.engine.stage_weights(checkpoint.tensors())
                 self.engine.commit_weights(mode, weight_version=version)
         self.committed = version
-        self.loads.append(sum(node["load"] for node in self.engine.nodes() if node["role"] == "decode"))
+        if version % 10 == 1:
+            self.loads.append(sum(node["load"] for node in self.engine.nodes() if node["role"] == "decode"))
         self.counts[f"{mode} updates"] += 1
 
     async def converse(self):
@@ -78,6 +79,7 @@ class Soak:
             scores = {"logprob_start_len": len(history) // 2} if self.random.random() < 0.1 else {}
             async for piece in self.engine.aio.stream(history, params(length, n=2), **scores):
                 samples[piece.sample_index].append(piece)
+                self.num_tokens += len(piece.token_ids)
             self.streams += [(history, pieces, length, oldest) for pieces in samples.values()]
             history = history + [token for piece in samples[0] for token in piece.token_ids]
 
@@ -105,7 +107,9 @@ def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0)
     """The engine must serve the first checkpoint, as version "default"."""
     pids, failures = [node["pid"] for node in engine.nodes()], total(engine, "failed_handoffs")
     run, restored = Soak(engine, checkpoints, seed, modes), total(engine, "host_pages_loaded")
+    began = time.monotonic()
     asyncio.run(run.run(num_updates, conversations))
+    run.counts["seconds of updates"] = round(time.monotonic() - began)
     for stream in run.streams:  # only now, as the oracle is slow enough to keep load from the engine
         run.check(*stream)
     run.counts["samples under way at the median update"] = statistics.median_low(run.loads)

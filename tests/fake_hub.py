@@ -13,12 +13,12 @@ MODEL = "org/model"
 
 
 class FakeHub(ThreadingHTTPServer):
-    """Holds one model. With a `token`, that model is gated."""
+    """Holds one model, which a `token` gates. A mirror serves files, but no listings and no error codes."""
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.token = None
+        self.token, self.is_mirror = None, False
         self.commits, self.branches, self.downloads = {}, {}, []
         self.after_download = lambda name: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -48,6 +48,8 @@ class FakeHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub, path = self.server, urlsplit(self.path).path.removeprefix("/api/models")
+        if hub.is_mirror and self.path.startswith("/api/"):
+            return self._reply(404, {})
         if not path.startswith(f"/{MODEL}/"):
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         kind, revision, name = [*path.removeprefix(f"/{MODEL}/").split("/", 2), ""][:3]
@@ -64,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
-            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self._reply(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             hub.downloads.append(name)
             hub.after_download(name)

@@ -99,7 +99,7 @@ def refuse_adapter(folder: Path) -> None:
 
 def download_weights(model: str, commit: str, token: str | None = None) -> Path:
     """The folder with the config and the weights of a model on the Hub."""
-    folder = download(model, commit, [CONFIG_FILE, _SINGLE_FILE, _INDEX_FILE], token)
+    folder = download(model, commit, [CONFIG_FILE], token, optional=[_SINGLE_FILE, _INDEX_FILE])
     return download(model, commit, [CONFIG_FILE, *_shards(folder)], token)
 
 

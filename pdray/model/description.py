@@ -1,7 +1,6 @@
 """Turns a model's name into plain data, so that no node has to import transformers."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pdray.model.checkpoint import ADAPTER_FILE, download_weights, open_checkpoint, read_row_checksums, refuse_adapter
 from pdray.model.config_file import CONFIG_FILE, FAMILIES, ConfigFile, end_tokens, read_config
-from pdray.model.hub import NotCachedError, download
+from pdray.model.hub import download
 from pdray.model.tokenizer_files import TOKENIZER_FILES, read_tokenizer
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.errors import LaunchError, SettingsError, WeightUpdateError, quote
@@ -104,9 +103,8 @@ def _find_metadata(model: str, revision: str | None) -> tuple[Path, str | None]:
         if revision is not None:
             raise SettingsError(f"revision is for a model on the Hugging Face Hub, but {quote(model)} is a folder")
         return Path(folder).resolve(), None
-    snapshot = download(model, revision, [CONFIG_FILE, ADAPTER_FILE])
-    with suppress(NotCachedError):  # offline, transformers too makes do with the files that are cached
-        download(model, snapshot.name, [CONFIG_FILE, "generation_config.json", *TOKENIZER_FILES])
+    snapshot = download(model, revision, [CONFIG_FILE])
+    download(model, snapshot.name, [CONFIG_FILE], optional=[ADAPTER_FILE, "generation_config.json", *TOKENIZER_FILES])
     return snapshot, snapshot.name
 
 

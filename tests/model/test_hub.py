@@ -35,7 +35,9 @@ def weights(folder) -> bytes:
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_download_leaves_out_pickles_code_and_subfolders(hub, old):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_download_leaves_out_pickles_code_and_subfolders(hub, old, is_mirror):
+    hub.is_mirror = is_mirror
     needed = {path.name for path in old.iterdir()}
     (old / "original").mkdir()
     for name in "pytorch_model.bin", "modeling.py", "consolidated.safetensors", "original/params.json":
@@ -57,6 +59,14 @@ def test_unsupported_model_is_refused_before_its_weights_download(hub, old):
     with pytest.raises(LaunchError, match="'gelu'"):
         describe(MODEL)
     assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_missing_file_is_named(hub, old, name):
+    (old / name).unlink()
+    hub.push(old)
+    with pytest.raises(LaunchError, match=f"has no '{name}' on the Hugging Face Hub"):
+        describe(MODEL)
 
 
 def test_commit_is_resolved_once_for_every_host(hub, old, new, tmp_path, monkeypatch):

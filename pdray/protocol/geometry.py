@@ -17,12 +17,18 @@ def pages_for(num_tokens: int) -> int:
 
 
 class PoolGeometry(Struct, frozen=True):
-    """One tensor of equal pages: those for requests, one for padding, then scratch for test writes."""
+    """One block of memory. It begins with equal pages: those for requests, one for padding, scratch for test writes.
+
+    A model with recurrent layers has equal states after them: those for requests, and one for padding.
+    """
 
     num_pages: int
     page_bytes: int
     num_scratch_pages: int
     num_host_pages: int = 0  # in the host tier, which is a tensor of its own
+    num_states: int = 0
+    state_bytes: int = 0
+    num_host_states: int = 0
 
     @property
     def padding_page(self) -> int:
@@ -35,3 +41,15 @@ class PoolGeometry(Struct, frozen=True):
     @property
     def total_pages(self) -> int:
         return self.num_pages + 1 + self.num_scratch_pages
+
+    @property
+    def padding_state(self) -> int:
+        return self.num_states
+
+    @property
+    def state_offset(self) -> int:
+        return self.total_pages * self.page_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.state_offset + (self.num_states + 1) * self.state_bytes

@@ -101,12 +101,23 @@ class StepPlan(Struct):
     saves: list[tuple[int, int]] = []  # to the host tier, beside the rows, which write to none of these pages
     loads: list[tuple[int, int]] = []  # from the host tier, beside the rows, which touch none of these pages
 
+    # A model with recurrent layers. Each row advances one state in place, and ignores what it held if it starts at 0.
+    states: list[int] = []
+    # Copies of whole states, in the manner of those of pages.
+    state_forks: list[tuple[int, int]] = []
+    state_saves: list[tuple[int, int]] = []
+    state_loads: list[tuple[int, int]] = []
+
     # Under data-parallel attention, what every rank must agree on.
     most_tokens: int = 0  # in any rank's plan
 
     @property
     def num_decodes(self) -> int:
         return self.kinds.count(RowKind.DECODE)
+
+    @property
+    def uses_host_tier(self) -> bool:
+        return bool(self.saves or self.loads or self.state_saves or self.state_loads)
 
 
 class StepResult(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The vocabulary that the scenarios share."""
 
+import re
 from dataclasses import replace
 from random import Random
 
@@ -7,6 +8,7 @@ import pytest
 
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import Request
+from pdray.sim.chaos import run_seed
 from pdray.sim.cluster import Cluster
 from pdray.sim.model import LAUNCH_WEIGHTS, VOCABULARY, undisturbed
 from pdray.sim.setup import HANDOFF, Setup
@@ -66,3 +68,18 @@ def cluster_with_every_queue_filled(**setup):
 
 def versions(stream):
     return [output.version.name for output in stream.outputs for _ in output.token_ids]
+
+
+def assert_random_runs_find(symptom, monkeypatch, num_seeds):
+    """Some seed shows this symptom of the bug that `monkeypatch` has planted, and passes without the bug."""
+    others = {}
+    for seed in range(num_seeds):
+        try:
+            run_seed(seed)
+        except AssertionError as error:
+            if re.search(symptom, str(error)):
+                monkeypatch.undo()
+                run_seed(seed)
+                return
+            others[seed] = error
+    pytest.fail(f"no seed showed {symptom!r}; the other failures were {others}")

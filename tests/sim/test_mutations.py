@@ -14,12 +14,11 @@ from pdray.core.node.output_batcher import OutputBatcher
 from pdray.core.scheduling.prompt import Prompt
 from pdray.policies.cadence import PrefillCadence
 from pdray.protocol.aborts import BY_A_PAUSE, ON_REQUEST
-from pdray.sim.chaos import run_seed
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from tests.core import test_scheduler
 from tests.sim import test_aborts, test_handoff, test_overload, test_pause, test_weights
-from tests.sim.stories import finish_exactly, on_both_transports, submit
+from tests.sim.stories import assert_random_runs_find, finish_exactly, on_both_transports, submit
 
 
 def test_first_gate_after_the_queues_is_caught(monkeypatch):
@@ -99,9 +98,7 @@ ABORT_FAULTS = {
 @pytest.mark.parametrize("symptom", ABORT_FAULTS)
 def test_random_runs_find_an_abort_or_a_pause_that_goes_astray(monkeypatch, symptom):
     monkeypatch.setattr(*ABORT_FAULTS[symptom])
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(400):
-            run_seed(seed)
+    assert_random_runs_find(symptom, monkeypatch, 400)
 
 
 def test_recompute_that_is_reported_as_one_version_is_caught(monkeypatch):

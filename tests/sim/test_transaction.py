@@ -9,11 +9,10 @@ from pdray.core.controller.leases import Leases
 from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.transaction import Transaction
 from pdray.protocol.errors import WeightUpdateError
-from pdray.sim.chaos import run_seed
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS, NumberedWeights
-from tests.sim.stories import finish_exactly, submit, submit_many, succeed
+from tests.sim.stories import assert_random_runs_find, finish_exactly, submit, submit_many, succeed
 
 
 def do(cluster, trainer, story):
@@ -256,9 +255,7 @@ PLANTED = [
 @pytest.mark.parametrize(("owner", "method", "spoil", "symptom"), PLANTED, ids=[row[1] for row in PLANTED])
 def test_random_runs_find_a_bug_planted_in_the_transaction(monkeypatch, owner, method, spoil, symptom):
     monkeypatch.setattr(owner, method, spoil(getattr(owner, method)))
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(300):
-            run_seed(seed)
+    assert_random_runs_find(symptom, monkeypatch, 300)
 
 
 def test_reuse_of_a_buffer_that_a_lost_writer_can_reach_is_caught(monkeypatch):

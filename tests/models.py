@@ -22,6 +22,7 @@ _SMALL = {
 }
 _FAMILY = {
     "llama": {"attention_bias": True, "mlp_bias": True},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {

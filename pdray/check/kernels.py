@@ -17,6 +17,7 @@ from pdray.model.kv_cache import KVCache
 from pdray.model.linear import can_pack, linear, pack
 from pdray.model.sampling.truncation import lowest_kept
 from pdray.protocol.geometry import PAGE_TOKENS, Device, PoolGeometry, pages_for
+from pdray.protocol.layers import Attention, Experts
 from pdray.protocol.plan import PageGrant
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}  # of 1 plus the value's size
@@ -46,7 +47,7 @@ def _norm(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
 
 
 def _activation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
-    gate_up = inputs.normal(_TOKENS, 2 * inputs.spec.intermediate_size)
+    gate_up = inputs.normal(_TOKENS, 2 * max(block.mlp.size for block in inputs.spec.blocks))
     expected = torch_kernels().silu_mul(gate_up)
     return (kernels.silu_mul(gate_up),), (expected,)
 
@@ -54,7 +55,8 @@ def _activation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
 def _rotation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
     spec, size = inputs.spec, inputs.spec.head_dim
     qkv, angles = inputs.normal(_TOKENS, spec.num_heads + 2 * spec.num_kv_heads, size), inputs.normal(_TOKENS, 1, size)
-    norm = HeadNorm(1 + inputs.normal(size) / 4, 1 + inputs.normal(size) / 4, 1e-6) if spec.qk_norm else None
+    has_norm = spec.layers(Attention)[0].qk_norm
+    norm = HeadNorm(1 + inputs.normal(size) / 4, 1 + inputs.normal(size) / 4, 1e-6) if has_norm else None
     cells = torch.randperm(4 * PAGE_TOKENS, generator=inputs.generator)[:_TOKENS].to(inputs.device)
     placement = TokenPlacement(angles.cos(), angles.sin(), cells // PAGE_TOKENS, cells % PAGE_TOKENS)
     pool = inputs.normal(4, spec.num_kv_heads, 2, 2, PAGE_TOKENS, size)
@@ -102,7 +104,7 @@ def _product(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
 def _experts(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
     from pdray.model.kernels import triton_experts  # torch for CPUs comes without Triton
 
-    size, inner = inputs.spec.hidden_size, inputs.spec.expert_size or 64
+    size, inner = inputs.spec.hidden_size, max((layer.size for layer in inputs.spec.layers(Experts)), default=64)
     weights, expert_ids = inputs.normal(_TOKENS, 4).float().softmax(1).topk(2)
     matrices = inputs.normal(4, 2 * inner, size) / size**0.5, inputs.normal(4, size, inner) / inner**0.5
     arguments = inputs.normal(_TOKENS, size), expert_ids, weights, *matrices, 0

@@ -49,7 +49,7 @@ class ProbeActor:
         return self._link_end.write_to(peer)
 
     def compare_kernel(self, name: str, spec: ModelSpec, dtype: DType) -> Finding:
-        config = small_runner_config(spec, self._device, dtype)
+        config = small_runner_config(few_blocks(spec), self._device, dtype)
         return compare_kernel(COMPARISONS[self._device][name], config, backend_for(self._device).kernels)
 
     def compare_graphs(self, checkpoint: Path, spec: ModelSpec, dtype: DType) -> Finding:
@@ -60,10 +60,14 @@ class ProbeActor:
         return LinkEnd(self._device, self._folder / f"ucx-{os.getpid()}.log", loopback=self._loopback)
 
 
+def few_blocks(spec: ModelSpec) -> ModelSpec:
+    """Two of each kind that the model has."""
+    return replace(spec, blocks=2 * tuple(dict.fromkeys(spec.blocks)))
+
+
 def small_runner_config(spec: ModelSpec, device: Device, dtype: DType) -> RunnerConfig:
-    """Two layers of the model's own width."""
     return RunnerConfig(
-        spec=replace(spec, num_layers=2, expert_layers=tuple(layer for layer in spec.expert_layers if layer < 2)),
+        spec=spec,
         device=device,
         dtype=dtype,
         max_sequences=8,

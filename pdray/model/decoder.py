@@ -1,6 +1,7 @@
-"""The forward pass of the Llama, Qwen2, Qwen3 and Qwen3-MoE families, on one rank."""
+"""The forward pass of a model's blocks, on one rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -8,48 +9,26 @@ from torch import Tensor
 
 from pdray.model.batch import Batch
 from pdray.model.config import RunnerConfig
-from pdray.model.experts import Experts
-from pdray.model.kernels.interface import HeadNorm, Kernels, TokenPlacement
+from pdray.model.kernels.interface import Kernels, TokenPlacement
 from pdray.model.kv_cache import KVCache
+from pdray.model.layers.attention import AttentionLayer
+from pdray.model.layers.context import ForwardPass, LayerContext
+from pdray.model.layers.experts import ExpertsLayer
+from pdray.model.layers.mlp import MlpLayer
 from pdray.model.linear import linear
 from pdray.model.ranks import RankGroup
 from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.layers import Attention, Experts, Layer, Mlp
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD
 
-
-class _Layer:
-    def __init__(
-        self, config: RunnerConfig, tensors: Mapping[str, Tensor], index: int, group: RankGroup | None
-    ) -> None:
-        spec = config.spec
-
-        def weight(module: str) -> Tensor:
-            return tensors[f"model.layers.{index}.{module}.weight"]
-
-        def projection(module: str) -> tuple[Tensor, Tensor | None]:
-            return weight(module), tensors.get(f"model.layers.{index}.{module}.bias")
-
-        def summed_projection(module: str) -> tuple[Tensor, Tensor | None]:
-            """Its outputs are summed over the ranks, so only one adds the bias."""
-            return (weight(module), None) if config.shard.tensor_rank else projection(module)
-
-        self.attention_norm = weight("input_layernorm")
-        self.qkv = projection("self_attn.qkv_proj")
-        self.head_norm = None
-        if spec.qk_norm:
-            self.head_norm = HeadNorm(weight("self_attn.q_norm"), weight("self_attn.k_norm"), spec.rms_norm_eps)
-        self.output = summed_projection("self_attn.o_proj")
-        self.mlp_norm = weight("post_attention_layernorm")
-        self.experts = None
-        if index in spec.expert_layers:
-            self.experts = Experts(config, tensors, f"model.layers.{index}.mlp", group)
-        else:
-            self.gate_up = projection("mlp.gate_up_proj")
-            self.down = summed_projection("mlp.down_proj")
+_Layer = Callable[[Tensor, ForwardPass], Tensor]
+"""Returns what tensor-parallel ranks have yet to sum."""
 
 
 class Decoder:
+    """Owns no weights and no cache, so it is built anew, and quickly, whenever those are allocated."""
+
     def __init__(
         self,
         config: RunnerConfig,
@@ -66,7 +45,8 @@ class Decoder:
         self._cache = cache
         self._kernels = kernels
         self._embedding = tensors[EMBEDDING]
-        self._layers = [_Layer(config, tensors, index, group) for index in range(spec.num_layers)]
+        self._blocks = list(self._build_blocks(LayerContext(config, tensors, kernels, group)))
+        self._has_unrotated_layers = not all(layer.rope for layer in spec.layers(Attention))
         self._final_norm = tensors["model.norm.weight"]
         self._head = tensors[LM_HEAD]
         frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32, device=cache.pool.device)
@@ -78,29 +58,20 @@ class Decoder:
         A data-parallel rank whose batch is not the longest needs that one's length, `most_tokens`.
         """
         kernels, eps = self._kernels, self._spec.rms_norm_eps
-        qkv_shape = (len(batch.token_ids), -1, self._spec.head_dim)
         placement = self._place(batch)
-        attention = kernels.plan_attention(batch, self._cache)
+        unrotated = _without_rotation(placement) if self._has_unrotated_layers else placement
+        step = ForwardPass(placement, unrotated, kernels.plan_attention(batch, self._cache), most_tokens)
 
         hidden = self._embed(batch.token_ids)
         residual = torch.zeros_like(hidden)
-        routes = []
-        for index, layer in enumerate(self._layers):
-            hidden, residual = kernels.add_rms_norm(hidden, residual, layer.attention_norm, eps)
-            qkv = linear(hidden, *layer.qkv).view(qkv_shape)
-            queries = kernels.rotate_and_store(qkv, layer.head_norm, placement, self._cache.layers[index])
-            hidden = self._summed(linear(attention(queries, index).flatten(1), *layer.output))
-            hidden, residual = kernels.add_rms_norm(hidden, residual, layer.mlp_norm, eps)
-            if layer.experts:
-                hidden, expert_ids = layer.experts(hidden, most_tokens)
-                routes.append(expert_ids)
-            else:
-                hidden = linear(kernels.silu_mul(linear(hidden, *layer.gate_up)), *layer.down)
-            hidden = self._summed(hidden)
+        for block in self._blocks:
+            for norm, layer in block:
+                hidden, residual = kernels.add_rms_norm(hidden, residual, norm, eps)
+                hidden = self._summed(layer(hidden, step))
             if after_layer:
                 after_layer()
-        if routes:
-            self._cache.store_routes(placement.pages, placement.offsets, torch.stack(routes, 1))
+        if step.routes:
+            self._cache.store_routes(placement.pages, placement.offsets, torch.stack(step.routes, 1))
         return kernels.add_rms_norm(hidden, residual, self._final_norm, eps)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -110,6 +81,27 @@ class Decoder:
         padded = F.pad(logits, (0, len(self._vocabularies[-1]) - logits.shape[1]))
         parts = torch.split(self._tensor_group.gather(padded), len(hidden))
         return torch.cat([part[:, : len(tokens)] for part, tokens in zip(parts, self._vocabularies, strict=True)], 1)
+
+    def _build_blocks(self, context: LayerContext) -> Iterator[list[tuple[Tensor, _Layer]]]:
+        """The layers of each block, with the weights of the norms before them."""
+        kv_layers = enumerate(self._cache.layers)
+
+        def build(block: str, spec: Layer) -> _Layer:
+            match spec:
+                case Attention():
+                    return AttentionLayer(context, block, spec, *next(kv_layers))
+                case Mlp():
+                    return MlpLayer(context, block, spec)
+                case Experts():
+                    return ExpertsLayer(context, block, spec)
+            raise NotImplementedError(spec)
+
+        for index, block in enumerate(self._spec.blocks):
+            name = f"model.layers.{index}"
+            yield [
+                (context.tensors[f"{name}.input_layernorm.weight"], build(name, block.mixer)),
+                (context.tensors[f"{name}.post_attention_layernorm.weight"], build(name, block.mlp)),
+            ]
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         if self._tensor_group is None:
@@ -132,3 +124,7 @@ class Decoder:
             pages=self._cache.page_table[batch.slots, batch.positions // PAGE_TOKENS],
             offsets=batch.positions % PAGE_TOKENS,
         )
+
+
+def _without_rotation(placement: TokenPlacement) -> TokenPlacement:
+    return replace(placement, cos=torch.ones_like(placement.cos), sin=torch.zeros_like(placement.sin))

@@ -11,7 +11,8 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pdray.model.checkpoint import ADAPTER_FILE, download_weights, open_checkpoint, read_row_checksums, refuse_adapter
-from pdray.model.config_file import CONFIG_FILE, FAMILIES, ConfigFile, end_tokens, read_config
+from pdray.model.config_file import CONFIG_FILE, config_fields, end_tokens, read_config
+from pdray.model.families.base import FamilyConfig
 from pdray.model.hub import download
 from pdray.model.tokenizer_files import TOKENIZER_FILES, read_tokenizer
 from pdray.protocol.deployment import TokenizerSpec
@@ -64,38 +65,23 @@ def read_spec(folder: Path, context_length: int | None = None) -> ModelSpec:
             f"context_length cannot be {context_length:,}, as the model takes {longest:,} tokens; "
             "lower it, or extend the model by rope_scaling in its config"
         )
-    spec = ModelSpec(
-        architecture=f"{FAMILIES[config.model_type]}ForCausalLM",
+    return ModelSpec(
+        architecture=f"{config.CLASS_PREFIX}ForCausalLM",
         vocab_size=config.vocab_size,
         context_length=context_length or longest,
         eos_token_ids=tuple(sorted(eos_token_ids)),
-        checkpoint_dtype=_HALF_DTYPES.get(reference.dtype, "float32"),
-        num_layers=config.num_hidden_layers,
+        checkpoint_dtype=_HALF_DTYPES.get(reference.dtype or reference.get_text_config().dtype, "float32"),
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.kv_heads,
-        head_dim=config.head_size,
+        blocks=config.blocks,
         rms_norm_eps=config.rms_norm_eps,
-        qkv_bias=config.model_type == "qwen2" or config.attention_bias,
-        output_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        qk_norm=config.model_type in ("qwen3", "qwen3_moe"),
+        norm_offset=config.NORM_OFFSET,
         tied_embeddings=bool(config.tie_word_embeddings),
         rope_frequencies=tuple(frequencies.tolist()),
         rope_amplitude=float(amplitude),
-        config_fields=config.decisive_fields(),
+        config_fields=config_fields(config),
+        other_prefixes=config.OTHER_PREFIXES,
+        skipped_prefixes=config.SKIPPED_PREFIXES,
     )
-    if config.expert_layers:
-        spec = replace(
-            spec,
-            num_experts=config.num_experts,
-            experts_per_token=config.num_experts_per_tok,
-            expert_layers=config.expert_layers,
-            expert_size=config.moe_intermediate_size,
-            normalize_routing=config.norm_topk_prob,
-        )
-    return spec
 
 
 def _find_metadata(model: str, revision: str | None) -> tuple[Path, str | None]:
@@ -108,14 +94,14 @@ def _find_metadata(model: str, revision: str | None) -> tuple[Path, str | None]:
     return snapshot, snapshot.name
 
 
-def _rope(config: ConfigFile, reference: Any) -> tuple[torch.Tensor, float]:
+def _rope(config: FamilyConfig, reference: Any) -> tuple[torch.Tensor, float]:
     rope = config.rope
     if rope["rope_type"] == "default":
-        return 1 / rope["rope_theta"] ** (torch.arange(0, config.head_size, 2) / config.head_size), 1.0
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](reference)
+        return 1 / rope["rope_theta"] ** (torch.arange(0, config.rotary_size, 2) / config.rotary_size), 1.0
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](reference.get_text_config())
 
 
-def _context_length(config: ConfigFile) -> int:
+def _context_length(config: FamilyConfig) -> int:
     rope = config.rope
     if rope["rope_type"] == "linear":
         return int(config.max_position_embeddings * rope["factor"])
@@ -125,7 +111,7 @@ def _context_length(config: ConfigFile) -> int:
     return config.max_position_embeddings
 
 
-def _as_stored(spec: ModelSpec, config: ConfigFile, folder: Path) -> ModelSpec:
+def _as_stored(spec: ModelSpec, config: FamilyConfig, folder: Path) -> ModelSpec:
     """As in transformers, the tensors decide a type that the config leaves open, and a head that differs is untied."""
     with open_checkpoint(folder, WeightLayout(spec)) as checkpoint:
         checkpoint.require_complete()

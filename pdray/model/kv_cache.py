@@ -22,7 +22,13 @@ def page_shape(config: RunnerConfig) -> tuple[int, ...]:
     spec = config.spec
     route_bytes = len(spec.expert_layers) * spec.experts_per_token * _route_dtype(spec).itemsize
     route_layers = -(-route_bytes // (2 * spec.head_dim * DTYPE_BYTES[config.dtype]))
-    return len(config.shard.kv_heads(spec.num_kv_heads)), spec.num_layers + route_layers, 2, PAGE_TOKENS, spec.head_dim
+    return (
+        len(config.shard.kv_heads(spec.num_kv_heads)),
+        spec.num_attention_layers + route_layers,
+        2,
+        PAGE_TOKENS,
+        spec.head_dim,
+    )
 
 
 def _route_dtype(spec: ModelSpec) -> torch.dtype:
@@ -40,10 +46,10 @@ class KVCache:
         shape = (geometry.total_pages, *page_shape(config))
         self.pool = torch.empty(shape, dtype=getattr(torch, config.dtype), device=config.device)
         self.pool[geometry.padding_page :].zero_()
-        self.layers = self.pool.unbind(2)[: spec.num_layers]
+        self.layers = self.pool.unbind(2)[: spec.num_attention_layers]
         if spec.expert_layers:
             route_shape = (PAGE_TOKENS, len(spec.expert_layers), spec.experts_per_token)
-            cells = self.pool[:, :, spec.num_layers :].flatten(2).view(_route_dtype(spec))
+            cells = self.pool[:, :, spec.num_attention_layers :].flatten(2).view(_route_dtype(spec))
             routes = cells[:, :, : math.prod(route_shape)].view(*shape[:2], *route_shape)
             self._routes = routes.transpose(1, 2)  # [page, token, KV head, expert layer, choice]
         self.group_size = spec.num_heads // config.shard.tensor_ranks // shape[1]  # query heads that read each KV head

@@ -109,12 +109,8 @@ def graph_bytes(config: RunnerConfig) -> int:
 
 def _token_bytes(config: RunnerConfig) -> int:
     spec, shard, itemsize = config.spec, config.shard, DTYPE_BYTES[config.dtype]
-    qkv_size = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-    token_bytes = (6 * spec.hidden_size + (3 * qkv_size + 4 * spec.intermediate_size) // shard.tensor_ranks) * itemsize
-    if spec.num_experts:
-        # A data-parallel rank has room for the case that all ranks' tokens choose only its experts.
-        routed_bytes = (
-            spec.experts_per_token * (3 * spec.expert_size + spec.hidden_size) + 4 * spec.hidden_size
-        ) * itemsize
-        token_bytes += routed_bytes * (shard.num_ranks if shard.data_parallel else 1)
-    return token_bytes
+    widest = max(
+        block.mixer.activations(spec.hidden_size, shard) + block.mlp.activations(spec.hidden_size, shard)
+        for block in spec.blocks
+    )
+    return (6 * spec.hidden_size + widest) * itemsize

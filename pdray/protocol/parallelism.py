@@ -1,6 +1,7 @@
 """Which numbers of ranks a model can be divided among."""
 
 from pdray.protocol.errors import LaunchError
+from pdray.protocol.layers import Layer
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.settings import Settings
 
@@ -12,10 +13,11 @@ def require_fit(spec: ModelSpec, settings: Settings) -> None:
         if size > 1 and settings.dp_attention > 1:
             raise LaunchError(f"{name} and dp_attention cannot both be above 1; choose one way to divide a node")
         if size not in (fitting := _tensor_sizes(spec)):
+            states = f", {spec.num_state_heads} linear key heads" if spec.num_state_heads else ""
             experts = f" and {spec.num_experts} experts" if spec.num_experts else ""
             raise LaunchError(
                 f"{name} cannot be {size} for a model with {spec.num_heads} heads ({spec.num_kv_heads} of KV)"
-                f"{experts}; choose from {_listed(fitting)}"
+                f"{states}{experts}; choose from {_listed(fitting)}"
             )
     if settings.dp_attention > 1 and not spec.num_experts:
         raise LaunchError(
@@ -29,11 +31,8 @@ def require_fit(spec: ModelSpec, settings: Settings) -> None:
 
 
 def _tensor_sizes(spec: ModelSpec) -> list[int]:
-    return [
-        size
-        for size in _divisors(spec.num_heads)
-        if (spec.num_kv_heads % size == 0 or size % spec.num_kv_heads == 0) and spec.num_experts % size == 0
-    ]
+    layers = set(spec.layers(Layer))
+    return [size for size in _divisors(spec.num_heads) if all(layer.divides_among(size) for layer in layers)]
 
 
 def _divisors(number: int) -> list[int]:

@@ -9,17 +9,15 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pdray.protocol.errors import WeightUpdateError, quote
-from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.model_spec import EMBEDDING, LM_HEAD, ModelSpec
+from pdray.protocol.parameters import Index, ParameterSpec, Shape
 from pdray.protocol.shard import WHOLE, Shard
 
-EMBEDDING = "model.embed_tokens.weight"
-LM_HEAD = "lm_head.weight"
+__all__ = ["EMBEDDING", "LM_HEAD", "Entry", "Extent", "Index", "Parameter", "Shape", "WeightLayout", "Window"]
+
 ALIGNMENT = 128  # elements
 # Tables that older versions of transformers saved, and the value head that PPO trainers put beside the policy.
 _UNUSED = re.compile(r"(.+\.)?rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|v_head\..+")
-
-Shape = tuple[int, ...]
-Index = tuple[int | slice, ...]
 
 
 class Window(NamedTuple):
@@ -63,18 +61,10 @@ class Parameter(Extent, frozen=True):
     parts: tuple[Entry, ...]
 
 
-class _Cut(NamedTuple):
-    """A rank's part of an axis."""
-
-    held: range
-    total: int
-    ways: int  # different parts among all ranks
-
-
 class WeightLayout:
     """The same for every process that has the same spec and shard, whatever the dtype or device.
 
-    Experts have a name each. A name for a whole layer's experts, fused, stands for all of those.
+    Each expert has a name, as does each slice that shards by itself. The name of their source stands for them all.
     """
 
     def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
@@ -83,37 +73,28 @@ class WeightLayout:
         self.entries: dict[str, Entry] = {}
         self.parameters: dict[str, Parameter] = {}
         self.numel = 0
-        self._fused: dict[str, tuple[Shape, dict[str, Index]]] = {}
+        self._sources: dict[str, tuple[Shape, dict[str, Index]]] = {}
 
-        hidden, vocabulary = _uncut(spec.hidden_size), self._cut(spec.vocab_size)
-        self._add(EMBEDDING, {EMBEDDING: (vocabulary, hidden)})
-        for index in range(spec.num_layers):
-            layer = f"model.layers.{index}"
-            self._add_norm(f"{layer}.input_layernorm", spec.hidden_size)
-            self._add_attention(f"{layer}.self_attn")
-            self._add_norm(f"{layer}.post_attention_layernorm", spec.hidden_size)
-            (self._add_experts if index in spec.expert_layers else self._add_mlp)(f"{layer}.mlp")
-        self._add_norm("model.norm", spec.hidden_size)
-        if not spec.tied_embeddings:
-            self._add(LM_HEAD, {LM_HEAD: (vocabulary, hidden)})
+        for parameter in spec.parameters(shard):
+            self._add(parameter)
 
     def expand(self, name: str) -> dict[str, Index]:
         """The tensors that a name stands for, each with its index: none if checkpoints hold it for no use here."""
-        if name in self.shapes:
-            return {name: ()}
-        if name in self._fused:
-            return self._fused[name][1]
-        if name == LM_HEAD or _UNUSED.fullmatch(name):
+        if (own := self._own_name(name)) in self.shapes:
+            return {own: ()}
+        if own in self._sources:
+            return self._sources[own][1]
+        if name == LM_HEAD or _UNUSED.fullmatch(name) or name.startswith(self.spec.skipped_prefixes):
             return {}
-        (nearest,) = difflib.get_close_matches(name[:200], [*self.shapes, *self._fused], n=1, cutoff=0)
+        (nearest,) = difflib.get_close_matches(own[:200], [*self.shapes, *self._sources], n=1, cutoff=0)
         raise WeightUpdateError(f"the model has no tensor {quote(name)}; the nearest name is {nearest!r}")
 
     def locate(self, name: str, shape: Sequence[int]) -> dict[str, Index]:
         """Like `expand`, for a tensor whose shape must match too."""
-        parts = self.expand(name)
-        expected = self.shapes.get(EMBEDDING if name == LM_HEAD else name)
-        if name in self._fused:
-            expected = self._fused[name][0]
+        parts, own = self.expand(name), self._own_name(name)
+        expected = self.shapes.get(EMBEDDING if own == LM_HEAD else own)
+        if own in self._sources:
+            expected = self._sources[own][0]
         if expected is not None and tuple(shape) != expected:
             raise WeightUpdateError(f"tensor {name!r} has shape {quote(tuple(shape))} but the model's is {expected}")
         return parts
@@ -126,74 +107,26 @@ class WeightLayout:
         shape = self.shapes[name]
         return Window(range(shape[0]), range(math.prod(shape[1:])))
 
-    def _add_attention(self, module: str) -> None:
-        spec = self.spec
-        hidden, queries = _uncut(spec.hidden_size), self._cut(spec.num_heads * spec.head_dim)
-        heads = self.shard.kv_heads(spec.num_kv_heads)
-        key_rows = range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
-        keys = _Cut(key_rows, spec.num_kv_heads * spec.head_dim, spec.num_kv_heads // len(heads))
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self._add_projection(module, "qkv_proj", hidden, qkv, spec.qkv_bias)
-        if spec.qk_norm:
-            self._add_norm(f"{module}.q_norm", spec.head_dim)
-            self._add_norm(f"{module}.k_norm", spec.head_dim)
-        self._add_projection(module, "o_proj", queries, {"o_proj": hidden}, spec.output_bias)
+    def _own_name(self, name: str) -> str:
+        for prefix in self.spec.other_prefixes:
+            if name.startswith(prefix):
+                return f"model.{name.removeprefix(prefix)}"
+        return name
 
-    def _add_mlp(self, module: str) -> None:
-        hidden, inner = _uncut(self.spec.hidden_size), self._cut(self.spec.intermediate_size)
-        self._add_projection(module, "gate_up_proj", hidden, {"gate_proj": inner, "up_proj": inner}, self.spec.mlp_bias)
-        self._add_projection(module, "down_proj", inner, {"down_proj": hidden}, self.spec.mlp_bias)
-
-    def _add_experts(self, module: str) -> None:
-        hidden, inner = self.spec.hidden_size, self.spec.expert_size
-        self._add_projection(module, "gate", _uncut(hidden), {"gate": _uncut(self.spec.num_experts)}, bias=False)
-        self._add_stack(f"{module}.experts", "gate_up_proj", ["gate_proj", "up_proj"], inner, hidden)
-        self._add_stack(f"{module}.experts", "down_proj", ["down_proj"], hidden, inner)
-
-    def _add_stack(self, module: str, name: str, projections: list[str], rows: int, columns: int) -> None:
-        total, held = self.spec.num_experts, self.shard.experts(self.spec.num_experts)
-        indices: dict[str, Index] = {}
-        parts: list[tuple[str, Shape, Window, int]] = []
-        for expert in range(total):
-            for place, projection in enumerate(projections):
-                part = f"{module}.{expert}.{projection}.weight"
-                self.shapes[part], indices[part] = (rows, columns), (expert, slice(place * rows, (place + 1) * rows))
-                if expert in held:
-                    parts.append((part, (rows, columns), self.whole(part), 1))
-        self._fused[f"{module}.{name}"] = (total, len(projections) * rows, columns), indices
-        self._append(f"{module}.{name}", (len(held), len(projections) * rows, columns), parts)
-
-    def _add_norm(self, module: str, size: int) -> None:
-        self._add(f"{module}.weight", {f"{module}.weight": (_uncut(size),)})
-
-    def _add_projection(self, module: str, name: str, inputs: _Cut, outputs: dict[str, _Cut], bias: bool) -> None:
-        self._add(
-            f"{module}.{name}.weight", {f"{module}.{part}.weight": (cut, inputs) for part, cut in outputs.items()}
-        )
-        if bias:
-            self._add(f"{module}.{name}.bias", {f"{module}.{part}.bias": (cut,) for part, cut in outputs.items()})
-
-    def _add(self, name: str, tensors: dict[str, tuple[_Cut, ...]]) -> None:
-        """Adds a parameter that joins these tensors along their first axis."""
-        parts = []
-        for part, cuts in tensors.items():
-            self.shapes[part], shape = tuple(cut.total for cut in cuts), tuple(len(cut.held) for cut in cuts)
-            window = Window(cuts[0].held, cuts[1].held if len(cuts) > 1 else range(1))
-            parts.append((part, shape, window, self.shard.num_ranks // math.prod(cut.ways for cut in cuts)))
-        self._append(name, (sum(part[1][0] for part in parts), *shape[1:]), parts)
-
-    def _append(self, name: str, joined: Shape, parts: list[tuple[str, Shape, Window, int]]) -> None:
+    def _add(self, parameter: ParameterSpec) -> None:
         start = end = -(-self.numel // ALIGNMENT) * ALIGNMENT
-        for part, shape, window, copies in parts:
-            self.entries[part] = Entry(part, shape, end, math.prod(shape), window, copies)
-            end += math.prod(shape)
-        entries = tuple(self.entries[part[0]] for part in parts)
-        self.parameters[name] = Parameter(name, joined, start, end - start, entries)
+        entries = []
+        for tensor in parameter.tensors:
+            name, cuts = tensor.name, tensor.cuts
+            self.shapes[name], shape = tuple(cut.total for cut in cuts), tuple(len(cut.held) for cut in cuts)
+            if source := tensor.source:
+                self._sources.setdefault(source.name, (source.shape, {}))[1][name] = source.place
+            if shape[0]:
+                window = Window(cuts[0].held, cuts[1].held if len(cuts) == 2 else range(math.prod(shape[1:])))
+                copies = self.shard.num_ranks // math.prod(cut.ways for cut in cuts)
+                entries.append(entry := Entry(name, shape, end, math.prod(shape), window, copies))
+                self.entries[name], end = entry, end + entry.numel
+        rows = sum(entry.shape[0] for entry in entries)
+        joined = (*((parameter.stack, rows // parameter.stack) if parameter.stack else (rows,)), *shape[1:])
+        self.parameters[parameter.name] = Parameter(parameter.name, joined, start, end - start, tuple(entries))
         self.numel = end
-
-    def _cut(self, total: int) -> _Cut:
-        return _Cut(self.shard.tensor_part(total), total, self.shard.tensor_ranks)
-
-
-def _uncut(total: int) -> _Cut:
-    return _Cut(range(total), total, 1)

@@ -12,6 +12,7 @@ from pdray.model.description import describe
 from pdray.model.ranks import RankGroup
 from pdray.model.runner import Runner, RunnerConfig
 from pdray.protocol.geometry import pages_for
+from pdray.protocol.layers import Attention, Block, Experts, Mlp
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
 from tests.models import Oracle
@@ -19,25 +20,35 @@ from tests.models import Oracle
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def model_spec(head_dim: int = 16, **overrides) -> ModelSpec:
+def model_spec(
+    head_dim=16,
+    num_layers=2,
+    num_heads=4,
+    num_kv_heads=2,
+    intermediate_size=160,
+    qkv_bias=False,
+    qk_norm=False,
+    experts: Experts | None = None,
+    **overrides,
+) -> ModelSpec:
     """A small spec, for tests that need no checkpoint."""
+    attention = Attention(
+        num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim, qkv_bias=qkv_bias, qk_norm=qk_norm
+    )
     defaults = {
         "architecture": "LlamaForCausalLM",
         "vocab_size": 512,
         "context_length": 2048,
         "eos_token_ids": (2,),
         "checkpoint_dtype": "float32",
-        "num_layers": 2,
         "hidden_size": 64,
-        "intermediate_size": 160,
-        "num_heads": 4,
-        "num_kv_heads": 2,
+        "blocks": (Block(attention, experts or Mlp(size=intermediate_size)),) * num_layers,
         "rms_norm_eps": 1e-6,
+        "tied_embeddings": False,
         "rope_frequencies": (1.0,) * (head_dim // 2),
         "rope_amplitude": 1.0,
     }
-    features = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied_embeddings"], False)
-    return ModelSpec(head_dim=head_dim, **(defaults | features | overrides))
+    return ModelSpec(**(defaults | overrides))
 
 
 def runner_config(spec: ModelSpec, **overrides) -> RunnerConfig:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from pdray.model.runner import Runner
 from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.layers import Block, Experts, Mlp
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
 from pdray.protocol.shard import WHOLE
@@ -22,17 +23,10 @@ QWEN3_8B = model_spec(
     head_dim=128,
     qk_norm=True,
 )
+_ATTENTION = replace(QWEN3_8B.blocks[0].mixer, num_kv_heads=4)
+_EXPERTS = Experts(num_experts=128, per_token=8, size=768, normalize=True)
 QWEN3_30B_A3B = replace(
-    QWEN3_8B,
-    num_layers=2,
-    hidden_size=2048,
-    intermediate_size=6144,
-    num_kv_heads=4,
-    num_experts=128,
-    experts_per_token=8,
-    expert_layers=(1,),
-    expert_size=768,
-    normalize_routing=True,
+    QWEN3_8B, hidden_size=2048, blocks=(Block(_ATTENTION, Mlp(size=6144)), Block(_ATTENTION, _EXPERTS))
 )
 PLAIN = Sampling()
 

@@ -10,6 +10,7 @@ from pdray.model import kernels
 from pdray.model.kernels import triton_experts
 from pdray.protocol.geometry import DTYPE_BYTES
 from tests.model.compiling import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
+from tests.model.driver import model_spec
 from tests.model.real_shapes import QWEN3_8B, QWEN3_30B_A3B, MetaRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
@@ -55,7 +56,7 @@ def test_float32_tiles_as_deep_as_bfloat16s_are_found_too_large(monkeypatch):
 )
 def test_other_shapes_of_attention_fit_every_target(dtype, heads, kv_heads, head_dim):
     shape = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
-    spec = replace(QWEN3_8B, **shape, rope_frequencies=(1.0,) * (head_dim // 2), qk_norm=False, hidden_size=16_384)
+    spec = model_spec(**shape, vocab_size=151_936, context_length=40_960, num_layers=1, hidden_size=16_384)
     assert misfits(variants(spec, dtype)) == []
 
 

@@ -7,8 +7,9 @@ import shutil
 import pytest
 from transformers import CONFIG_MAPPING
 
-from pdray.model.config_file import FAMILIES, ConfigFile, read_config
+from pdray.model.config_file import read_config
 from pdray.model.description import describe
+from pdray.model.families import registry
 from pdray.model.staging import Staging
 from pdray.protocol.errors import LaunchError, WeightUpdateError
 from pdray.protocol.weight_layout import WeightLayout
@@ -16,6 +17,7 @@ from tests.model.driver import assert_matches_transformers, generate, load_runne
 from tests.models import Oracle, save_random_model
 from tests.trained_tokenizers import save_tokenizer
 
+FAMILIES = [family.MODEL_TYPES[0] for family in registry.FAMILIES]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 PROMPTS = random_prompts(30)
@@ -41,6 +43,8 @@ HONOURED = {
     "norm_topk_prob": False,
     "decoder_sparse_step": 2,
     "mlp_only_layers": [0],
+    "no_rope_layers": [0, 1],
+    "no_rope_layer_interval": 1,
 }
 CHANGE_NOTHING = {
     "transformers_version": "4.40.0",
@@ -116,7 +120,7 @@ def test_every_key_of_transformers_is_accounted_for(family):
 def test_absent_keys_have_the_defaults_of_transformers(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     ours, theirs = read_config(tmp_path), CONFIG_MAPPING[family]
-    shared = [field for field in dataclasses.fields(theirs) if field.name in ConfigFile.__struct_fields__]
+    shared = [field for field in dataclasses.fields(theirs) if field.name in ours.__struct_fields__]
     assert {field.name: getattr(ours, field.name) for field in shared} == {
         field.name: field.default for field in shared
     }

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from pdray.model import decoder, upload
 from pdray.model.backend import triton_kernels
+from pdray.model.layers import projection
 from pdray.model.linear import linear
 from pdray.protocol.shard import Shard
 from tests.model.meta_gpu import CaptureError
@@ -27,7 +28,8 @@ WAITS = {
 
 def plant(monkeypatch, fault):
     """Into each of the decoder's products, those of the head among them."""
-    monkeypatch.setattr(decoder, "linear", lambda hidden, *others: (fault(hidden), linear(hidden, *others))[1])
+    for module in decoder, projection:
+        monkeypatch.setattr(module, "linear", lambda hidden, *others: (fault(hidden), linear(hidden, *others))[1])
 
 
 @pytest.fixture(scope="module")

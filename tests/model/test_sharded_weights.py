@@ -14,6 +14,7 @@ from pdray.model.description import describe
 from pdray.model.sizing import size_pool
 from pdray.model.weights import Weights
 from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.layers import Experts
 from pdray.protocol.shard import Shard
 from pdray.protocol.updates import Bucket, Grant, GrantId, Writer
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout
@@ -184,10 +185,7 @@ QWEN3_30B = model_spec(
     num_heads=32,
     num_kv_heads=4,
     head_dim=128,
-    num_experts=128,
-    experts_per_token=8,
-    expert_layers=tuple(range(48)),
-    expert_size=768,
+    experts=Experts(num_experts=128, per_token=8, size=768, normalize=True),
 )
 
 

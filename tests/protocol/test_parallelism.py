@@ -1,12 +1,13 @@
 import pytest
 
 from pdray.protocol.errors import LaunchError
+from pdray.protocol.layers import Experts
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
 from tests.model.driver import model_spec
 
 DENSE = model_spec(num_heads=12, num_kv_heads=4)
-MOE = model_spec(num_heads=16, num_kv_heads=2, num_experts=8)
+MOE = model_spec(num_heads=16, num_kv_heads=2, experts=Experts(num_experts=8, per_token=2, size=16, normalize=True))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 
 from pdray.protocol.events import Connect
 from pdray.protocol.geometry import PoolGeometry
+from pdray.protocol.layers import Attention, Block, Mlp
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import WeightLayout
@@ -21,17 +22,9 @@ SPEC = ModelSpec(
     context_length=64,
     eos_token_ids=(),
     checkpoint_dtype="float32",
-    num_layers=1,
     hidden_size=64,
-    intermediate_size=96,
-    num_heads=4,
-    num_kv_heads=2,
-    head_dim=16,
+    blocks=(Block(Attention(num_heads=4, num_kv_heads=2, head_dim=16), Mlp(size=96)),),
     rms_norm_eps=1e-6,
-    qkv_bias=False,
-    output_bias=False,
-    mlp_bias=False,
-    qk_norm=False,
     tied_embeddings=False,
     rope_frequencies=(1.0,) * 8,
     rope_amplitude=1.0,

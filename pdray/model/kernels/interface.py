@@ -8,7 +8,7 @@ from torch import Tensor
 from pdray.model.batch import Batch
 from pdray.model.kv_cache import KVCache
 
-Attention = Callable[[Tensor, int], Tensor]
+AttentionKernel = Callable[[Tensor, int], Tensor]
 """Takes a step's queries [token, head, dimension] and a layer's index, and returns the same shape."""
 
 
@@ -38,4 +38,4 @@ class Kernels:
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     rotate_and_store: Callable[[Tensor, HeadNorm | None, TokenPlacement, Tensor], Tensor]
     silu_mul: Callable[[Tensor], Tensor]
-    plan_attention: Callable[[Batch, KVCache], Attention]
+    plan_attention: Callable[[Batch, KVCache], AttentionKernel]

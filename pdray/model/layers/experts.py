@@ -1,25 +1,29 @@
 """A layer's mixture of experts, of which each rank holds some."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdray.model.config import RunnerConfig
 from pdray.model.kernels import torch_experts
+from pdray.model.layers.context import ForwardPass, LayerContext
+from pdray.model.layers.mlp import MlpLayer
+from pdray.model.layers.projection import Projection
 from pdray.model.linear import linear
 from pdray.model.ranks import RankGroup
+from pdray.protocol.layers import Experts
 
 
-class Experts:
-    def __init__(
-        self, config: RunnerConfig, tensors: Mapping[str, Tensor], module: str, group: RankGroup | None
-    ) -> None:
-        self._spec = config.spec
-        self._group = group if config.shard.data_parallel else None
+class ExpertsLayer:
+    def __init__(self, context: LayerContext, block: str, spec: Experts) -> None:
+        config, tensors, module = context.config, context.tensors, f"{block}.mlp"
+        self._spec = spec
+        self._group = context.group if config.shard.data_parallel else None
         self._router = tensors[f"{module}.gate.weight"]
-        first_expert = config.shard.experts(config.spec.num_experts).start
+        self._shared = MlpLayer(context, block, spec.shared) if spec.shared else None
+        self._shared_gate = Projection(context, f"{module}.shared_expert_gate") if spec.shared else None
+        first_expert = config.shard.experts(spec.num_experts).start
         self._held = tensors[f"{module}.experts.gate_up_proj"], tensors[f"{module}.experts.down_proj"], first_expert
         self._run: Callable[..., Tensor] = torch_experts.run_experts
         if config.device == "cuda":
@@ -27,20 +31,27 @@ class Experts:
 
             self._run = triton_experts.run_experts
 
-    def __call__(self, hidden: Tensor, most_tokens: int) -> tuple[Tensor, Tensor]:
-        """The outputs, which tensor-parallel ranks have yet to sum, and each token's experts, the likeliest first."""
+    def __call__(self, hidden: Tensor, step: ForwardPass) -> Tensor:
         expert_ids, weights = self._route(hidden)
+        step.routes.append(expert_ids)
+        outputs = self._run_routed(hidden, expert_ids, weights, step.most_tokens)
+        if self._shared and self._shared_gate:
+            outputs.addcmul_(self._shared(hidden, step), self._shared_gate(hidden).sigmoid_())
+        return outputs
+
+    def _run_routed(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, most_tokens: int) -> Tensor:
         if self._group is None:
-            return self._run(hidden, expert_ids, weights, *self._held), expert_ids
+            return self._run(hidden, expert_ids, weights, *self._held)
         # Padding is zeros, which thus arrive as expert -1, and cost nothing.
         tokens, ids, shares = _gather_together(self._group, [hidden, expert_ids + 1, weights], most_tokens)
         outputs = self._group.sum_own(self._run(tokens, ids - 1, shares, *self._held))
-        return outputs[: len(hidden)], expert_ids
+        return outputs[: len(hidden)]
 
     def _route(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, the likeliest first, and their weights."""
         logits = linear(hidden, self._router)
-        best, expert_ids = logits.topk(self._spec.experts_per_token)
-        if self._spec.normalize_routing:
+        best, expert_ids = logits.topk(self._spec.per_token)
+        if self._spec.normalize:
             return expert_ids, best.softmax(1, dtype=torch.float32)
         return expert_ids, logits.softmax(1, dtype=torch.float32).gather(1, expert_ids)
 

@@ -1,0 +1,1 @@
+"""What each of the layers in `pdray.protocol.layers` computes, on one rank."""

@@ -18,13 +18,15 @@ from pdray.protocol.errors import (
     WeightUpdateError,
 )
 from pdray.protocol.params import SamplingParams
-from pdray.protocol.results import Result
+from pdray.protocol.requests import FinishReason
+from pdray.protocol.results import Result, VersionSpan
 from pdray.protocol.scores import TokenScore
 
 __all__ = [
     "AsyncEngine",
     "Engine",
     "EngineUnavailableError",
+    "FinishReason",
     "InvalidRequestError",
     "LaunchError",
     "PdrayError",
@@ -32,6 +34,7 @@ __all__ = [
     "Result",
     "SamplingParams",
     "TokenScore",
+    "VersionSpan",
     "WeightUpdateError",
     "connect",
     "launch",

@@ -52,6 +52,11 @@ def _render(result: Result, body: Generate) -> dict[str, Any]:
         "output_token_logprobs": [(logprob, token, None) for logprob, token in pairs],
         "input_token_logprobs": LazyArray(result.prompt_scores, _own_triple, result.prompt_scores.width),
     }
+    if result.finish_reason:
+        meta_info["kv_versions"] = [
+            {"first_token": first_token, "spans": [span._asdict() for span in spans]}
+            for first_token, spans in result.kv_versions
+        ]
     # Only a stream's last event has them, as they can be megabytes. A sample that was aborted before its first token
     # has not even its prompt's, and slime would reshape the empty buffer.
     if body.return_routed_experts and (finish := result.finish_reason) and (result.token_ids or finish.type != "abort"):

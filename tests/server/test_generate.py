@@ -29,6 +29,9 @@ def test_the_reply_has_sglangs_shape(smol):
         "weight_version": "default",
         "weight_versions": [{"version": "default", "start": 0, "end": count}],
         "prefill_weight_versions": [{"version": "default", "start": 0, "end": expected.prompt_tokens}],
+        "kv_versions": [
+            {"first_token": 0, "spans": [{"version": "default", "start": 0, "end": expected.prompt_tokens}]}
+        ],
         "output_token_logprobs": [
             [pytest.approx(logprob, abs=1e-4), token, None]
             for logprob, token in zip(expected.logprobs, expected.token_ids, strict=True)

@@ -9,6 +9,7 @@ from pdray.protocol.requests import Submit
 
 _BATCH_TOKENS = 1 << 17
 _MESSAGE_TOKENS = 128  # stands for what any message costs
+_BYTES_PER_TOKEN = 256  # of packed biases, which are only copied
 
 
 def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
@@ -19,15 +20,16 @@ def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
 def batch_length(messages: Iterable[Event]) -> int:
     """How many go to a node in one call. Packing and unpacking hold the GIL, and a turn takes in all that has come."""
     count = cost = 0
-    last_prompt = None
+    last_prompt = last_biases = None
     for message in messages:
         if cost >= _BATCH_TOKENS:
             break
         count, cost = count + 1, cost + _MESSAGE_TOKENS
         if isinstance(message, Submit):
-            prompt = message.request.prompt
+            prompt, biases = message.request.prompt, message.request.sampling.logit_bias
             cost += len(message.resumed) + (0 if prompt is last_prompt else len(prompt))  # pickle sends a list once
-            last_prompt = prompt
+            cost += 0 if biases is last_biases else len(biases) // _BYTES_PER_TOKEN
+            last_prompt, last_biases = prompt, biases
         elif isinstance(message, Job):
             cost += len(message.token_ids)
     return count

@@ -4,6 +4,7 @@ import math
 import operator
 from typing import NamedTuple
 
+from pdray.protocol.biases import unpack_biases
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.plan import LogprobSpec
 from pdray.protocol.requests import Request
@@ -45,7 +46,7 @@ PYTHON_BUDGET = Budget(1 << 20, *[1 << 50] * 5)  # the memory is the caller's ow
 def cost_of_params(params: CheckedParams, num_prompts: int) -> Budget:
     """What is known before the prompts that share these parameters have been read."""
     samples, sampling = num_prompts * params.n, params.sampling
-    entries = samples * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
+    entries = samples * (len(unpack_biases(sampling.logit_bias)) + len(sampling.stop_token_ids))
     return Budget(samples, entries=entries, stop_chars=sum(map(len, params.rules.stop)))
 
 

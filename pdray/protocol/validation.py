@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pdray.protocol.biases import pack_biases
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.foreign_names import OPTION_HINTS, SAMPLING_EQUIVALENTS
 from pdray.protocol.options import Options
@@ -216,9 +217,9 @@ def _text_rules(values: dict[str, Any], route_shape: tuple[int, int] | None) -> 
     return TextRules(stops, keep_stop, skip_special_tokens, route_shape=route_shape)
 
 
-def _logit_bias(bias: object, limits: Limits) -> tuple[tuple[int, float], ...]:
+def _logit_bias(bias: object, limits: Limits) -> bytes:
     if bias is None:
-        return ()
+        return b""
     if not isinstance(bias, Mapping):
         raise InvalidRequestError(f"logit_bias must map token ids to numbers, not {quote(bias)}")
     if len(bias) > limits.vocab_size:
@@ -228,7 +229,7 @@ def _logit_bias(bias: object, limits: Limits) -> tuple[tuple[int, float], ...]:
     tokens = _token_ids("logit_bias", keys, limits)
     if len(set(tokens)) < len(tokens):
         raise InvalidRequestError("logit_bias has two entries for one token; give each token one")
-    return tuple(zip(tokens, [number("logit_bias", amount, -1e9, 1e9) for amount in bias.values()], strict=True))
+    return pack_biases(zip(tokens, [number("logit_bias", amount, -1e9, 1e9) for amount in bias.values()], strict=True))
 
 
 def _token_ids(field: str, tokens: Collection[Any], limits: Limits) -> list[int]:

@@ -14,10 +14,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from pdray import InvalidRequestError, SamplingParams
 from pdray.client import arguments
 from pdray.client.prompts import PromptReader
+from pdray.policies.backpressure import batch_length
 from pdray.protocol import foreign_names, validation
+from pdray.protocol.biases import unpack_biases
 from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.options import Options
+from pdray.protocol.requests import RequestKey, Submit
 
 VOCABULARY, CONTEXT = 50_000, 1 << 17
 
@@ -215,3 +218,14 @@ def test_a_text_of_millions_of_tokens_is_refused_without_being_tokenised_whole(r
     with pytest.raises(InvalidRequestError, match="text has over 524,288 tokens but the model takes 131,072"):
         reader.encode("a " * 4_000_000)
     assert (max(lengths), sum(lengths) < 1_100_000) == (1 << 15, True)
+
+
+def test_biases_for_a_whole_vocabulary_travel_packed_in_batches_of_bounded_size(read):
+    (sample,) = read(params={"logit_bias": dict.fromkeys(range(VOCABULARY), -1.5)})
+    biases = sample.request.sampling.logit_bias
+    assert len(biases) == 8 * VOCABULARY
+    assert unpack_biases(biases)[-1].tolist() == (VOCABULARY - 1, -1.5)
+
+    shared = [Submit(RequestKey("client", 0), sample.request)] * 100
+    assert batch_length(shared) == 100
+    assert batch_length(pickle.loads(pickle.dumps(submit)) for submit in shared) < 100

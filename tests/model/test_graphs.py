@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from pdray.model.backend import Backend, backend_for, torch_kernels
 from pdray.model.graphs import forward_sizes, head_sizes
+from pdray.protocol.biases import pack_biases
 from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, SlotSetup, StepPlan
 from pdray.protocol.scores import own_logprob
 from tests.model.driver import (
@@ -24,7 +25,7 @@ from tests.models import save_random_model
 GREEDY, PLAIN, CUT = Sampling(temperature=0), Sampling(seed=1, temperature=0.8), Sampling(seed=2, top_k=9, top_p=0.8)
 ADJUSTED = [
     Sampling(seed=3, frequency_penalty=1.0),
-    Sampling(seed=4, logit_bias=((5, 4.0),)),
+    Sampling(seed=4, logit_bias=pack_biases([(5, 4.0)])),
     Sampling(seed=5, min_new_tokens=3, stop_token_ids=frozenset(range(400))),
     Sampling(seed=6, logprob_spec=LogprobSpec(top=2)),
 ]

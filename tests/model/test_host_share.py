@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from pdray.model.sizing import eager_bytes, graph_bytes
+from pdray.protocol.biases import pack_biases
 from pdray.protocol.plan import LogprobSpec, RouteRead, Sampling, ScoreRun, StepPlan
 from pdray.protocol.shard import Shard
 from tests.model.real_shapes import PLAIN, QWEN3_8B, QWEN3_30B_A3B, MetaRunner, step_plan
@@ -14,7 +15,7 @@ GREEDY, CUT = Sampling(temperature=0), Sampling(temperature=0.7, top_k=20, top_p
 EVERYTHING = Sampling(
     top_p=0.9,
     repetition_penalty=1.1,
-    logit_bias=((3, 1.0),),
+    logit_bias=pack_biases([(3, 1.0)]),
     min_new_tokens=9,
     stop_token_ids=frozenset([2]),
     logprob_spec=LogprobSpec(5, (1, 2)),

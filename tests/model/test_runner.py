@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from pdray.protocol.biases import pack_biases
 from pdray.protocol.plan import PageGrant, Sampling, SlotSetup, StepPlan, StepResult
 from tests.model.driver import (
     DEVICES,
@@ -134,7 +135,11 @@ def test_runner_imports_neither_transformers_nor_triton():
 def test_launch_never_waits_for_the_gpu(tmp_path):
     runner = load_runner(save_random_model(tmp_path), device="cuda")
     sampling = Sampling(
-        top_k=9, presence_penalty=1.0, logit_bias=((3, 1.0),), min_new_tokens=2, stop_token_ids=frozenset([2])
+        top_k=9,
+        presence_penalty=1.0,
+        logit_bias=pack_biases([(3, 1.0)]),
+        min_new_tokens=2,
+        stop_token_ids=frozenset([2]),
     )
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -9,6 +9,7 @@ import torch
 from transformers.generation import logits_process as hf
 
 from pdray.model.sampling.sampler import Sampler
+from pdray.protocol.biases import pack_biases, unpack_biases
 from pdray.protocol.plan import Sampling, SlotSetup
 from tests.model.driver import DEVICES
 
@@ -30,13 +31,13 @@ SETTINGS = [
     {"repetition_penalty": 1.6},
     {"frequency_penalty": 0.8},
     {"presence_penalty": -0.8},
-    {"logit_bias": ((RANKED[0], -1e9), (VOCAB - 1, 6.0))},
+    {"logit_bias": pack_biases([(RANKED[0], -1e9), (VOCAB - 1, 6.0)])},
     {"min_new_tokens": 4, "stop_token_ids": frozenset(RANKED[:2])},
     {"min_new_tokens": 3, "stop_token_ids": frozenset(RANKED[:2])},
     {
         "repetition_penalty": 1.3,
         "frequency_penalty": 0.5,
-        "logit_bias": ((RANKED[1], 2.0),),
+        "logit_bias": pack_biases([(RANKED[1], 2.0)]),
         "temperature": 0.7,
     },
 ]
@@ -49,8 +50,8 @@ EXTREMES = [
     {"top_p": 1e-30},
     {"top_p": 1e-300},
     {"min_p": 1.0},
-    {"logit_bias": ((5, 1e9),), "temperature": 1e-6},
-    {"logit_bias": ((PROMPT[1], 1e9),), "repetition_penalty": 1e-30},
+    {"logit_bias": pack_biases([(5, 1e9)]), "temperature": 1e-6},
+    {"logit_bias": pack_biases([(PROMPT[1], 1e9)]), "repetition_penalty": 1e-30},
 ]
 
 
@@ -61,7 +62,7 @@ def device(request):
 
 def adjusted(sampling: Sampling, output: list[int]) -> np.ndarray:
     scores = LOGITS.double().numpy()
-    for token, bias in sampling.logit_bias:
+    for token, bias in unpack_biases(sampling.logit_bias).tolist():
         scores[token] += bias
     for token in {*PROMPT, *output}:
         scores[token] *= sampling.repetition_penalty ** (-1 if scores[token] > 0 else 1)
@@ -136,7 +137,7 @@ def test_bias_penalty_ban_temperature_and_cuts_come_in_the_order_of_transformers
     scores = hf.LogitsProcessorList(adjustments)(history, LOGITS[None])
     cuts = hf.LogitsProcessorList([hf.TopKLogitsWarper(20), hf.TopPLogitsWarper(0.8), hf.MinPLogitsWarper(0.15)])
     settings = {
-        "logit_bias": tuple(biases.items()),
+        "logit_bias": pack_biases(biases.items()),
         "repetition_penalty": 1.5,
         "min_new_tokens": 9,
         "stop_token_ids": frozenset([stop]),
@@ -172,8 +173,8 @@ def test_slot_counts_its_own_tokens_and_forgets_its_last_owner(device):
     sampler = Sampler(2, VOCAB, device)
     stops = frozenset(RANKED[:3])
     for sampling in [
-        Sampling(frequency_penalty=1.0, logit_bias=((7, 9.0),), min_new_tokens=5, stop_token_ids=stops),
-        Sampling(repetition_penalty=1.5, presence_penalty=0.5, logit_bias=((8, 1.0),)),
+        Sampling(frequency_penalty=1.0, logit_bias=pack_biases([(7, 9.0)]), min_new_tokens=5, stop_token_ids=stops),
+        Sampling(repetition_penalty=1.5, presence_penalty=0.5, logit_bias=pack_biases([(8, 1.0)])),
         Sampling(),
     ]:
         sampler.set_up(SlotSetup(1, sampling, 0, len(PROMPT), PROMPT))

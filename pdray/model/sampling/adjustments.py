@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pdray.model.batch import Integers
 from pdray.model.upload import upload
+from pdray.protocol.biases import unpack_biases
 from pdray.protocol.plan import SlotSetup
 
 SAFE_FACTORS = (1e-30, 1e30)  # a logit times or over any of these stays finite in float32
@@ -56,9 +57,9 @@ class Adjustments:
 
         self._biased[slot] = bool(sampling.logit_bias)
         if sampling.logit_bias:
-            tokens, biases = zip(*sampling.logit_bias, strict=True)
-            values = upload(np.array(biases, np.float32), self._device)
-            self._biases[slot].zero_().index_add_(0, self._indices(tokens), values)
+            biases = unpack_biases(sampling.logit_bias)
+            values = upload(biases["amount"].copy(), self._device)
+            self._biases[slot].zero_().index_add_(0, self._indices(biases["token_id"]), values)
 
         self._banned_until[slot] = 0
         if sampling.min_new_tokens and sampling.stop_token_ids:
@@ -98,5 +99,5 @@ class Adjustments:
         """The wanted rows, and their slots."""
         return upload(np.stack([np.flatnonzero(wanted), slots[wanted]]), self._device).unbind()
 
-    def _indices(self, tokens: Sequence[int]) -> Tensor:
+    def _indices(self, tokens: Sequence[int] | Integers) -> Tensor:
         return upload(np.array(tokens, np.int64), self._device)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdray.protocol.errors import WeightUpdateError, quote
+from pdray.protocol.json_items import with_few_items
 from pdray.protocol.model_spec import ModelSpec
 
 T = TypeVar("T")
@@ -191,7 +192,7 @@ def read_json(path: Path, shape: type[T]) -> T:
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise ValueError(f"it has over {_MAX_JSON_BYTES:,} bytes")
         # Python's own parser, as transformers also writes NaN and Infinity.
-        return msgspec.convert(json.loads(path.read_bytes()), shape)
+        return msgspec.convert(json.loads(with_few_items(path.read_bytes(), path)), shape)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise WeightUpdateError(f"cannot read {path}: {error}") from None
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pdray.protocol.errors import WeightUpdateError, quote
+from pdray.protocol.json_items import with_few_items
 from pdray.protocol.weight_layout import Index, Shape, Window
 
 _FLOAT_TYPES = {
@@ -113,7 +114,7 @@ class SafetensorsFile:
         header_bytes = int.from_bytes(self._read(0, 8), "little")
         if header_bytes > min(_MAX_HEADER_BYTES, file_bytes):
             raise OSError("it has no safetensors header; it may be half written, or a Git LFS pointer")
-        header = msgspec.json.decode(self._read(8, header_bytes), type=dict[str, Any])
+        header = msgspec.json.decode(with_few_items(self._read(8, header_bytes), self.path), type=dict[str, Any])
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _HeaderEntry])
         tensors, start, end = {}, 8 + header_bytes, 0

@@ -159,6 +159,31 @@ def test_what_cannot_be_rendered_is_refused_by_name(messages, variables, error):
         ChatTemplate(BY_ROLE, {}).render(messages, variables)
 
 
+def past_calls(count, arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}] * count
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "error"),
+    [
+        (past_calls(1, "[%s[]]" % ("[]," * (1 << 18))), {}, "over 524,288 items"),
+        (past_calls(1 << 9, "[%s[]]" % ("[]," * (1 << 9))), {}, "over 524,288 items"),
+        (HELLO, {"tools": [{"x": [0] * (1 << 19)}]}, "over 524,288 items"),
+        ([{"role": "a b " * 1000}], {}, "roles has 4,000 characters"),
+    ],
+    ids=["one call", "many calls", "tools", "a role"],
+)
+def test_a_conversation_of_tiny_items_is_refused_before_they_are_decoded(messages, variables, error):
+    with pytest.raises(InvalidRequestError, match=error):
+        ChatTemplate(BY_ROLE, {}).render(messages, variables)
+
+
+def test_a_long_episode_with_a_role_that_the_template_prints_is_rendered():
+    episode = [*past_calls(2000, json.dumps({"code": "f(a, b)\n" * 100})), {"role": "Observation", "content": "ok"}]
+    text = ChatTemplate("{% for message in messages %}{{ message.role }} {% endfor %}", {}).render(episode, {})
+    assert text == "assistant " * 2000 + "Observation "
+
+
 def test_template_stays_in_its_sandbox():
     with pytest.raises(InvalidRequestError, match="SecurityError"):
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render(HELLO, {})

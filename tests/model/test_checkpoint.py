@@ -122,6 +122,14 @@ def huge_config(source, folder):
     os.truncate(folder / "config.json", 1 << 36)
 
 
+TINY_ITEMS = b'{"__metadata__": [%b[]]}' % (b"[]," * (1 << 19))
+
+
+def crowded_config(source, folder):
+    resave()(source, folder)
+    (folder / "generation_config.json").write_bytes(TINY_ITEMS)
+
+
 def pipe(source, folder):
     beside("other")(source, folder)
     os.mkfifo(folder / "model.safetensors")
@@ -165,6 +173,8 @@ REFUSED = {
     "a Git LFS pointer": (replaced_by(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
     "an empty file": (replaced_by(b""), "ends too soon"),
     "a huge config": (huge_config, "config.json: it has over"),
+    "a config of tiny items": (crowded_config, "generation_config.json: its JSON has over"),
+    "a header of tiny items": (replaced_by(len(TINY_ITEMS).to_bytes(8, "little") + TINY_ITEMS), "its JSON has over"),
     "a pipe": (pipe, "has no model.safetensors"),
 }
 

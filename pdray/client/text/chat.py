@@ -1,14 +1,19 @@
 """Turns a conversation into a prompt, by the model's own template."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, ValuesView
+from itertools import chain
 from typing import Any
 
 from pdray.client.text.messages import Message, plain_messages
 from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.json_items import most_items
+from pdray.protocol.values import short_text
 
 _ROLES = ("system", "user", "assistant", "tool")
 _NOT_VARIABLES = ("messages", "conversations", "chat_template", "return_assistant_tokens_mask")
+_MAX_ITEMS = 1 << 19  # each takes tokens, so no context has room for more
+_WORD = re.compile(r"\w+")
 
 
 def import_renderer() -> Callable[..., Any]:
@@ -30,6 +35,7 @@ class ChatTemplate:
         continues = variables.get("continue_final_message")
         if continues and variables.get("add_generation_prompt"):
             raise InvalidRequestError("continue_final_message and add_generation_prompt cannot both be true")
+        _require_few_items(messages, variables)
         source = self._source if variables.get("tools") is None else self._source_for_tools
         plain = plain_messages(messages, knows_developer='"developer"' in source or "'developer'" in source)
         keywords = self._special_tokens | {"add_generation_prompt": not continues} | dict(variables)
@@ -42,15 +48,37 @@ class ChatTemplate:
         return str(text)
 
 
+def _require_few_items(*values: object) -> None:
+    """A call's arguments are JSON within a string, which the limits on a body do not see."""
+    count, unseen = 0, list(values)
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, dict):
+            arguments, value = value.get("arguments"), value.values()
+            count += most_items(arguments) if isinstance(arguments, str) else 0
+        if isinstance(value, list | ValuesView):
+            if (count := count + len(value)) > _MAX_ITEMS:
+                raise InvalidRequestError(
+                    f"messages, their calls' arguments and chat_template_kwargs have over {_MAX_ITEMS:,} items, "
+                    "which is the limit; shorten the conversation"
+                )
+            unseen += value
+
+
 def _require_known(roles: set[str], source: str, text: str) -> None:
     """A template either names a role or prints it. Over any other it passes in silence."""
-    words = _words(source) | _words(text) if roles else set()
+    absent = _words(short_text("the list of the messages' roles", " ".join(roles)))
+    # A word at a time, as a list of a long text's words would be huge.
+    for word in chain(_WORD.finditer(source), _WORD.finditer(text)):
+        if not absent:
+            return
+        absent.discard(word[0].lower())
     for role in roles:
-        if not _words(role) <= words:
+        if _words(role) & absent:
             raise InvalidRequestError(
                 f"the chat template leaves out messages with the role {quote(role)}; use one of {', '.join(_ROLES)}"
             )
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
+    return {word.lower() for word in _WORD.findall(text)}

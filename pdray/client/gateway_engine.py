@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from msgspec.structs import replace
 
+from pdray.client.aborts import Mark
 from pdray.client.aio import AsyncEngine
 from pdray.client.arguments import Version, commit_for, version_name
 from pdray.client.control import RESTART_PATIENCE
@@ -39,6 +40,11 @@ class GatewayEngine(AsyncEngine):
         """The cluster as the controller last described it, which may be a moment old. It never waits."""
         return self._session.view
 
+    @property
+    def last_abort(self) -> Mark:
+        """Given to `prepare` as `began_at`, it lets every later abort reach that call."""
+        return self._handle.aborts.latest
+
     async def fresh_view(self) -> View:
         try:
             return await asyncio.wait_for(self._controller.call(ControllerApi.view), RESTART_PATIENCE)
@@ -49,10 +55,10 @@ class GatewayEngine(AsyncEngine):
         self._session.count(metric, label)
 
     async def prepare(
-        self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget
+        self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget, began_at: Mark | None
     ) -> list[Sample]:
         """Checks and tokenises a call. Nothing runs until its samples are given to `results` or `pieces`."""
-        return await self._handle.prepare(prompts, params, options, stream=stream, budget=budget)
+        return await self._handle.prepare(prompts, params, options, stream=stream, budget=budget, began_at=began_at)
 
     async def results(self, samples: list[Sample]) -> list[Result]:
         return await collect_async(self._session, samples)

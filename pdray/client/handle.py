@@ -6,7 +6,7 @@ import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pdray.client.aborts import AbortLog
+from pdray.client.aborts import AbortLog, Mark
 from pdray.client.control import ControllerClient, unavailable
 from pdray.client.intake import Intake
 from pdray.client.prompts import PromptReader
@@ -86,10 +86,17 @@ class Handle:
         return samples
 
     async def prepare(
-        self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget = PYTHON_BUDGET
+        self,
+        prompts: object,
+        params: object,
+        options: Options,
+        *,
+        stream: bool,
+        budget: Budget = PYTHON_BUDGET,
+        began_at: Mark | None = None,
     ) -> list[Sample]:
         """Like `read`, off the event loop. Cancelling it stops the work at the next prompt."""
-        began_at, is_wanted = self.aborts.latest, True
+        began_at, is_wanted = began_at or self.aborts.latest, True
 
         def read() -> list[Sample]:
             reader = self.connect().reader

@@ -29,11 +29,20 @@ Render = Callable[[int, Result], object]
 """Turns a piece of the sample with this index into an event."""
 
 
+def note_arrival(request: Request) -> None:
+    """From here on aborts reach the request, while its body is read, waits its turn or is rendered."""
+    engine = request.app.state.engine
+    request.state.began_at = engine.last_abort if engine else None
+
+
 async def read_samples(
     request: Request, prompts: object, params: object, options: Options, stream: bool
 ) -> list[Sample]:
+    began_at, request.state.began_at = request.state.began_at, None  # it keeps every later abort in memory
     async with turn_of(request):
-        preparing = engine_of(request).prepare(prompts, params, options, stream=stream, budget=HTTP_BUDGET)
+        preparing = engine_of(request).prepare(
+            prompts, params, options, stream=stream, budget=HTTP_BUDGET, began_at=began_at
+        )
         return await _unless_disconnected(request, preparing)
 
 

@@ -20,6 +20,7 @@ from pdray.server import (
     metrics_route,
     openai_routes,
 )
+from pdray.server.answering import note_arrival
 from pdray.server.http import engine_of, error_body, reply
 from pdray.server.json_body import Turns
 from pdray.server.retry_hint import RetryHint
@@ -28,6 +29,7 @@ from pdray.server.retry_hint import RetryHint
 def make_app(access: Access) -> FastAPI:
     async def guard_generation(request: Request) -> None:
         _enforce(access.check_generation(request.headers))
+        note_arrival(request)
 
     async def guard_control(request: Request) -> None:
         request.state.is_control = True

@@ -71,6 +71,23 @@ def test_requests_that_wait_for_room_can_be_aborted(engine):
     engine.continue_generation()
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"), [("/abort_request", {"rid": "x"}), ("/pause_generation", {"mode": "abort"})]
+)
+def test_an_abort_reaches_a_request_whose_body_is_still_being_read(engine, path, fields):
+    address, content = urlsplit(engine.url), json.dumps(body(rid="x")).encode()
+    head = b"POST /generate HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nConnection: close\r\n"
+    with socket.create_connection((address.hostname, address.port), 30) as connection:
+        connection.sendall(head + b"Content-Length: %d\r\n\r\n" % len(content))
+        with connection.makefile("rb") as reply:
+            assert b"100 Continue" in reply.readline()
+            assert post(engine, path, **fields).status_code == 200
+            engine.continue_generation()
+            connection.sendall(content)
+            assert b'"type":"abort"' in reply.read()
+    assert post(engine, "/generate", **body(rid="x")).json()["meta_info"]["finish_reason"]["type"] == "length"
+
+
 def test_a_pause_stops_deadlines(engine):
     engine.pause_generation()
     wait_until(lambda: engine._handle.connect().session.view.gate == "retract")

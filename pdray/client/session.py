@@ -55,7 +55,7 @@ class Session:
         self._tick_due = False
         self._inquiry: asyncio.Task[None] | None = None
         self._links: dict[NodeId, tuple[NodeChannel, asyncio.Task[None]]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may end a stream, or a signal close the handle, at any point
         self._is_closing = self._closed = False
         self._loop = asyncio.new_event_loop()
         self._main = self._loop.create_task(self._follow_controller())

@@ -29,7 +29,7 @@ _CONSTANTS = {  # Ray reads their variables on import, which the program may hav
 class _Lifeline:
     """A socket to this host's raylet, which ends with its cluster. It carries nothing, so readable means closed."""
 
-    lock = threading.Lock()
+    lock = threading.RLock()  # a signal's handler may use a handle
     poller: "select.poll | None" = None
 
 

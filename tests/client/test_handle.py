@@ -318,6 +318,28 @@ def test_a_call_that_is_being_read_is_not_overtaken(engine, checkpoints, ending,
     assert (result.finish_reason.type, result.weight_version) == (reason, "start")
 
 
+def test_a_dropped_stream_may_be_collected_in_the_middle_of_another_call(engine, monkeypatch):
+    def collect_first(*arguments, **keywords):
+        gc.collect(0)
+        return call_soon(*arguments, **keywords)
+
+    handle = pdray.connect(engine.name)
+    loop = handle._handle.connect().session._loop
+    call_soon = loop.call_soon_threadsafe
+    gc.disable()
+    try:
+        cycle = [handle.stream([5], params(2000))]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        monkeypatch.setattr(loop, "call_soon_threadsafe", collect_first)
+        (result,) = in_background(handle.generate, [5], params(2)).result(30)
+    finally:
+        gc.enable()
+    assert result.finish_reason.type == "length"
+    handle.close()
+
+
 def test_a_timeout_that_is_no_number_pauses_nothing(engine):
     with pytest.raises(pdray.InvalidRequestError, match="drain_timeout"):
         engine.pause_generation("drain", drain_timeout=float("nan"))

@@ -29,7 +29,7 @@ _FLAGS = {f"--{field.name.replace('_', '-')}": field for field in fields(Setting
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed = parse(arguments)
-        if arguments is None and parsed.command == "serve":
+        if arguments is None and parsed.command in ("serve", "check"):
             keys = {"api_key": parsed.api_key, "admin_key": parsed.admin_key}
             make_settings(keys | {"model": "any"})  # the environment would take an empty key for none
             restart_without_keys(keys)

@@ -10,6 +10,7 @@ import threading
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 import ray
 from safetensors.torch import save_file
@@ -52,7 +53,7 @@ def cache(shared_ray, tied, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(cache):
-    with launch(MODEL, revision="stable", context_length=128, prefill=0, port=0) as engine:
+    with launch(MODEL, revision="stable", context_length=128, weight_version=np.int64(7), prefill=0, port=0) as engine:
         yield engine
 
 
@@ -77,6 +78,12 @@ def test_a_host_without_the_weights_downloads_the_launchers_commit_with_its_toke
     wait_for_successor(engine, node["name"], node["pid"])
     assert_sound(engine, tied[0])
     assert_token_is_kept(engine)
+
+
+def test_status_and_results_have_the_launchs_version_type_and_pool(engine):
+    status, (result,) = engine.status(), engine.generate([5], params(1))
+    assert (status["weight_version"], status["dtype"], status["kv_tokens"]) == ("7", "float32", 128 * 256)
+    assert result.weight_version == "7"
 
 
 def test_context_length_holds_everywhere(engine):

@@ -31,7 +31,7 @@ _MUST_MATCH = ("pdray", "torch", "nixl")
 _INSTALL = "install pdray there as here, with a torch that suits the host's driver; `nvidia-smi` must work for GPUs"
 
 
-class Probe:
+class ProbeHandle:
     """After an error its actor is replaced, as CUDA's errors stay with a process."""
 
     def __init__(self, create: Callable[[], Remote[ProbeActor]]) -> None:
@@ -52,7 +52,7 @@ class Probe:
 class CheckedHost:
     """Its two probes are the ends of a link within it, on two GPUs if two are free."""
 
-    def __init__(self, node: dict[str, Any], name: str, probes: list[Probe]) -> None:
+    def __init__(self, node: dict[str, Any], name: str, probes: list[ProbeHandle]) -> None:
         self.id: str = node["NodeID"]
         self.name, self.probes = name, probes
         self.facts: HostFacts | None = None
@@ -78,7 +78,7 @@ class HostChecks:
                     self._findings.add(f"host {name}", skipped("all of its GPUs are taken"))
                 elif self._is_wanted(node):
                     create = partial(self._start_probe, node["NodeID"], min(int(free) / 2, 1))
-                    self.hosts.append(CheckedHost(node, name, [Probe(create), Probe(create)]))
+                    self.hosts.append(CheckedHost(node, name, [ProbeHandle(create), ProbeHandle(create)]))
             yield
         finally:
             for host in self.hosts:
@@ -105,7 +105,7 @@ class HostChecks:
     def check_kernels(self, spec: ModelSpec, checkpoint: Path, own_spec: ModelSpec, dtype: DType) -> None:
         """Kernels are tried at the shapes of `spec`, and graphs on the random model. Hosts work side by side."""
         advice = KERNEL_ADVICE[self._device]
-        lines: dict[str, tuple[Callable[[Probe], Finding], str]] = {
+        lines: dict[str, tuple[Callable[[ProbeHandle], Finding], str]] = {
             f"kernel {name}": (partial(_compare_kernel, name, spec, dtype), advice)
             for name in COMPARISONS[self._device]
         }
@@ -154,7 +154,7 @@ class HostChecks:
         return judge_link(speed, self._device, same_host=source is target)
 
 
-def _compare_kernel(name: str, spec: ModelSpec, dtype: DType, probe: Probe) -> Finding:
+def _compare_kernel(name: str, spec: ModelSpec, dtype: DType, probe: ProbeHandle) -> Finding:
     return probe.ask(ProbeActor.compare_kernel, name, spec, dtype)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -52,7 +53,8 @@ _QUIET_SECONDS = 0.3
 _LEAST_TOLERANCE = 2e-4
 
 _LAUNCH_ADVICE = (
-    "do as the message says; `ray status` shows what the cluster has free, and /tmp/ray has the nodes' logs"
+    "do as the message says; `ray status` shows what a cluster has free, and the nodes' logs are in /tmp/ray, "
+    f"or in /tmp/pdray-{os.geteuid()}/ray if pdray started Ray"
 )
 _HANDOFF_ADVICE = "see the lines on links; serve with --prefill 0 until they pass"
 _ACCURACY_ADVICE = f"do not train on these logprobs: see the lines on kernels, or try --dtype float32; {REPORT_IT}"

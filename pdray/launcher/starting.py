@@ -21,7 +21,7 @@ from pdray.policies.access import ACCESS_KEY, Access
 from pdray.policies.resources import default_dtype
 from pdray.protocol.cluster import Role
 from pdray.protocol.deployment import CONTROLLER, LAUNCHER, Deployment, Survey, gateway_parts
-from pdray.protocol.errors import SettingsError
+from pdray.protocol.errors import LaunchError, SettingsError
 from pdray.protocol.geometry import Device
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
@@ -97,6 +97,11 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         roles = [role for role in counts for _ in range(counts[role])]
         node_resources, surveys = supervisor.add_nodes(roles, device, settings.gpus)
+        if device == "cpu" and device_for(settings) == "cuda":  # an autoscaler may have started them for these nodes
+            raise LaunchError(
+                "device 'auto' chose the CPU as the cluster had no GPU, but hosts with GPUs have joined since; "
+                "launch again with device set to cuda or cpu"
+            )
         automatic = default_dtype(device, model.spec.checkpoint_dtype, surveys)
         deployment = Deployment(
             name=name,

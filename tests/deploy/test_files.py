@@ -109,8 +109,8 @@ def test_the_documented_settings_fit_the_cloud_file(tmp_path):
 
 
 def test_every_documented_command_parses():
-    commands = re.findall(r"(?:^|  |')pdray ((?:serve|status|stop) [^'\n]*)", PAGE, re.MULTILINE)
-    assert {parse(shlex.split(command)).command for command in commands} == {"serve", "status", "stop"}
+    commands = re.findall(r"(?:^|  |')pdray ((?:check|serve|status|stop) [^'\n]*)", PAGE, re.MULTILINE)
+    assert {parse(shlex.split(command)).command for command in commands} == {"check", "serve", "status", "stop"}
 
 
 def test_the_manifests_agree_with_each_other_and_with_pdray(tmp_path):

@@ -54,6 +54,7 @@ class Written(Struct, frozen=True):
     parts: list[Part]
     unreached: list[str] = []  # the agents that could not be written to, in which bytes may yet land
     tied_head: bytes | None = None  # nodes have no room for one, so these are the checksums of its rows
+    partners: dict[str, str] = {}  # each matrix that came in FP8 names its scales, and scales name their matrix
 
 
 HTTP_OWNER = "http"

@@ -12,6 +12,7 @@ class Coverage:
     def __init__(self, tensors: Mapping[str, Window]) -> None:
         self._tensors = tensors
         self._gaps: dict[str, list[Window]] = {}  # of the tensors that have been touched
+        self.partners: dict[str, str] = {}  # as in `Written`
 
     @property
     def is_empty(self) -> bool:
@@ -29,6 +30,10 @@ class Coverage:
     def missing(self, *, partial: bool = False) -> list[str]:
         """A partial update may leave a tensor out, but not half of one."""
         return [name for name in self._tensors if self._gaps.get(name, not partial)]
+
+    def unpaired(self) -> list[tuple[str, str]]:
+        """Each tensor that came without its partner, and would serve with one that was made for other values."""
+        return [(name, partner) for name, partner in self.partners.items() if partner not in self.partners]
 
 
 def _without(gap: Window, cover: Window) -> Iterator[Window]:

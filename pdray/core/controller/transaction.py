@@ -16,6 +16,7 @@ from pdray.protocol.cluster import NodeId
 from pdray.protocol.digest import node_digest
 from pdray.protocol.errors import PdrayError, WeightUpdateError
 from pdray.protocol.events import Staged
+from pdray.protocol.quantization import unpaired_message
 from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Part, Writer, Written
 from pdray.protocol.weight_layout import Window
 from pdray.protocol.weight_tasks import WeightStore, WeightTask, task
@@ -98,6 +99,7 @@ class Transaction:
                     )
                 self.leases.require_no_overlap(lease, written.parts)
                 names = update.coverage.add(written.parts)
+                update.coverage.partners |= written.partners
                 update.has_tied_head |= written.tied_head is not None
                 yield from self._ask(update, task(WeightStore.accept, grant, names, written.tied_head))
                 untold -= set(update.nodes)
@@ -174,6 +176,8 @@ class Transaction:
 
     def _commit(self, update: Update, commit: Commit) -> Steps[None]:
         with self._failing(update):
+            for name, partner in update.coverage.unpaired():
+                raise WeightUpdateError(f"the update was discarded: {unpaired_message(name, partner)}")
             partial = commit.partial and not update.coverage.is_empty and self._coordinator.has_weights
             if missing := update.coverage.missing(partial=partial):
                 listed = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")

@@ -38,6 +38,8 @@ class Table(ctypes.Structure):
         ("silu_mul", _signature(2, 2)),
         ("attend", _signature(4, 0)),
         ("linear", _signature(4, 3)),
+        ("linear_fp8", _signature(6, 5)),
+        ("expand_fp8", _signature(4, 4)),
     )
 
 

@@ -1,7 +1,9 @@
 """Replays steps of few tokens from CUDA graphs, which saves launching each kernel from Python."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -33,9 +35,21 @@ class CudaCapture:
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         # In the default mode, a transfer on another thread would abort the capture.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with _no_collections(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """One could free an earlier runner's graphs, which aborts a capture (PyTorch 161037)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def forward_sizes(config: RunnerConfig) -> list[int]:

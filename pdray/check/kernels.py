@@ -125,11 +125,13 @@ _EVERYWHERE: dict[str, Comparison] = {
     "rotate_and_store": _rotation,
     "prefill attention": _attention([40, 0, 127], [1, 70, 45]),
     "decode attention": _attention([0, 15, 16, 130, 1500], [1] * 5),
-    "shared-prefix attention": _attention([520, 530, 600, 513, 77], [1] * 5, num_shared=4),
+    # A GPU looks for shared prefixes only among eight rows or more.
+    "shared-prefix attention": _attention([520, 530, 600, 513, 77, 3, 40, 16], [1] * 8, num_shared=4),
 }
 COMPARISONS: dict[Device, dict[str, Comparison]] = {
     "cpu": _EVERYWHERE | {"linear": _product},
-    "cuda": _EVERYWHERE | {"experts": _experts, "top-k and top-p": _truncation},
+    "cuda": _EVERYWHERE
+    | {"long-prompt attention": _attention([0], [2048]), "experts": _experts, "top-k and top-p": _truncation},
 }
 
 KERNEL_ADVICE: dict[Device, str] = {

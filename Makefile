@@ -20,7 +20,9 @@ lint: programs
 
 # Runs the check, the GPU tests and the GPU benchmarks, or rehearses them on a CPU, into .gpu/report/report.md.
 # PARTS="check large" runs only those. It builds .venv only if PYTHON lacks torch, Ray or NIXL.
+# A torch for CPUs comes without Triton, which the rehearsal imports.
 gpu: $(if $(HAS_PACKAGES),,.venv/dev)
+	$(if $(HAS_PACKAGES),,$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m tests.programs)
 	$(if $(HAS_PACKAGES),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_run $(if $(OUT),--out '$(OUT)') $(PARTS)
 
 # The tests for which CI has no time: larger versions, and some that wait out a timeout.

@@ -32,6 +32,7 @@ PARTS = {
     "small": "benchmarks.gpu small",
     "attention": "benchmarks.gpu_attention",
     "update": "benchmarks.gpu update",
+    "nccl": f"{_PYTEST} tests/gpu/test_nccl.py",
     "soak": f"{_PYTEST} tests/gpu/test_soak.py",
     "runner": f"{_PYTEST} tests/model tests/cluster/test_updates.py -k 'not test_triton'",
     "kernels": f"{_PYTEST} tests/model -k test_triton",

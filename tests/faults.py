@@ -75,7 +75,7 @@ def one_corrupt_page(engine, node):
         def corrupting(link, effect):
             if pending and pending.pop():
                 page = driver.ranks.leader.runner.kv.data[effect.source[0]].view(-1)
-                page.copy_(page.flip(0))
+                page.copy_(page.flip(0).cpu())  # from the host, so that a GPU has done it before UCX reads
             return write(link, effect)
 
         return corrupting

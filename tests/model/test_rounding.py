@@ -1,13 +1,12 @@
 """A real model, whose outlier activations magnify careless rounding."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pdray.model.description import describe
 from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, StepPlan
 from pdray.protocol.scores import own_logprob
 from tests.engines import SMOL, TOLERANCE
@@ -24,7 +23,9 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def folder():
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]))
+    if constants.HF_HUB_OFFLINE and not try_to_load_from_cache(SMOL, "model.safetensors"):
+        pytest.skip(f"HF_HUB_OFFLINE is set, and {SMOL} is not in the cache")
+    return describe(SMOL).folder
 
 
 def test_float32_holds_at_a_position_that_half_becomes_an_attention_sink(folder):

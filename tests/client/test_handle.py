@@ -320,12 +320,14 @@ def test_a_call_that_is_being_read_is_not_overtaken(engine, checkpoints, ending,
 
 def test_a_dropped_stream_may_be_collected_in_the_middle_of_another_call(engine, monkeypatch):
     def collect_first(*arguments, **keywords):
-        gc.collect(0)
+        if threading.current_thread() is caller:
+            gc.collect(0)
         return call_soon(*arguments, **keywords)
 
     handle = pdray.connect(engine.name)
     loop = handle._handle.connect().session._loop
-    call_soon = loop.call_soon_threadsafe
+    call_soon, results = loop.call_soon_threadsafe, []
+    caller = threading.Thread(target=lambda: results.extend(handle.generate([5], params(2))), daemon=True)
     gc.disable()
     try:
         cycle = [handle.stream([5], params(2000))]
@@ -333,10 +335,11 @@ def test_a_dropped_stream_may_be_collected_in_the_middle_of_another_call(engine,
         next(cycle[0])
         del cycle
         monkeypatch.setattr(loop, "call_soon_threadsafe", collect_first)
-        (result,) = in_background(handle.generate, [5], params(2)).result(30)
+        caller.start()
+        caller.join(30)
     finally:
         gc.enable()
-    assert result.finish_reason.type == "length"
+    assert [result.finish_reason.type for result in results] == ["length"]
     handle.close()
 
 

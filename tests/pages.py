@@ -41,7 +41,7 @@ def section(page, heading):
 def rows(text):
     """The cells of every table's rows, without the headings."""
     bodies = re.findall(r"^\|[-|]+\|\n((?:\|.*\n)+)", text, re.MULTILINE)
-    return [[cell.strip() for cell in line.strip("|").split(" | ")] for body in bodies for line in body.splitlines()]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for body in bodies for line in body.splitlines()]
 
 
 def code_spans(text):

@@ -66,7 +66,7 @@ def test_every_option_and_field_of_a_result_is_listed():
 def test_every_method_is_shown_and_every_signature_is_the_real_one():
     pages = PYTHON, "docs/weight-updates.md"
     methods = {name for name in dir(pdray.Engine) if not name.startswith("_")}
-    assert methods <= set(re.findall(r"[`.](\w+)[`(\n]", "".join(map(read, pages))))
+    assert methods <= set(re.findall(r"(?:`|engine\.)(\w+)", "".join(map(read, pages))))
     calls = [re.fullmatch(r"(\w+)\((.*)\)", span) for page in pages for span in first_column(prose(page))]
     for name, shown in (call.groups() for call in calls if call and "..." not in call[2]):
         signature = inspect.signature(getattr(pdray.Engine if name in methods else pdray, name))
@@ -135,7 +135,8 @@ def test_links_and_their_anchors_resolve(page):
 @cache
 def project_files():
     folders = ("pdray", "tests", "benchmarks", "deploy", "examples", "docs", ".ci")
-    return [path for folder in folders for path in (ROOT / folder).rglob("*") if "__pycache__" not in path.parts]
+    paths = [path for folder in folders for path in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    return [path for path in paths if "__pycache__" not in path.parts]
 
 
 @pytest.mark.parametrize("page", PAGES)

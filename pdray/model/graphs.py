@@ -83,8 +83,12 @@ class Graphs:
         """`padding` is the column that fills a table up. `outputs` has rows for the largest size."""
         self._compute, self._sizes, self._padding, self._outputs = compute, sizes, padding, outputs
         self._inputs = {size: upload(padding.repeat(size, 1), outputs.device) for size in sizes}
-        # Largest first, so that the others fit into the memory that it took.
-        self._replays = {size: capture(partial(self._step, size)) for size in reversed(sizes)}
+        self._capture = capture
+        self._replays: dict[int, Callable[[], None]] = {}
+
+    def capture_all(self) -> None:
+        for size in reversed(self._sizes):
+            self._replay_of(size)
 
     def covers(self, size: int) -> bool:
         return size <= self._sizes[-1]
@@ -93,9 +97,17 @@ class Graphs:
         """The outputs for a table. The next run overwrites them."""
         width = table.shape[1]
         size = self._sizes[bisect_left(self._sizes, max(width, least_size))]
+        replay = self._replay_of(size)
         upload_into(self._inputs[size], padded(table, self._padding, size))
-        self._replays[size]()
+        replay()
         return self._outputs[:width]
+
+    def _replay_of(self, size: int) -> Callable[[], None]:
+        """A capture runs the function, so it must come while that size's input is still all padding."""
+        for each in self._sizes[-1], size:  # the largest first, so that the others fit into the memory that it took
+            if each not in self._replays:
+                self._replays[each] = self._capture(partial(self._step, each))
+        return self._replays[size]
 
     def _step(self, size: int) -> None:
         self._outputs[:size].copy_(self._compute(self._inputs[size]))

@@ -43,16 +43,16 @@ class Head:
         self._num_slots = config.max_sequences
         self._sampler = Sampler(self._num_slots, config.spec.vocab_size, self._device)
         self.last_tokens = torch.zeros(self._num_slots + 1, dtype=torch.int64, device=self._device)
-        self._graphs: dict[PickMode, Graphs] = {}
+        self.graphs: dict[PickMode, Graphs] = {}
 
-    def capture(self, capture: Capture, hidden: Tensor) -> None:
+    def use_graphs(self, capture: Capture, hidden: Tensor) -> None:
         """`hidden` is where the graphs of the forward pass leave their outputs."""
         pairs = hidden.new_empty(self._num_slots, 2, dtype=torch.float64)
         first = np.zeros(1, np.int64)
         padding = np.concatenate([[first, first + self._num_slots], self._sampler.table(first, first)])
         for mode in PICK_MODES:
             compute = partial(self._pick_from_table, hidden, mode)
-            self._graphs[mode] = Graphs(compute, capture, head_sizes(self._num_slots), padding, pairs)
+            self.graphs[mode] = Graphs(compute, capture, head_sizes(self._num_slots), padding, pairs)
 
     def set_up(self, setup: SlotSetup) -> None:
         self._sampler.set_up(setup)
@@ -66,7 +66,7 @@ class Head:
         if not replayed or sampler.adjusts(slots, positions) or sampler.logprob_specs(slots):
             return self._sample_eagerly(hidden, rows)
         table = np.concatenate([rows[:2], sampler.table(slots, positions)])
-        return Picks(download(self._graphs[sampler.mode(slots)].run(table)), [])
+        return Picks(download(self.graphs[sampler.mode(slots)].run(table)), [])
 
     def _pick_from_table(self, hidden: Tensor, mode: PickMode, table: Tensor) -> Tensor:
         last_of_row, slots = table[:2]

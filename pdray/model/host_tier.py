@@ -14,20 +14,20 @@ class HostTier:
     """On a GPU, its copies run on a stream of their own, beside whatever is queued between `start` and `finish`."""
 
     def __init__(self, pool: Tensor, num_pages: int) -> None:
-        self._pool = pool
+        """It keeps no hold on `pool`, and so outlasts it."""
         shape = (num_pages, *pool.shape[1:])
         self._pages = pinned_empty(shape, pool.dtype) if pool.is_cuda else pool.new_empty(shape)
         self._stream = torch.cuda.Stream() if pool.is_cuda else None  # type: ignore[no-untyped-call]
 
-    def start(self, saves: Copies, loads: Copies) -> None:
+    def start(self, pool: Tensor, saves: Copies, loads: Copies) -> None:
         """Saves come first, so a load may fill a page that is being saved."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             for sources, destinations in _runs(saves):
-                self._pages[destinations].copy_(self._pool[sources], non_blocking=True)
+                self._pages[destinations].copy_(pool[sources], non_blocking=True)
             for sources, destinations in _runs(loads):
-                self._pool[destinations].copy_(self._pages[sources], non_blocking=True)
+                pool[destinations].copy_(self._pages[sources], non_blocking=True)
 
     def finish(self) -> None:
         """Makes the work that is queued from now on wait for the copies."""

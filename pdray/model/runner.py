@@ -1,169 +1,96 @@
-"""Runs the scheduler's plans on one device."""
+"""One rank's device: its weights, its KV pool, and the steps that run on them."""
 
-from collections import deque
-from dataclasses import dataclass, field, replace
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from pdray.model.backend import Backend, backend_for
-from pdray.model.batch import Batch, Integers, padding_table, token_table
 from pdray.model.config import RunnerConfig
-from pdray.model.decoder import Decoder
-from pdray.model.graphs import Graphs, forward_sizes, padded
-from pdray.model.head import Head, Picks
 from pdray.model.host_tier import HostTier
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
 from pdray.model.ranks import RankGroup
-from pdray.model.scoring import Scores, score_prompt
 from pdray.model.sizing import has_room_to_stage, size_pool
-from pdray.model.upload import upload
+from pdray.model.stepper import Stepper
 from pdray.model.weights import Weights
-from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan, StepResult
+from pdray.protocol.plan import StepPlan, StepResult
 from pdray.protocol.weight_layout import WeightLayout
 
 __all__ = ["Runner", "RunnerConfig"]
 
 
-@dataclass
-class _LaunchedStep:
-    """Host tensors, which may be read once the last mark has passed. On a CPU they are ready at once."""
-
-    picks: Picks | None = None
-    prompt_scores: list[list[Scores]] = field(default_factory=list)
-    routes: tuple[Tensor, ...] = ()
-    marks: list[torch.cuda.Event] = field(default_factory=list)  # after each eager layer, and at the end
-
-
 class Runner:
-    """Owns the weights, the KV pool and each slot's state. Use it only from the thread that built it."""
+    """Use it only from the thread that built it. One that is built `asleep` holds no memory until it is allocated."""
 
-    def __init__(self, config: RunnerConfig, backend: Backend | None = None, group: RankGroup | None = None) -> None:
-        """The ranks of a group must be built at the same time, and then launch the same number of plans."""
+    def __init__(
+        self,
+        config: RunnerConfig,
+        backend: Backend | None = None,
+        group: RankGroup | None = None,
+        *,
+        asleep: bool = False,
+    ) -> None:
+        """The ranks of a group must be prepared at the same time, and then launch the same number of plans."""
         assert (group.size if group else 1) == config.shard.num_ranks
-        self._data_parallel = config.shard.data_parallel
-        spec, dtype = config.spec, getattr(torch, config.dtype)
-        self.geometry = size_pool(config)
-        self._device = torch.device(config.device)
+        self.config, self.geometry = config, size_pool(config)
+        self._backend, self._group = backend, group
         torch.set_num_threads(config.threads)
         if config.device == "cuda":
             # UCX cannot share expandable segments between processes, and silently takes a far slower path.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         else:
             limit_kernel_caches()
-        backend = backend or backend_for(config.device)
+        layout, dtype = WeightLayout(config.spec, config.shard), getattr(torch, config.dtype)
+        self.weights = Weights(layout, dtype, torch.device(config.device), has_room_to_stage(config, self.geometry))
+        self._cache: KVCache | None = None
+        self._host_tier: HostTier | None = None
+        self._stepper: Stepper | None = None
+        self._is_warm = False
+        if not asleep:
+            self.allocate_pool()
+            self.prepare()
 
-        self.weights = Weights(
-            WeightLayout(spec, config.shard), dtype, self._device, has_room_to_stage(config, self.geometry)
-        )
-        self._cache = KVCache(config, self.geometry)
-        self.kv = self._cache.pool
-        self._decoder = Decoder(config, self.weights.tensors, self._cache, backend.kernels, group)
-        self._head = Head(config, self._decoder.logits, group)
-        self._launched: deque[_LaunchedStep] = deque()
-        self.num_marks_passed = 0  # grows while a GPU gets through a step, for whoever watches from another thread
-        self._graphs = None
-        if backend.capture and config.decodes:
-            sizes = forward_sizes(config)
-            hidden = self.kv.new_zeros(sizes[-1], spec.hidden_size)
-            padding = np.concatenate([padding_table(self._cache.padding_slot), self._cache.idle_grant])
-            self._graphs = Graphs(self._forward_from_table, backend.capture, sizes, padding, hidden)
-            self._head.capture(backend.capture, hidden)
-        self._warm_up(config)
-        if self.geometry.num_host_pages:
-            self._host_tier = HostTier(self.kv, self.geometry.num_host_pages)
+    @property
+    def kv(self) -> Tensor:
+        assert self._cache is not None
+        return self._cache.pool
 
-    @torch.inference_mode()
+    @property
+    def num_marks_passed(self) -> int:
+        """Changes while a GPU gets through a step, for whoever watches from another thread."""
+        return stepper.num_marks_passed if (stepper := self._stepper) else 0
+
+    def allocate_pool(self) -> None:
+        cache = KVCache(self.config, self.geometry)
+        if self.geometry.num_host_pages and self._host_tier is None:
+            self._host_tier = HostTier(cache.pool, self.geometry.num_host_pages)
+        self._cache = cache
+
+    def release_pool(self) -> None:
+        """The host tier stays."""
+        self._cache = self._stepper = None
+
+    def release_graphs(self) -> None:
+        """Every slot must then be set up again."""
+        self._stepper = None
+
+    def prepare(self) -> Stepper:
+        """The first time, this compiles kernels and captures every graph. Later each is captured when it is needed."""
+        assert self._cache is not None
+        if self._stepper is None or self._stepper.tensors is not self.weights.tensors:
+            backend = self._backend or backend_for(self.config.device)  # freed graphs' memory pool cannot be used again
+            self._stepper = Stepper(
+                self.config, self.weights.tensors, self._cache, self._host_tier, backend, self._group
+            )
+        if not self._is_warm:
+            self._is_warm = True
+            self._stepper.warm_up()
+        return self._stepper
+
     def launch(self, plan: StepPlan) -> None:
         """Starts a step. On a GPU this only queues work, and waits for none of it."""
-        self._cache.fork(plan.forks)
-        if plan.saves or plan.loads:
-            self._host_tier.start(plan.saves, plan.loads)
-        for setup in plan.setups:
-            self._head.set_up(setup)
-        step = _LaunchedStep()
-        # A data-parallel rank with no row still has to run its experts for the others.
-        if most_tokens := plan.most_tokens if self._data_parallel else len(plan.token_ids):
-            self._compute(plan, most_tokens, step)
-        else:
-            self._cache.grant(plan.grants)
-        if plan.saves or plan.loads:
-            self._host_tier.finish()
-        step.routes = self._cache.read_routes(plan.route_reads)
-        self._mark(step)
-        self._launched.append(step)
+        self.prepare().launch(plan)
 
     def collect(self) -> StepResult:
         """Waits for the oldest step that has been launched. Its KV and its page copies are then complete."""
-        step = self._launched.popleft()
-        for mark in step.marks:
-            # A query keeps the GIL, whereas each wait has to win it back.
-            if not mark.query():  # type: ignore[no-untyped-call]
-                mark.synchronize()
-            self.num_marks_passed += 1
-        token_ids, logprobs, output_scores = step.picks.read() if step.picks else ([], [], {})
-        return StepResult(
-            token_ids,
-            logprobs,
-            output_scores,
-            [[entry for scores in run for entry in scores.read()] for run in step.prompt_scores],
-            [routes.numpy().astype("<i4").tobytes() for routes in step.routes],
-        )
-
-    def _compute(self, plan: StepPlan, most_tokens: int, step: _LaunchedStep) -> None:
-        table = token_table(plan) if plan.slots else padding_table(self._cache.padding_slot)
-        graphs = self._graphs if self._graphs and self._graphs.covers(most_tokens) else None
-        if graphs:
-            hidden = graphs.run(self._with_grants(table, plan.grants), most_tokens)
-        else:
-            self._cache.grant(plan.grants)
-            counts, starts = np.array(plan.counts or [1]), np.array(plan.starts or [0])
-            batch = Batch.from_table(upload(table, self._device), counts, plan.num_decodes, starts)
-            hidden = self._decoder.forward(self._resolved(batch), most_tokens, lambda: self._mark(step))
-        step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
-        if plan.sampled_rows:
-            step.picks = self._head.sample(plan, hidden, replayed=graphs is not None)
-
-    def _with_grants(self, table: Integers, grants: list[PageGrant]) -> Integers:
-        """Each token carries one page to the page table. A step with more pages than that sends them ahead."""
-        cache, num_tokens = self._cache, table.shape[1]
-        if sum(len(grant.pages) for grant in grants) > num_tokens:
-            cache.grant(grants)
-            grants = []
-        return np.concatenate([table, padded(cache.grant_table(grants), cache.idle_grant, num_tokens)])
-
-    def _forward_from_table(self, table: Tensor) -> Tensor:
-        """Runs every token as a decode row, so that one graph serves any mix of decodes and prefills.
-
-        That is exact, because a layer stores all of the step's keys before any token attends, and a token reads
-        only up to its own position. A prompt's tokens have the same pages, so they share the reading of them.
-        """
-        self._cache.write_grants(table[3:])
-        return self._decoder.forward(self._resolved(Batch.of_decodes(table[:3])))
-
-    def _resolved(self, batch: Batch) -> Batch:
-        pending = batch.token_ids == PENDING_TOKEN
-        return replace(batch, token_ids=torch.where(pending, self._head.last_tokens[batch.slots], batch.token_ids))
-
-    def _mark(self, step: _LaunchedStep) -> None:
-        if self._device.type == "cuda":
-            step.marks.append(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
-            step.marks[-1].record()
-
-    def _warm_up(self, config: RunnerConfig) -> None:
-        """Compiles kernels before a request has to wait for that. Slot 0 still has only the padding page."""
-        most = config.max_step_tokens if config.device == "cuda" else 2
-        longest = min(most, config.context_length)
-        openings = [([count], Sampling()) for count in range(2048, longest, 1024)]  # cuDNN has a plan for each
-        fullest = [min(longest, most - first) for first in range(0, most, longest)]
-        for counts, sampling in *openings, (fullest, Sampling(top_p=0.5)), ([1], Sampling(temperature=0)):
-            zeros, num_tokens = [0] * len(counts), sum(counts)
-            plan = StepPlan(slots=zeros, starts=zeros, counts=counts, token_ids=[0] * num_tokens)
-            plan.kinds = [RowKind.DECODE if config.decodes and num_tokens == 1 else RowKind.PREFILL] * len(counts)
-            plan.most_tokens = num_tokens
-            if config.decodes:
-                plan.setups, plan.sampled_rows = [SlotSetup(0, sampling, 0, counts[0], [])], [0]
-            self.launch(plan)
-            self.collect()
+        assert self._stepper is not None
+        return self._stepper.collect()

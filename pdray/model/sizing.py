@@ -11,6 +11,7 @@ from pdray.model.kv_cache import page_shape
 from pdray.model.linear import can_pack
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
+from pdray.protocol.sleep import Tags
 from pdray.protocol.weight_layout import WeightLayout
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -77,6 +78,16 @@ def has_room_to_stage(config: RunnerConfig, geometry: PoolGeometry) -> bool:
     """Whether a GPU's share holds a second copy of the weights beside that pool."""
     pool_bytes = geometry.total_pages * geometry.page_bytes
     return 2 * _weight_bytes(config) + _working_bytes(config) + pool_bytes <= config.memory_bytes
+
+
+def bytes_to_wake(config: RunnerConfig, geometry: PoolGeometry, tags: Tags, *, is_last: bool) -> dict[str, int]:
+    """By purpose. Steps allocate as they go, so the wake after which they run must find room for that too."""
+    wanted = {"weights": _weight_bytes(config)} if "weights" in tags else {}
+    if "kv_cache" in tags:
+        wanted["KV cache"] = geometry.total_pages * geometry.page_bytes
+    if is_last:
+        wanted["steps"] = eager_bytes(config) + graph_bytes(config)
+    return wanted
 
 
 def _weight_bytes(config: RunnerConfig) -> int:

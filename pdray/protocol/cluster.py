@@ -3,11 +3,13 @@
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pdray.protocol.aborts import AbortMark
 from pdray.protocol.geometry import Device
 from pdray.protocol.requests import Version
 from pdray.protocol.shard import Shard
+from pdray.protocol.sleep import MEMORY, NOTHING, Tags
 
 Role = Literal["prefill", "decode"]
 PauseMode = Literal["drain", "in_place", "retract", "abort"]
@@ -47,10 +49,15 @@ class Endpoint(Struct, frozen=True):
     ipc_handle: bytes = b""  # CUDA's, with which a process on the same machine can map this memory
     shard: Shard = Shard()
     followers: tuple["Endpoint", ...] = ()  # a node's further ranks, which are on the same machine
+    is_open: bool = True
 
     @property
     def ranks(self) -> tuple["Endpoint", ...]:
         return self, *self.followers
+
+    def closed(self) -> "Endpoint":
+        """What stands in its place while its memory is released."""
+        return replace(self, metadata=b"", ipc_handle=b"", is_open=False)
 
     def can_copy_directly(self, other: "Endpoint") -> bool:
         """Whether writes between the two may bypass the network, so that closing an agent stops nothing."""
@@ -88,7 +95,11 @@ class ClusterState(Struct, frozen=True):
     evicted: dict[str, int] = {}  # by name: this incarnation and earlier ones are out for good
     dead: dict[str, int] = {}  # by name: this incarnation and earlier ones no longer run
     gate: Gate = "open"
-    caller_paused: bool = False  # if not, a closed gate belongs to an update that will reopen it
+    caller_paused: bool = False
+    asleep: Tags = NOTHING
+    released: Tags = NOTHING  # the memory that no node may hold
+    weights_dropped: bool = False  # no node holds `version`, so nothing is served before the next commit
+    open_update: str | None = None  # at the last sleep or wake. What it has staged is kept
     version: Version = Version()
     update_id: str = ""  # the staged update that makes `version`
     model_path: str | None = None  # the last folder that weights were read from, other than the launch's
@@ -99,11 +110,36 @@ class ClusterState(Struct, frozen=True):
     launch_digest: str | None = None  # of what the first node read from the launch checkpoint
     launched: bool = False  # every node has served
 
+    @property
+    def holds_gate(self) -> bool:
+        """If not, a closed gate belongs to an operation that will reopen it."""
+        return self.caller_paused or bool(self.asleep) or self.weights_dropped
+
+    def resources_of(self, node: NodeId) -> NodeResources | None:
+        """None until the controller has heard of this incarnation, since a sleep waits for no other."""
+        is_known = self.dead.get(node.name, -1) >= node.incarnation - 1
+        return self.node_resources.get(node.name) if is_known else None
+
+    def is_applied_by(self, status: "Status") -> bool:
+        """Whether a node has made its memory what this state asks for, or has said why it cannot."""
+        has_moved = status.released == self.released or status.memory_error is not None
+        return has_moved and not (self.weights_dropped and status.version)
+
     def is_evicted(self, node: NodeId) -> bool:
         return node.incarnation <= self.evicted.get(node.name, -1)
 
     def is_dead(self, node: NodeId) -> bool:
         return node.incarnation <= self.dead.get(node.name, -1)
+
+
+def state_at_launch(
+    node_resources: dict[str, NodeResources], version: Version, *, start_asleep: bool, load_weights: bool
+) -> ClusterState:
+    asleep = MEMORY if start_asleep else NOTHING
+    state = ClusterState(
+        node_resources=node_resources, version=version, asleep=asleep, released=asleep, weights_dropped=not load_weights
+    )
+    return replace(state, gate="retract") if state.holds_gate else state
 
 
 class Status(Struct, frozen=True):
@@ -118,6 +154,9 @@ class Status(Struct, frozen=True):
     drained: bool = False  # admission is closed and no admitted request is left
     open_handoffs: int = 0  # counted only while quiet
     stuck_writers: frozenset[NodeId] = frozenset()  # only their death can free this node's pages
+    has_links: bool = False  # to other nodes' pools
+    released: Tags | None = NOTHING  # None while it frees or takes memory
+    memory_error: str | None = None  # why it could not do so for the cluster state in force
     error: str | None = None
 
 
@@ -167,6 +206,8 @@ class View(Struct, frozen=True):
     version: Version = Version()
     model_path: str | None = None
     gate: Gate = "open"
+    asleep: Tags = NOTHING
+    weights_dropped: bool = False
     last_abort: AbortMark = (0, 0)
     healthy: bool = False
     problems: tuple[str, ...] = ()

@@ -6,6 +6,7 @@ from pdray.protocol.cluster import ClusterState, Endpoint, NodeId
 from pdray.protocol.handoff import Attempt, PeerMessage
 from pdray.protocol.plan import StepPlan, StepResult
 from pdray.protocol.requests import ClientMessage, NodeReply, Version
+from pdray.protocol.sleep import Tags
 
 
 class Step(Struct, frozen=True):
@@ -46,7 +47,15 @@ class CommitWeights(Struct, frozen=True):
     version: Version
 
 
-Effect = Step | NodeReply | Send | Connect | Disconnect | WritePages | Fence | CommitWeights
+class SetMemory(Struct, frozen=True):
+    """Free what is `released`, and allocate the rest. Weights that are not dropped wait in host memory."""
+
+    released: Tags
+    drops_weights: bool
+    open_update: str | None = None
+
+
+Effect = Step | NodeReply | Send | Connect | Disconnect | WritePages | Fence | CommitWeights | SetMemory
 
 
 class StepEnded(Struct, frozen=True):
@@ -83,6 +92,15 @@ class WeightsInstalled(Struct, frozen=True):
     version: Version
 
 
+class MemorySet(Struct, frozen=True):
+    """After an error, nothing has been allocated, and the weights are where they were."""
+
+    released: Tags
+    dropped_weights: bool
+    endpoint: Endpoint
+    error: str | None = None
+
+
 Event = (
     ClientMessage
     | PeerMessage
@@ -94,6 +112,7 @@ Event = (
     | Fenced
     | Staged
     | WeightsInstalled
+    | MemorySet
 )
 
 

@@ -14,6 +14,7 @@ from pdray.protocol.errors import QueueFullError
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import FinishReason, Request
+from pdray.protocol.sleep import MEMORY, SCHEDULING, TAGS, Dropping, Tags
 from pdray.sim.client_process import ABORTED_BY_OWNER, Stream
 from pdray.sim.clock import Script
 from pdray.sim.cluster import Cluster
@@ -24,6 +25,8 @@ from pdray.sim.node_process import NodeProcess
 from pdray.sim.setup import HANDOFF, Setup
 from pdray.sim.trainer import Story, Trainer
 from pdray.sim.weight_store import ROWS
+
+_LONG_DRAIN = 120.0  # a backlog on a pool of four pages runs one request at a time
 
 
 def random_setup(random: Random) -> Setup:
@@ -45,6 +48,8 @@ def random_setup(random: Random) -> Setup:
         step_seconds=random.choice([0.005, 0.03, 0.1]),
         longest_delay=random.choice([0.0, 0.05, 0.8]),
         duplication=random.choice([0.0, 0.2]),
+        start_asleep=random.random() < 0.05,
+        load_weights=random.random() > 0.05,
     )
 
 
@@ -77,6 +82,9 @@ class Chaos:
             self._abort: 3,
             self._pause: 2,
             cluster.resume: 2,
+            self._sleep: 2,
+            self._wake: 1,
+            self._take_turns: 1,
             self._update: 4,
             self._disturb_trainer: 2,
             cluster.flush_cache: 1,
@@ -106,16 +114,20 @@ class Chaos:
             assert not call.error or self._faults.excuse(call), f"no fault excuses this: {call.error}"
 
     def _recover(self) -> None:
-        """Does what an operator would: continues, and sends weights again if every holder was lost."""
+        """Does what an operator would: wakes, continues, and sends weights again if no node holds them."""
         cluster = self._cluster
         cluster.run_until(lambda: not self._is_resizing)
         cluster.run_until(lambda: all(call.done for call in cluster.calls))
         for _ in range(20):
-            cluster.finish(resumed := cluster.resume())
-            if any("full update" in problem for problem in cluster.controller.view.problems):
+            self._world.short_of.clear()
+            cluster.finish(woken := cluster.wake(), resumed := cluster.resume())
+            view = cluster.controller.view
+            if view.weights_dropped or any("full update" in problem for problem in view.problems):
                 cluster.finish(cluster.update(next(self._numbers)))
-            if not resumed.error and self._world.clock.run(5, cluster.is_whole):
-                return
+            if not (woken.error or resumed.error) and self._world.clock.run(5, cluster.is_whole):
+                cluster.run_until(lambda: all(call.done for call in cluster.calls))
+                if cluster.controller.view.gate == "open":
+                    return
 
     def _was_fair(self, stream: Stream) -> bool:
         if not isinstance(stream.ending, FinishReason):
@@ -174,7 +186,7 @@ class Chaos:
         cluster.run_for(3 * self._world.setup.step_seconds)
         decoders = [node for node in cluster.nodes.values() if node.role == "decode"]
         node = max(decoders, key=lambda node: node.counters.load)
-        cluster.pause(self._mode(), drain_timeout=30).when_done(self._update_and_resume)
+        cluster.pause(self._mode(), drain_timeout=_LONG_DRAIN).when_done(self._update_and_resume)
         cluster.run_for(random.choice([0, 0.003, 0.05]))
         if node.name in cluster.nodes and self._can_spare(node):
             cluster.kill(node.name)
@@ -189,11 +201,45 @@ class Chaos:
         self._other_client = self._cluster.connect()
 
     def _pause(self) -> None:
-        call = self._cluster.pause(self._mode(), drain_timeout=(timeout := self._random.choice([0.2, 30])))
+        call = self._cluster.pause(self._mode(), drain_timeout=(timeout := self._random.choice([0.2, _LONG_DRAIN])))
         if timeout < 1:
             self._fault_during(call, "drain")
         if self._random.random() < 0.7:
             self._world.outside.after(self._random.uniform(0, 0.5), self._cluster.resume)
+
+    def _sleep(self) -> None:
+        tags = self._random.choice([MEMORY, MEMORY, SCHEDULING, self._one_tag()])
+        call = self._cluster.sleep(tags, self._dropping(), self._mode())
+        if self._random.random() < 0.7:
+            call.when_done(partial(self._world.outside.after, self._random.uniform(0, 0.5), self._wake))
+
+    def _wake(self) -> None:
+        random, short_of = self._random, self._world.short_of
+        call = self._cluster.wake(random.choice([MEMORY, MEMORY, self._one_tag()]))
+        if random.random() < 0.2:
+            short_of[name := self._any_node().name] = random.choice(sorted(MEMORY))
+            call.when_done(lambda: short_of.pop(name, None) and None)
+            self._fault_during(call, "memory")
+
+    def _take_turns(self) -> None:
+        """A colocated trainer's step, with its calls in any order."""
+        cluster, trainer = self._cluster, self._cluster.trainer(next(self._numbers))
+        calls = [partial(cluster.wake, frozenset([tag])) for tag in sorted(MEMORY)]
+        calls.append(partial(self._train, trainer, trainer.update(None)))
+        self._random.shuffle(calls)
+
+        def go_on() -> None:
+            if calls:
+                calls.pop()().when_done(go_on)
+
+        cluster.sleep(MEMORY, self._dropping(), self._mode()).when_done(go_on)
+
+    def _one_tag(self) -> Tags:
+        return frozenset([self._random.choice(TAGS)])
+
+    def _dropping(self) -> Dropping:
+        choices: list[Dropping] = ["no", "no", "yes", "unless_asleep"]
+        return self._random.choice(choices)
 
     def _update(self) -> None:
         random, trainer = self._random, self._cluster.trainer(next(self._numbers))

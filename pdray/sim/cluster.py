@@ -9,6 +9,7 @@ from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode, Role, View
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import Request
+from pdray.protocol.sleep import MEMORY, Dropping, Tags
 from pdray.sim.actors import Actors
 from pdray.sim.client_process import ClientProcess, Stream
 from pdray.sim.clock import Process
@@ -81,6 +82,12 @@ class Cluster:
 
     def resume(self) -> ControlCall:
         return self._noted(self._control.resume())
+
+    def sleep(self, tags: Tags = MEMORY, dropping: Dropping = "no", mode: PauseMode = "retract") -> ControlCall:
+        return self._noted(self._control.sleep(tags, dropping, mode))
+
+    def wake(self, tags: Tags = MEMORY) -> ControlCall:
+        return self._noted(self._control.wake(tags))
 
     def flush_cache(self) -> ControlCall:
         return self._noted(self._control.start(Controller.flush_cache))

@@ -10,6 +10,7 @@ from pdray.core.controller.operation import Operation, Steps
 from pdray.protocol.cluster import DRAIN_TIMEOUT, NodeResources, PauseMode, Role, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError
 from pdray.protocol.events import WritePages
+from pdray.protocol.sleep import MEMORY, Dropping, Tags
 from pdray.protocol.updates import GrantId
 from pdray.sim.actors import Actors
 from pdray.sim.clock import Action, Process, Script
@@ -49,6 +50,7 @@ class ControlCalls:
         self._new_controller = partial(ControllerProcess, world, actors, publish)
         self.process = self._new_controller()
         self._resumes: list[ControlCall] = []
+        self._wakes: list[tuple[Tags, ControlCall]] = []
 
     def kill_controller(self, restart_after: float) -> None:
         def restart() -> None:
@@ -83,6 +85,16 @@ class ControlCalls:
         self._resumes.append(self.start(lambda controller: controller.resume(owners)))
         return self._resumes[-1]
 
+    def sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode) -> ControlCall:
+        return self.start(partial(self._sleep, tags, dropping, mode))
+
+    def wake(self, tags: Tags) -> ControlCall:
+        lent, call = self._world.lent & tags, self.start(lambda controller: controller.wake(tags))
+        self._world.lent -= tags
+        self._wakes.append((tags, call))
+        call.when_done(lambda: self._lend(lent, call.began_at, call) if "cannot wake: " in str(call.error) else None)
+        return call
+
     def add_node(self, name: str, role: Role) -> ControlCall:
         def add(controller: Controller) -> Steps[None]:
             if name not in self._actors.nodes:
@@ -101,6 +113,24 @@ class ControlCalls:
             )
 
         return self.start(remove)
+
+    def _sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode, controller: Controller) -> Steps[None]:
+        asked_at = self._world.clock.now
+        yield from controller.sleep(tags, dropping, mode)
+        self._lend(tags & MEMORY, asked_at)
+        if "weights" in tags and dropping == "yes" and controller.state.weights_dropped:
+            assert not any(node.alive and node.weights is not None for node in self._actors.nodes.values()), (
+                "not dropped"
+            )
+
+    def _lend(self, tags: Tags, since: float, failed_wake: ControlCall | None = None) -> None:
+        """The trainer takes this memory, unless another caller may have woken it meanwhile."""
+        for woken, call in self._wakes:
+            if call is not failed_wake and (call.ended_at is None or call.ended_at >= since):
+                tags -= woken
+        self._world.lent |= tags
+        for node in self._actors.nodes.values():
+            assert not node.alive or tags <= node.released, f"{node.id} holds memory that the trainer was given"
 
     def _pause(self, mode: PauseMode, drain_timeout: float, controller: Controller) -> Steps[None]:
         asked_at = self._world.clock.now

@@ -7,8 +7,9 @@ from typing import Any
 from pdray.core.controller.context import Kill, RunTask
 from pdray.core.controller.controller import Controller
 from pdray.core.controller.operation import Operation, Steps
-from pdray.protocol.cluster import HEARTBEAT_SECONDS, ClusterState, NodeId, NodeResources, Report, View
+from pdray.protocol.cluster import HEARTBEAT_SECONDS, NodeId, NodeResources, Report, View, state_at_launch
 from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.requests import Version
 from pdray.sim.actors import Actors
 from pdray.sim.clock import Process, Script
 from pdray.sim.node_process import NodeProcess
@@ -24,7 +25,12 @@ class ControllerProcess(Process):
     def __init__(self, world: World, actors: Actors, publish: Callable[[Process, View], None]) -> None:
         super().__init__(world.clock, "controller")
         roles = {name: node.role for name, node in actors.nodes.items()}
-        state = world.stored_state or ClusterState(node_resources={name: NodeResources(roles[name]) for name in roles})
+        state = world.stored_state or state_at_launch(
+            {name: NodeResources(roles[name]) for name in roles},
+            Version(),
+            start_asleep=world.setup.start_asleep,
+            load_weights=world.setup.load_weights,
+        )
         self.controller = Controller(
             roles, state, TENSORS, term=next(world.numbers), node_timeout=world.setup.node_timeout
         )

@@ -71,6 +71,9 @@ class Fabric:
             while link.can_land and self._is_held_up(link, trap):
                 self.stalled_writers.add(link.writer.node)
                 yield _POLL_SECONDS
+            # Closing a link waits for its test writes.
+            if link.can_land and not (link.closed and isinstance(operation, Connect)):
+                assert link.target.endpoint.is_open, f"a write landed in {link.endpoint.agent}, whose pool was freed"
             ok = link.can_land and not (trap and trap.kind == "fail")
             if isinstance(operation, WritePages) and link.can_land:
                 _land(link, operation, len(operation.source) if ok else len(operation.source) // 2)
@@ -116,9 +119,17 @@ class Transport:
         self._links: dict[str, Link] = {}
         self.endpoint = self._open(generation=0)
 
+    def close(self) -> None:
+        assert not self._links, f"{self.node} freed its pool with links open"
+        self.endpoint = self.endpoint.closed()
+
+    def open(self) -> None:
+        self.endpoint = self._open(self.endpoint.generation + 1)
+
     def perform(self, effect: Connect | Disconnect | WritePages | Fence) -> None:
         match effect:
             case Connect(endpoint):
+                assert self.endpoint.is_open, f"{self.node} made a link with no pool"
                 link = self._links[endpoint.agent] = Link(self, self._fabric.agents[endpoint.agent], endpoint)
                 self._fabric.post(link, effect)
             case WritePages(agent=agent):
@@ -126,7 +137,7 @@ class Transport:
             case Disconnect(agent):
                 self._links.pop(agent).closed = True
             case Fence():
-                self.endpoint = self._open(self.endpoint.generation + 1)
+                self.open()
                 self._post(Fenced(self.endpoint))
 
     def report(self, event: Event) -> None:

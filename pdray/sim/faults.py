@@ -6,7 +6,7 @@ from typing import Literal
 
 from pdray.sim.control import ControlCall
 
-Kind = Literal["node", "controller", "trainer", "rival", "checkpoint", "drain"]
+Kind = Literal["node", "controller", "trainer", "rival", "checkpoint", "drain", "memory"]
 
 # A barrier that times out is not here, as every fault ends or is evicted.
 _CAUSES: dict[str, Kind] = {
@@ -23,6 +23,7 @@ _CAUSES: dict[str, Kind] = {
     "another caller's update replaced it": "rival",
     "read different weights": "checkpoint",
     "did not drain": "drain",
+    "too little memory": "memory",
 }
 
 

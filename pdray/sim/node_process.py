@@ -6,12 +6,24 @@ from functools import partial
 from typing import TypeVar
 
 from pdray.core.node.node import Node
+from pdray.core.node.residency import memory_at_start
 from pdray.protocol.cluster import HEARTBEAT_SECONDS, ClusterState, Counters, NodeId, Report, Role, Status
 from pdray.protocol.errors import WeightUpdateError
-from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step, StepEnded, WeightsInstalled
+from pdray.protocol.events import (
+    CommitWeights,
+    Effect,
+    Event,
+    MemorySet,
+    Send,
+    SetMemory,
+    Step,
+    StepEnded,
+    WeightsInstalled,
+)
 from pdray.protocol.handoff import Job
 from pdray.protocol.plan import StepPlan
 from pdray.protocol.requests import NodeReply, Version
+from pdray.protocol.sleep import MEMORY
 from pdray.protocol.weight_tasks import WeightTask
 from pdray.sim.audit import Audit
 from pdray.sim.clock import Process, Script
@@ -35,6 +47,7 @@ class NodeProcess(Process):
         ]
         self.steps: list[Step] = []  # all that it has launched
         self.steps_in_flight = 0
+        self.released = MEMORY
         self.is_suspect = False  # a fault has touched it, so it may be evicted
         self._world, self._audit = world, Audit(world)
         self._transport = Transport(
@@ -46,6 +59,7 @@ class NodeProcess(Process):
             machine=world.random.choice("ab") if world.setup.transport == "mixed" else "a",
             tcp_only=world.setup.transport == "tcp",
         )
+        self._transport.close()
         self._node: Node | None = None
         self._inbox: list[Event] = []
         self._results: deque[StepEnded] = deque()
@@ -83,9 +97,10 @@ class NodeProcess(Process):
         # Unlike the actor this passes on stale states too, which the state machine must bear.
         self.cluster_state = max(self.cluster_state, cluster_state, key=lambda cluster_state: cluster_state.serial)
         self.post(cluster_state)
-        if self._node is None and self.name in cluster_state.node_resources:
+        if self._node is None and cluster_state.resources_of(self.id):
+            self._set_memory(memory_at_start(cluster_state), may_fail=False)
             config = self._world.setup.node_config(self.id, self.role)
-            self._node = Node(config, self._transport.endpoint, self._world.clock.now)
+            self._node = Node(config, self._transport.endpoint, self._world.clock.now, self.released)
             self.after(self._world.random.uniform(0.01, 0.2), self._turn)
 
     def post(self, event: Event) -> None:
@@ -103,6 +118,23 @@ class NodeProcess(Process):
     def _commit(self, version: Version) -> None:
         self._store.commit()
         self.post(WeightsInstalled(version))
+
+    def _set_memory(self, effect: SetMemory, *, may_fail: bool = True) -> MemorySet:
+        world, released, error = self._world, effect.released, None
+        assert not self.steps_in_flight, "memory moved under a running step"
+        assert not (self.released - released) & world.lent, f"{self.id} took the trainer's memory"
+        if may_fail and world.short_of.get(self.name) in self.released - released:
+            released, error = self.released | (released - {"weights"}), "it found too little memory"
+        if effect.drops_weights:
+            self._store.drop()
+        moved, self.released = self.released ^ released, released
+        if "weights" in moved:
+            self._store.move(effect.open_update)
+        if "kv_cache" in moved:
+            self._transport.close() if "kv_cache" in released else self._transport.open()
+        for runner in self.runners if moved else ():
+            runner.lose_memory() if "kv_cache" in moved else runner.lose_slots()
+        return MemorySet(released, effect.drops_weights, self._transport.endpoint, error)
 
     def _keep_time(self) -> Script:
         while True:
@@ -161,6 +193,9 @@ class NodeProcess(Process):
                 case CommitWeights(version):
                     self._store.weights = None
                     self.after(world.setup.step_seconds, partial(self._commit, version))
+                case SetMemory():
+                    seconds = world.random.choice([0.001, 0.05, 0.5])
+                    self.after(seconds, partial(lambda change: self.post(self._set_memory(change)), effect))
                 case _:
                     self._transport.perform(effect)
         for name, batch in replies.items():
@@ -171,6 +206,7 @@ class NodeProcess(Process):
         world, version = self._world, self.status.version
         assert version is not None and self.weights == world.history.weights[version.epoch], "wrong weights"
         assert version.epoch >= world.history.confirmed_epoch, "a step ran on weights that had been replaced"
+        assert not self.released, "a step ran on memory that had been freed"
         self.steps.append(step)
         self.steps_in_flight += 1
         seconds = world.setup.step_seconds * world.random.uniform(0.5, 1.5)

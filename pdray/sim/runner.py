@@ -18,6 +18,17 @@ class HashRunner:
         self._setups: dict[int, SlotSetup] = {}
         self._last_sampled: dict[int, int] = {}
 
+    def lose_memory(self) -> None:
+        """All but the host tier."""
+        for cells in self.pages:
+            cells[:] = [model.BLANK] * PAGE_TOKENS
+        self.lent_to.clear()
+        self.lose_slots()
+
+    def lose_slots(self) -> None:
+        for by_slot in self._tables, self._setups, self._last_sampled:
+            by_slot.clear()
+
     def run(self, plan: StepPlan, weights: int) -> StepResult:
         self._setups |= {setup.slot: setup for setup in plan.setups}
         for grant in plan.grants:

@@ -28,6 +28,8 @@ class Setup:
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False
     look_up_tokens_per_turn: int = NodeConfig.look_up_tokens_per_turn
+    start_asleep: bool = False
+    load_weights: bool = True
     node_timeout: float = 4.0
     step_seconds: float = 0.02
     longest_delay: float = 0.0  # of the one message in ten that is held up

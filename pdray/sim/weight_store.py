@@ -22,9 +22,22 @@ class NumberedWeights(WeightStore):
         self._update_id: str | None = None
         self._writers: set[GrantId] = set()
         self._accepted: set[str] = set()
+        self._is_dropped = False
         self._allocate()
 
+    def drop(self) -> None:
+        self.weights, self._is_dropped = None, True
+
+    def move(self, open_update: str | None) -> None:
+        """The weights go to the host or come back. The buffer goes with them, or else is freed."""
+        staged = self._buffer if self._update_id == open_update and not self._writers else None
+        self._allocate()
+        if staged is None:
+            self._update_id, self._writers, self._accepted = None, set(), set()
+        self._buffer |= staged or {}
+
     def load_checkpoint(self) -> RankDigest:
+        assert not self._is_dropped, "the launch checkpoint took the place of dropped weights"
         self.weights = self._world.checkpoints.get(LAUNCH_FOLDER, lambda: model.LAUNCH_WEIGHTS)()
         return RankDigest(b"", b"", self.weights)
 
@@ -69,13 +82,14 @@ class NumberedWeights(WeightStore):
         self.commit()
 
     def checksum(self) -> str:
+        assert self.weights is not None, "a node was asked to sum weights that it did not have"
         return f"{self.weights:x}"
 
     def commit(self) -> None:
         assert self._accepted == TENSORS.keys(), "a node committed tensors that it had not checked"
         sources = {self._buffer.get(row) for row in ROWS}
         assert len(sources) == 1, f"a node committed a mix of weights: {self._buffer}"
-        self.weights = sources.pop()
+        self.weights, self._is_dropped = sources.pop(), False
 
     def _require(self, update_id: str) -> None:
         if update_id != self._update_id:

@@ -7,6 +7,7 @@ from random import Random
 from pdray.protocol.cluster import ClusterState, NodeId
 from pdray.protocol.events import Event
 from pdray.protocol.requests import NodeReply
+from pdray.protocol.sleep import MEMORY, NOTHING, Tag, Tags
 from pdray.sim.abort_audit import AbortAudit
 from pdray.sim.clock import Clock, Process
 from pdray.sim.fabric import Fabric
@@ -27,9 +28,12 @@ class World:
 
         self.stored_state: ClusterState | None = None  # with Ray's head
         self.buffers: dict[str, tuple[Process, dict[tuple[str, int], int]]] = {}  # for staging, by agent
+        self.short_of: dict[str, Tag] = {}  # by node: memory that a wake does not find
         self.checkpoints: dict[str, Callable[[], int]] = {}  # what reading each folder gives
 
         # What callers have been told, which no process may contradict.
         self.history = History()
         self.aborts = AbortAudit(self.clock)
+        # The trainer's memory: a sleep has returned, and nobody has asked to wake.
+        self.lent: Tags = MEMORY if setup.start_asleep else NOTHING
         self.paused = False  # a pause has returned, and nobody has asked to continue

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.events import Connect, Disconnect, LinkMoved, WritePages
-from pdray.protocol.geometry import PoolGeometry
+from pdray.protocol.geometry import Device, PoolGeometry
 from pdray.protocol.shard import Shard
 from pdray.transfer.addressing import Blocks, Memory, one_block
-from pdray.transfer.agent import Agent, TransferError
+from pdray.transfer.agent import Agent, TransferError, this_machine
 from pdray.transfer.resharding import HeadMap, head_map
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class PageTransport:
     def __init__(
         self,
         name: str,
-        pool: Memory,
+        device: Device,
         geometry: PoolGeometry,
         shard: Shard,
         num_kv_heads: int,
@@ -49,11 +49,25 @@ class PageTransport:
         writes: bool,
         on_progress: Callable[[LinkMoved], None],
     ) -> None:
-        self._name, self._pool, self._geometry = name, pool, geometry
+        self._name, self._geometry = name, geometry
         self._shard, self._num_kv_heads, self._loopback = shard, num_kv_heads, loopback
         self._writes, self._on_progress = writes, on_progress
         self._links: dict[str, _Connection] = {}
-        self._agent, self.endpoint = self._open(generation=0)
+        self.endpoint = Endpoint(name, -1, b"", 0, device, 0, 0, 0, this_machine(), False, shard=shard, is_open=False)
+
+    def open(self, pool: Memory) -> None:
+        """Registers the pool with a new agent, so that nothing a peer knew of an earlier one can reach it."""
+        self._pool, generation = pool, self.endpoint.generation + 1
+        agent = Agent(f"{self._name}.{generation}", loopback=self._loopback, writes=self._writes)
+        scratch_bytes = self._geometry.num_scratch_pages * self._geometry.page_bytes
+        endpoint = agent.expose(pool, generation=generation, scratch_bytes=scratch_bytes)
+        self._agent, self.endpoint = agent, replace(endpoint, shard=self._shard)
+
+    def close(self) -> None:
+        """No link may be left, and no peer may have one to this pool."""
+        assert not self._links
+        self._agent.close()
+        self.endpoint = self.endpoint.closed()
 
     def connect(self, effect: Connect) -> Future[bool]:
         peer = effect.endpoint
@@ -75,14 +89,8 @@ class PageTransport:
 
     def fence(self) -> Endpoint:
         self._agent.close()
-        self._agent, self.endpoint = self._open(self.endpoint.generation + 1)
+        self.open(self._pool)
         return self.endpoint
-
-    def _open(self, generation: int) -> tuple[Agent, Endpoint]:
-        agent = Agent(f"{self._name}.{generation}", loopback=self._loopback, writes=self._writes)
-        scratch_bytes = self._geometry.num_scratch_pages * self._geometry.page_bytes
-        endpoint = agent.expose(self._pool, generation=generation, scratch_bytes=scratch_bytes)
-        return agent, replace(endpoint, shard=self._shard)
 
     def _connect(self, link: _Connection) -> bool:
         link.reported_at = time.monotonic()

@@ -36,7 +36,8 @@ class Side:
         self.pool = torch.rand(geometry.total_pages, geometry.page_bytes // 4)
         self.on_progress = lambda event: None
         options = {"loopback": True, "writes": writes, "on_progress": lambda event: self.on_progress(event)}
-        self.transport = PageTransport(uuid.uuid4().hex, memory_of(self.pool), geometry, Shard(), 1, **options)
+        self.transport = PageTransport(uuid.uuid4().hex, "cpu", geometry, Shard(), 1, **options)
+        self.transport.open(memory_of(self.pool))
 
     def connect(self, peer):
         return self.transport.connect(Connect(peer)).result(timeout=30)

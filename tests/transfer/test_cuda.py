@@ -73,7 +73,11 @@ def nixl_agent(monkeypatch):
 
 def transport_at(address, *, writes=False):
     pool = Memory(address, GEOMETRY.total_pages * GEOMETRY.page_bytes, "cuda")
-    return PageTransport(f"{address}", pool, GEOMETRY, Shard(), 1, loopback=True, writes=writes, on_progress=print)
+    transport = PageTransport(
+        f"{address}", "cuda", GEOMETRY, Shard(), 1, loopback=True, writes=writes, on_progress=print
+    )
+    transport.open(pool)
+    return transport
 
 
 def test_a_writers_copies_are_polled_only_by_threads_that_have_a_context(driver, nixl_agent):

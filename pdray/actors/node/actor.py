@@ -72,9 +72,9 @@ class NodeActor:
             return
         self._cluster_state = cluster_state
         self._driver.post(cluster_state)
-        if self._deployment and (resources := cluster_state.node_resources.get(self._id.name)):
+        if self._deployment and (resources := cluster_state.resources_of(self._id)):
             self._event_loop = asyncio.get_running_loop()
-            self._driver.run_with(self._deployment, resources)
+            self._driver.run_with(self._deployment, resources, cluster_state)
         for peer in [peer for peer in self._channels if cluster_state.is_evicted(peer)]:
             self._channels.pop(peer).close()
 

@@ -1,6 +1,5 @@
 """Runs a node's state machine against a real device and network, on a thread of its own."""
 
-import gc
 import queue
 import threading
 import time
@@ -14,12 +13,14 @@ from pdray.actors.node.ranks import Ranks
 from pdray.actors.node.threads import describe_failure
 from pdray.core.node.context import NodeConfig
 from pdray.core.node.node import Node
+from pdray.core.node.residency import memory_at_start
 from pdray.metrics.node_recorder import NodeRecorder
 from pdray.policies.handoff import HandoffPolicy
 from pdray.policies.health import StallDetector
-from pdray.protocol.cluster import Counters, NodeId, NodeResources, Status
+from pdray.protocol.cluster import ClusterState, Counters, NodeId, NodeResources, Status
 from pdray.protocol.deployment import Deployment
-from pdray.protocol.events import CommitWeights, Effect, Event, Send, Step
+from pdray.protocol.errors import LaunchError
+from pdray.protocol.events import CommitWeights, Effect, Event, Send, SetMemory, Step
 from pdray.protocol.requests import NodeReply
 
 _IDLE_TURN_SECONDS = 0.5  # deadlines are checked this often when nothing happens
@@ -44,15 +45,16 @@ class NodeDriver:
         self._took_events = False
         self._steps_in_flight = self._num_turns = 0
         self._in_step = False
+        self._memory_change: SetMemory | None = None
         self._inspected_at = time.monotonic()
         self._thread: threading.Thread | None = None
 
-    def run_with(self, deployment: Deployment, resources: NodeResources) -> None:
+    def run_with(self, deployment: Deployment, resources: NodeResources, state: ClusterState) -> None:
         """Starts the loop, or tells it of a new share of the cores."""
         self._resources = resources
         if self._thread is None:
             self._stall = StallDetector(deployment.settings.node_timeout)
-            self._thread = threading.Thread(target=self._run, args=(deployment,), name="loop", daemon=True)
+            self._thread = threading.Thread(target=self._run, args=(deployment, state), name="loop", daemon=True)
             self._thread.start()
 
     def inspect(self) -> Snapshot:
@@ -78,9 +80,9 @@ class NodeDriver:
         self._inbox.put(event)
         self._arrived.set()
 
-    def _run(self, deployment: Deployment) -> None:
+    def _run(self, deployment: Deployment, state: ClusterState) -> None:
         try:
-            self._build(deployment)
+            self._build(deployment, state)
             while True:
                 self._turn()
         except Exception as error:
@@ -102,6 +104,8 @@ class NodeDriver:
         for effect in effects:
             self.recorder.on_effect(effect)
             self._perform(effect)
+        if self._memory_change:
+            self._set_memory(self._memory_change)
 
         launched = any(isinstance(effect, Step) for effect in effects)
         if self._steps_in_flight == self._max_steps_in_flight or (self._steps_in_flight and not launched):
@@ -127,10 +131,18 @@ class NodeDriver:
             case Step():
                 self.ranks.launch(effect, self._resources.threads)
                 self._steps_in_flight += 1
+            case SetMemory():
+                self._memory_change = effect
             case _ if not isinstance(effect, NodeReply | Send):
                 self.ranks.perform(effect)
 
-    def _build(self, deployment: Deployment) -> None:
+    def _set_memory(self, change: SetMemory) -> None:
+        self._in_step = True
+        if event := self.ranks.set_memory(change):
+            self._memory_change = None
+            self.post(event)
+
+    def _build(self, deployment: Deployment, state: ClusterState) -> None:
         settings, resources = deployment.settings, self._resources
         self._max_steps_in_flight = 2 if deployment.overlap else 1
         self.ranks = ranks = Ranks(self._id, deployment, resources, self._followers, self.post)
@@ -153,5 +165,8 @@ class NodeDriver:
             interval_chunked_only=settings.interval_chunked_only,
             stall_timeout=settings.node_timeout,
         )
-        self._node = Node(config, ranks.endpoint, time.monotonic())
-        gc.freeze()  # or each full collection walks all that torch imported, in the middle of a stream
+        memory = ranks.set_memory(memory_at_start(state))
+        assert memory is not None
+        if memory.error:
+            raise LaunchError(memory.error)
+        self._node = Node(config, memory.endpoint, time.monotonic(), memory.released)

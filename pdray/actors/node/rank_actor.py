@@ -1,7 +1,6 @@
 """A node's further rank, which does what the node's loop sends it over a socket."""
 
 import fcntl
-import gc
 import os
 import secrets
 import signal
@@ -81,7 +80,6 @@ class RankActor:
         try:
             self._rank = self._rank_class(*plan, self._send)
             self._work_meter = self._rank.work_meter
-            gc.freeze()
             while True:
                 self._serve(self._leader.recv())
         except Exception as error:

@@ -17,6 +17,7 @@ from pdray.actors.node.threads import on_new_thread
 from pdray.policies.resources import useful_threads
 from pdray.protocol.cluster import Endpoint, NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.events import (
     CommitWeights,
     Connect,
@@ -25,12 +26,15 @@ from pdray.protocol.events import (
     Event,
     Fence,
     Fenced,
+    MemorySet,
+    SetMemory,
     Step,
     StepEnded,
     WeightsInstalled,
     WriteEnded,
     WritePages,
 )
+from pdray.protocol.sleep import MEMORY
 from pdray.protocol.weight_layout import WeightLayout
 from pdray.protocol.weight_tasks import WeightTask
 
@@ -57,8 +61,9 @@ class Ranks:
         for follower in followers:
             follower.start(node, deployment, resources, rendezvous, post)
         self.leader = Rank(node, deployment, resources, self._shard, rendezvous, post)
-        geometries, endpoints = zip(*self._on_all(Rank.pool), strict=True)
-        self.endpoint = _joined(endpoints)
+        self._weights_in_use = threading.Lock()
+        self._released = MEMORY
+        geometries = self._on_all(Rank.geometry)
         self.num_dp_ranks = len(geometries) if self._shard.data_parallel else 1
         page_bytes = sum(geometry.page_bytes for geometry in geometries) // self.num_dp_ranks
         self.geometry = replace(min(geometries, key=lambda geometry: geometry.num_pages), page_bytes=page_bytes)
@@ -87,8 +92,35 @@ class Ranks:
             case Fence():
                 self._post(Fenced(_joined(self._on_all(Rank.fence))))
 
+    def set_memory(self, effect: SetMemory) -> MemorySet | None:
+        """None while a weight task runs, which the loop must not wait for. What fails on one rank is undone on all."""
+        if not self._weights_in_use.acquire(blocking=False):
+            return None
+        try:
+            results = self._on_all(Rank.set_memory, effect)
+            if error := next((result.error for result in results if result.error), None):
+                undo = replace(effect, released=self._released | (effect.released - {"weights"}))
+                results = self._on_all(Rank.set_memory, undo)
+                for result in results:
+                    if result.error:
+                        raise EngineUnavailableError(f"{error}; and then, as that was undone, {result.error}")
+            self._released = results[0].released
+            if not self._released:
+                self._on_all(Rank.prepare)
+        finally:
+            self._weights_in_use.release()
+        return replace(results[0], endpoint=_joined([result.endpoint for result in results]), error=error)
+
     async def run_weight_task(self, task: WeightTask[R]) -> list[R] | None:
         """Each rank's result, or None if a rank was lost. The node then reports that, and is replaced."""
+        while not self._weights_in_use.acquire(blocking=False):
+            await asyncio.sleep(0.01)
+        try:
+            return await self._run_weight_task(task)
+        finally:
+            self._weights_in_use.release()
+
+    async def _run_weight_task(self, task: WeightTask[R]) -> list[R] | None:
         others = [follower.remote.call(RankActor.run_weight_task, task) for follower in self._followers]
         calls = [asyncio.ensure_future(on_new_thread(task.run, self.leader.weights)), *others]
         await asyncio.wait(calls)

@@ -39,8 +39,12 @@ class KVCacheManager:
         self.version = version
 
     def flush(self) -> None:
-        self.pool.clear_index()
+        self.forget_device()
         self.host.clear()
+
+    def forget_device(self) -> None:
+        """The host tier stays, and outlasts a sleep."""
+        self.pool.clear_index()
         self._tails.clear()
 
     def is_claimed(self, page_hash: bytes) -> bool:

@@ -24,10 +24,11 @@ class Barrier:
         yield from self.until(is_quiet, "pause")
 
     def until_confirmed(self, action: str, *, excuse_ailing: bool = False) -> Steps[None]:
-        """Every holder of the weights has then installed them, under their latest name."""
+        """Every holder of the weights has then installed them, under their latest name, and where they belong."""
 
         def is_current(record: NodeRecord) -> bool:
-            return record.status.version == self._context.state.version or not self._holders.holds(record)
+            state, status = self._context.state, record.status
+            return (status.version == state.version or not self._holders.holds(record)) and state.is_applied_by(status)
 
         yield from self.until(is_current, action, excuse_ailing=excuse_ailing)
 
@@ -38,6 +39,7 @@ class Barrier:
         timeout: float = BARRIER_TIMEOUT,
         *,
         excuse_ailing: bool = False,
+        await_starting: bool = False,
     ) -> Steps[None]:
         """Waits until every node has the latest state and meets the condition, or is evicted and dead."""
         context, membership = self._context, self._membership
@@ -45,7 +47,7 @@ class Barrier:
         while True:
             asked = membership.sound() if excuse_ailing else membership.active()
             late = [record for record in asked if record.status.serial != context.state.serial or not condition(record)]
-            late += membership.dying()
+            late += membership.dying() + (membership.starting() if await_starting else [])
             if not late:
                 return
             for record in asked:

@@ -1,6 +1,7 @@
 """The controller's state machine: reports, replies and calls go in, and a cluster state and effects come out."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from pdray.core.controller.broadcast import BroadcastRounds
@@ -26,6 +27,7 @@ from pdray.protocol.cluster import (
     View,
 )
 from pdray.protocol.errors import EngineUnavailableError, WeightUpdateError
+from pdray.protocol.sleep import Dropping, Tags
 from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Writer, Written
 from pdray.protocol.weight_layout import Window
 from pdray.protocol.weight_tasks import WeightStore, task
@@ -114,6 +116,8 @@ class Controller:
             version=state.version,
             model_path=state.model_path,
             gate=state.gate,
+            asleep=state.asleep,
+            weights_dropped=state.weights_dropped,
             last_abort=self._coordinator.aborts.last,
             healthy=state.launched and bool(decode_nodes),
             problems=tuple(f"{name}: {problem}" for name, problem in problems.items()),
@@ -137,6 +141,12 @@ class Controller:
         for owner in owners:
             self._broadcasts.forget(owner)
         yield from self.transaction.resume(owners)
+
+    def sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode) -> Steps[None]:
+        yield from self.transaction.between_writes(partial(self._coordinator.sleep, tags, dropping, mode))
+
+    def wake(self, tags: Tags) -> Steps[None]:
+        yield from self.transaction.between_writes(partial(self._coordinator.wake, tags))
 
     def abort(self, rid: str | None) -> Steps[None]:
         """For the samples that clients hold. It waits for no other operation, since a drain may be waiting for it."""
@@ -189,6 +199,8 @@ class Controller:
         sums: dict[str, str] = {}
 
         def collect() -> Steps[None]:
+            if self.state.weights_dropped:
+                raise EngineUnavailableError("the weights have been dropped; send a full update")
             if nodes := [record.id for record in self.holders.sound()]:
                 for node, ranks in (yield from self._calls.ask(nodes, task(WeightStore.checksum))).items():
                     sums[node.name] = f"{sum(int(rank, 16) for rank in ranks) % 2**64:016x}"
@@ -213,7 +225,7 @@ class Controller:
             is_drained(records[name]) for name in leaving & records.keys()
         ):
             yield
-        if all(record.id.name in leaving for record in self.holders.sound()):
+        if not self.state.weights_dropped and all(record.id.name in leaving for record in self.holders.sound()):
             yield from self.resize(resources)
             raise EngineUnavailableError("the nodes that would leave are the only ones that hold the weights")
 

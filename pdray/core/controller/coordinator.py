@@ -1,4 +1,4 @@
-"""The changes that the whole cluster makes together, one at a time: pauses, commits, joins and resizes."""
+"""The changes that the whole cluster makes together, one at a time: pauses, sleeps, commits, joins and resizes."""
 
 from collections import deque
 from typing import Any
@@ -10,11 +10,13 @@ from pdray.core.controller.holders import Holders
 from pdray.core.controller.joining import Joining
 from pdray.core.controller.membership import Membership
 from pdray.core.controller.operation import Operation, Steps
+from pdray.core.controller.pause_gate import PauseGate
+from pdray.core.controller.sleep import Sleep
 from pdray.core.controller.update import ANYONE, Update
-from pdray.protocol.aborts import BY_A_PAUSE
-from pdray.protocol.cluster import DRAIN_TIMEOUT, PAUSE_MODES, NodeId, NodeResources, PauseMode
-from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
+from pdray.protocol.cluster import NodeId, NodeResources, PauseMode
+from pdray.protocol.errors import EngineUnavailableError, WeightUpdateError
 from pdray.protocol.requests import Version
+from pdray.protocol.sleep import Dropping, Tags
 from pdray.protocol.updates import Commit
 
 _TARGET_TIMEOUT = 180.0  # long enough for a node to restart
@@ -28,8 +30,9 @@ class Coordinator:
         self.aborts = AbortHistory(context.term)
         self._context, self._membership, self._holders, self._joining = context, membership, holders, joining
         self._barrier = Barrier(context, membership, holders)
+        self._gate = PauseGate(context, self._barrier, self.aborts)
+        self._sleep = Sleep(context, membership, self._barrier, self._gate)
         self._queue: deque[Operation[None]] = deque()
-        self._pause_modes: dict[Operation[None], PauseMode] = {}
         self._last_join: Operation[None] | None = None
 
     @property
@@ -37,23 +40,31 @@ class Coordinator:
         return bool(self._holders.sound())
 
     def recover(self) -> Operation[None]:
-        """Finishes a commit that the last controller began, and lifts a pause that no caller was told of."""
+        """Finishes a commit or a sleep that the last controller began, and lifts a pause that no caller was told of."""
         self.aborts.recall_pause(self._context.state.last_abort_pause)
         return self._enqueue(self._recover())
 
     def pause(self, mode: PauseMode, drain_timeout: float) -> Operation[None]:
         operation = self._enqueue(self._pause(mode, drain_timeout))
-        self._pause_modes[operation] = mode
+        self._gate.wanted[operation] = mode
         return operation
 
     def resume(self) -> Operation[None]:
-        return self._enqueue(self._confirm("continue", gate="open", caller_paused=False))
+        return self._enqueue(self._resume())
+
+    def sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode, open_update: str | None) -> Operation[None]:
+        operation = self._enqueue(self._sleep.enter(tags, dropping, mode, open_update))
+        self._gate.wanted[operation] = mode
+        return operation
+
+    def wake(self, tags: Tags, open_update: str | None) -> Operation[None]:
+        return self._enqueue(self._sleep.wake(tags, open_update))
 
     def flush_cache(self) -> Operation[None]:
         return self._enqueue(self._flush_cache())
 
     def rename(self, name: str) -> Operation[None]:
-        return self._enqueue(self._while_paused("in_place", self._rename(name), escalate=False))
+        return self._enqueue(self._gate.while_closed("in_place", self._rename(name), escalate=False))
 
     def commit(self, update: Update, commit: Commit) -> Operation[None]:
         """For an update that its nodes have sealed."""
@@ -93,20 +104,26 @@ class Coordinator:
             self._last_join = self._enqueue(self._joining.run())
         length = len(self._queue)
         while self._queue and self._queue[0].step():
-            self._pause_modes.pop(self._queue.popleft(), None)
+            self._gate.wanted.pop(self._queue.popleft(), None)
         return len(self._queue) < length
 
     def _recover(self) -> Steps[None]:
         try:
             yield from self._barrier.until_confirmed("recover")
         finally:
-            self._reopen()
+            self._gate.reopen()
+        yield from self._sleep.recover()
         yield from self._catch_up()
 
     def _pause(self, mode: PauseMode, drain_timeout: float) -> Steps[None]:
-        yield from self._close_gate(mode, drain_timeout)
+        yield from self._gate.close(mode, drain_timeout)
         self._context.publish(caller_paused=True)
         yield from self._barrier.until_quiet()
+
+    def _resume(self) -> Steps[None]:
+        self._context.publish(caller_paused=False)
+        self._gate.reopen()
+        yield from self._barrier.until_confirmed("continue")
 
     def _flush_cache(self) -> Steps[None]:
         yield from self._confirm("flush", num_flushes=self._context.state.num_flushes + 1)
@@ -130,7 +147,7 @@ class Coordinator:
         if not (update.coverage.missing() or all(map(self._membership.loss, update.nodes))):
             self._membership.review(evict=self._holders.ailing())  # nothing that only they have is needed now
         steps = self._roll_forward(update, commit)
-        yield from self._while_paused(commit.mode or "retract", steps, escalate=commit.mode is not None)
+        yield from self._gate.while_closed(commit.mode or "retract", steps, escalate=commit.mode is not None)
         update.end_phase("resume", self._context.now)
         yield from self._catch_up()
 
@@ -145,6 +162,7 @@ class Coordinator:
         context.publish(
             version=Version(epoch, f"update-{epoch}-{context.term % 16**6:06x}" if name is None else name),
             update_id=update.id,
+            weights_dropped=False,
             unspanned_epoch=epoch if state.gate in ("drain", "abort") else state.unspanned_epoch,
             model_path=update.folder or state.model_path,
             unfinished={owner: each for owner, each in state.unfinished.items() if owner not in (update.owner, ANYONE)},
@@ -160,48 +178,6 @@ class Coordinator:
         """A member that missed a commit holds requests, so it gets the weights before anything else happens."""
         if any(map(self._membership.is_member, self._holders.joiners())):
             yield from self._joining.run()
-
-    def _while_paused(self, mode: PauseMode, steps: Steps[None], *, escalate: bool) -> Steps[None]:
-        """Runs `steps` on a quiet cluster. It lifts a pause of its own making, never a caller's."""
-        if self._context.state.caller_paused and not escalate:
-            self._context.publish()
-            yield from self._barrier.until_quiet()
-        else:
-            yield from self._close_gate(mode, DRAIN_TIMEOUT)
-        try:
-            yield from steps
-        finally:
-            self._reopen()
-        yield from self._barrier.until_confirmed("continue")
-
-    def _close_gate(self, mode: PauseMode, drain_timeout: float) -> Steps[None]:
-        before = self._context.state.gate
-        try:
-            if before in PAUSE_MODES:
-                mode = max(mode, before, key=PAUSE_MODES.index)
-            elif mode == "drain":
-                self._context.publish(gate="draining")
-                yield from self._barrier.until(
-                    lambda record: record.status.drained or self._escalation() != "drain", "drain", drain_timeout
-                )
-                mode = self._escalation()
-            if mode == "abort" and before != "abort":
-                self._context.publish(gate=mode, last_abort_pause=self.aborts.add(None, BY_A_PAUSE))
-            else:
-                self._context.publish(gate=mode)
-            yield from self._barrier.until_quiet()
-        except PdrayError:
-            self._context.publish(gate=before)
-            raise
-
-    def _reopen(self) -> None:
-        if not self._context.state.caller_paused:
-            self._context.publish(gate="open")
-
-    def _escalation(self) -> PauseMode:
-        """The strongest pause that has been asked for. It cuts a drain short."""
-        modes: list[PauseMode] = ["drain", *self._pause_modes.values()]
-        return max(modes, key=PAUSE_MODES.index)
 
     def _confirm(self, action: str, **changes: Any) -> Steps[None]:
         self._context.publish(**changes)

@@ -84,6 +84,11 @@ class Membership:
         is_evicted = self._context.state.is_evicted
         return [each for each in self.records.values() if each.status.state != "starting" and not is_evicted(each.id)]
 
+    def starting(self) -> list[NodeRecord]:
+        """The nodes that may be allocating memory for a state that is no longer in force."""
+        is_evicted = self._context.state.is_evicted
+        return [each for each in self.records.values() if each.status.state == "starting" and not is_evicted(each.id)]
+
     def sound(self) -> list[NodeRecord]:
         return [record for record in self.active() if not self.fault(record)]
 

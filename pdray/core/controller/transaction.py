@@ -10,7 +10,7 @@ from pdray.core.controller.coordinator import Coordinator
 from pdray.core.controller.coverage import Coverage
 from pdray.core.controller.leases import Lease, Leases
 from pdray.core.controller.node_calls import NodeCalls
-from pdray.core.controller.operation import Steps
+from pdray.core.controller.operation import Operation, Steps
 from pdray.core.controller.update import ANYONE, Update
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.digest import node_digest
@@ -143,6 +143,12 @@ class Transaction:
         if (update := self.owned_by(owner)) and not update.is_committing:
             self._fail(update, "its owner discarded it")
         self._take_losses([owner])
+
+    def between_writes(self, operation: Callable[[str | None], Operation[None]]) -> Steps[None]:
+        """Runs an operation that may move the staging buffers. It is given the id of the update that is open."""
+        yield from self._wait_for_turn()
+        with self._turn():
+            yield from operation(self.open.id if self.open else None).wait()
 
     def resume(self, owners: Collection[str]) -> Steps[None]:
         """Commits the caller's own update, and lifts the pause even if that fails. Raises if an update was lost."""

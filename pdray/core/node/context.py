@@ -36,6 +36,7 @@ class Context:
     cluster_state: ClusterState = field(default_factory=ClusterState)
     version: Version = field(default_factory=Version)  # of the weights that the node holds
     is_member: bool = False
+    has_memory: bool = True
     now: float = 0.0
     unpaused_time: float = 0.0  # stands still while the gate is closed
     effects: list[Effect] = field(default_factory=list)
@@ -44,7 +45,8 @@ class Context:
     @property
     def gate_is_open(self) -> bool:
         cluster_state = self.cluster_state
-        return self.is_member and cluster_state.gate not in PAUSE_MODES and self.version == cluster_state.version
+        is_ready = self.is_member and self.has_memory and self.version == cluster_state.version
+        return is_ready and cluster_state.gate not in PAUSE_MODES
 
     def members(self, role: Role) -> list[Member]:
         """Those that take new work."""

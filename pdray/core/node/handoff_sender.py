@@ -34,6 +34,10 @@ class HandoffSender:
         return any(link.writes for link in self._links.values())
 
     @property
+    def has_links(self) -> bool:
+        return bool(self._links)
+
+    @property
     def is_connecting(self) -> bool:
         return any(map(self.is_pending, self._links))
 
@@ -53,7 +57,8 @@ class HandoffSender:
         return self._generations.get(peer, 0) > endpoint.generation or self._context.cluster_state.is_evicted(peer)
 
     def connect(self, peer: NodeId, endpoint: Endpoint) -> None:
-        if endpoint.agent not in self._links and not self.is_retired(peer, endpoint):
+        may_connect = endpoint.is_open and self._context.endpoint.is_open and not self._pools_sleep
+        if may_connect and endpoint.agent not in self._links and not self.is_retired(peer, endpoint):
             self._links[endpoint.agent] = _Link(peer, endpoint, self._context.now)
             self._context.effects.append(Connect(endpoint))
 
@@ -100,6 +105,7 @@ class HandoffSender:
                 attempts = dict.fromkeys(write.attempt for write in link.writes)
                 context.effects += [Send(link.peer, Stalled(attempt)) for attempt in attempts]
             link.broken |= self.is_retired(link.peer, link.endpoint)
+            link.broken |= self._pools_sleep and not self._may_be_copying(link)
             if link.broken or link.stalled:
                 failing.add(agent)
             if link.broken and (not link.writes or self._is_shut_out(link)):
@@ -107,6 +113,14 @@ class HandoffSender:
                     self._pools[write.source_rank].release(write.source)
                 context.effects.append(Disconnect(agent))
         return failing
+
+    @property
+    def _pools_sleep(self) -> bool:
+        return "kv_cache" in self._context.cluster_state.asleep
+
+    def _may_be_copying(self, link: _Link) -> bool:
+        """The peer can shut out a test write on the network, but not a direct one."""
+        return link.connecting and not link.stalled and self._context.endpoint.can_copy_directly(link.endpoint)
 
     def _is_shut_out(self, link: _Link) -> bool:
         """Whether the writes that have not ended can no longer reach pages that anyone will read."""

@@ -9,21 +9,34 @@ from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.node.context import Context, NodeConfig
 from pdray.core.node.decode_role import DecodeRole
 from pdray.core.node.prefill_role import PrefillRole
+from pdray.core.node.residency import Residency
 from pdray.core.node.role import NodeRole, Paused
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.policies.admission import LookUpBudget
 from pdray.policies.cadence import PrefillCadence
 from pdray.policies.health import has_runnable_work
 from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Counters, Endpoint, Status
-from pdray.protocol.events import CommitWeights, Effect, Event, Fenced, Note, Staged, WeightsInstalled
+from pdray.protocol.events import (
+    CommitWeights,
+    Disconnect,
+    Effect,
+    Event,
+    Fenced,
+    MemorySet,
+    Note,
+    Staged,
+    WeightsInstalled,
+)
 from pdray.protocol.requests import Version
+from pdray.protocol.sleep import NOTHING, Tags
 
 
 class Node:
     """Events go in and effects come out. A driver, real or simulated, supplies the rest."""
 
-    def __init__(self, config: NodeConfig, endpoint: Endpoint, now: float) -> None:
-        self._context = Context(config, endpoint, now=now)
+    def __init__(self, config: NodeConfig, endpoint: Endpoint, now: float, released: Tags = NOTHING) -> None:
+        self._context = Context(config, endpoint, has_memory=not released, now=now)
+        self._residency = Residency(released)
         geometry = config.geometry
         self._caches = [KVCacheManager(geometry.num_pages, geometry.num_host_pages) for _ in range(config.num_dp_ranks)]
         chunked_only = config.interval_chunked_only and config.num_dp_ranks == 1
@@ -37,7 +50,7 @@ class Node:
         self._role: NodeRole = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
         self._has_weights = self._committing = False
         self._staged_update: str | None = None
-        self._pause_applied = False
+        self._pause_applied = self._is_disconnecting = False
         self._stalled_for = 0.0
 
     def turn(self, take_events: Callable[[], Iterable[Event]], now: float) -> list[Effect]:
@@ -64,6 +77,7 @@ class Node:
         idle = not (context.effects or self._scheduler.num_steps_in_flight or self.was_cut_short)
         self._stalled_for = self._stalled_for + min(elapsed, 1.0) if runnable and idle else 0.0
         effects, context.effects = context.effects, []
+        self._is_disconnecting = any(isinstance(effect, Disconnect) for effect in effects)
         return effects
 
     @property
@@ -78,7 +92,9 @@ class Node:
         stalled = self._stalled_for > context.config.stall_timeout
         return Status(
             state="joining" if not context.is_member else "draining" if leaving else "serving",
-            error="it has work that could run, and does not" if stalled else None,
+            error="it has work that could run, and does not"
+            if stalled
+            else self._residency.fault(context.cluster_state),
             serial=context.cluster_state.serial,
             version=context.version if self._has_weights else None,
             staged_update=self._staged_update,
@@ -87,6 +103,9 @@ class Node:
             drained=context.cluster_state.gate == "draining" and not activity.num_admitted,
             open_handoffs=activity.open_handoffs if quiet else 0,
             stuck_writers=activity.stuck_writers,
+            has_links=activity.has_links or self._is_disconnecting,  # a status is reported before the effects happen
+            released=self._residency.released,
+            memory_error=self._residency.error_under(context.cluster_state),
         )
 
     def counters(self) -> Counters:
@@ -117,9 +136,22 @@ class Node:
         if cluster_state.gate in PAUSE_MODES and not self._pause_applied:
             self._role.handle(Paused(cluster_state.gate))
             self._pause_applied = True
-        if self._staged_update == cluster_state.update_id and not self._committing:
+        if self._committing or self._residency.released is None:
+            return
+        if self._staged_update == cluster_state.update_id:
             self._committing = True
             self._context.effects.append(CommitWeights(cluster_state.version))
+        elif self._residency.must_change(cluster_state, has_weights=self._has_weights) and self._may_change_memory():
+            self._context.has_memory = False
+            self._context.effects.append(self._residency.begin_change(cluster_state))
+
+    def _may_change_memory(self) -> bool:
+        state = self._context.cluster_state
+        if state.resources_of(self._context.config.id) is None:
+            return False  # this state is older than the one that the node was built for
+        # The controller's barrier has seen to this, unless the node was evicted and has yet to be killed.
+        is_pool_used = self._role.activity().has_links or any(cache.pool.num_in_use for cache in self._caches)
+        return not (is_pool_used and "kv_cache" in state.released)
 
     def _handle(self, event: Event) -> None:
         match event:
@@ -129,6 +161,8 @@ class Node:
                 self._staged_update = update_id
             case WeightsInstalled(version):
                 self._install(version)
+            case MemorySet():
+                self._on_memory_set(event)
             case Fenced(endpoint):
                 self._context.endpoint = endpoint
                 self._role.handle(event)
@@ -148,6 +182,16 @@ class Node:
         if self._has_weights and cluster_state.version.epoch == context.version.epoch:
             self._set_version(cluster_state.version)  # at most a new name
         self._role.handle(cluster_state)
+
+    def _on_memory_set(self, event: MemorySet) -> None:
+        context = self._context
+        self._residency.end_change(event)
+        self._has_weights &= not event.dropped_weights
+        context.has_memory = not event.released
+        if event.endpoint != context.endpoint:
+            context.endpoint = event.endpoint
+            for cache in self._caches:
+                cache.forget_device()
 
     def _install(self, version: Version) -> None:
         self._set_version(version)

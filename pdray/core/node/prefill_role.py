@@ -109,6 +109,7 @@ class PrefillRole(NodeRole):
             waits_for_peer=self._sender.has_writes or self._sender.is_connecting,
             has_writes=self._sender.has_writes,
             open_handoffs=len(self._live),
+            has_links=self._sender.has_links,
         )
 
     def counters(self) -> Counters:

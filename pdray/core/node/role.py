@@ -20,6 +20,7 @@ class Activity(NamedTuple):
     has_writes: bool  # KV may be on its way that only this node answers for
     open_handoffs: int
     stuck_writers: frozenset[NodeId] = frozenset()
+    has_links: bool = False
 
 
 class NodeRole(Protocol):

@@ -58,6 +58,10 @@ class NodeActor:
         own = await on_new_thread(survey, device)
         return replace(own, followers=tuple(await asyncio.gather(*others)))
 
+    async def place(self) -> tuple[str, str | None]:
+        """Ray's id of its host, and the GPU that it sees."""
+        return ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES")
+
     async def enlist(self, term: int, deployment: Deployment) -> tuple[Report, ClusterState]:
         """From now on, the controllers of earlier terms are ignored."""
         self._term, self._deployment = max(self._term, term), deployment

@@ -16,7 +16,7 @@ from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.events import LinkMoved
 from pdray.protocol.shard import Shard
-from pdray.runtime.remote import Remote
+from pdray.runtime.remote import creator
 
 if TYPE_CHECKING:
     from pdray.actors.node.rank import Rank
@@ -41,14 +41,13 @@ class Follower:
         self._replies: dict[int, Future[Any]] = {}
         group = ray.util.get_current_placement_group()
         assert group is not None
-        remote_class: Any = ray.remote(RankActor)
-        handle = remote_class.options(
+        self.remote = creator(
+            RankActor,
             num_cpus=0,
             num_gpus=group.bundle_specs[shard.rank].get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, shard.rank),
             enable_task_events=False,
-        ).remote()
-        self.remote = Remote[RankActor](handle)
+        )()
 
     def start(
         self,

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import os
-from typing import Any, get_args
+from collections.abc import Awaitable
+from typing import get_args
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pdray.actors.node.actor import NodeActor
 from pdray.protocol.cluster import Role
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import EngineUnavailableError, WeightUpdateError, quote
 from pdray.protocol.updates import Broadcast, TrainerGroup
-from pdray.runtime.directory import find_actor, parts_of
+from pdray.runtime.directory import parts_of
+from pdray.runtime.remote import Remote, creator
 
 _MAX_GROUPS = 64
 
@@ -37,7 +40,7 @@ class ReceiverActor:
 class Groups:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._receivers: dict[str, Any] = {}
+        self._receivers: dict[str, Remote[ReceiverActor]] = {}
 
     async def join(self, group: TrainerGroup) -> None:
         """A group of the same name, which a trainer that died may have left, is replaced."""
@@ -50,21 +53,20 @@ class Groups:
         if len(self._receivers) == _MAX_GROUPS:
             raise WeightUpdateError(f"the engine is in {_MAX_GROUPS} groups, which is the limit; destroy one")
         beside_node = NodeAffinitySchedulingStrategy(ray_node, soft=gpu is None and not self._deployment.loopback)
-        actor_class: Any = ray.remote(ReceiverActor)
-        receiver = actor_class.options(num_cpus=0, scheduling_strategy=beside_node).remote()
+        receiver = creator(ReceiverActor, num_cpus=0, scheduling_strategy=beside_node)()
         self._receivers[group.name] = receiver
         try:
-            await _call(group.name, receiver.join.remote(self._deployment, group, gpu))
+            await _call(group.name, receiver.send(ReceiverActor.join, self._deployment, group, gpu))
         except WeightUpdateError:
             if self._receivers.get(group.name) is receiver:
                 await self.leave(group.name)
             raise
 
     async def receive(self, name: str, broadcast: Broadcast) -> None:
-        await _call(name, self._receiver(name).receive.remote(broadcast))
+        await _call(name, self._receiver(name).send(ReceiverActor.receive, broadcast))
 
     async def leave(self, name: str) -> None:
-        ray.kill(self._receiver(name))
+        ray.kill(self._receiver(name).handle)
         del self._receivers[name]
 
     async def _place_of_any_node(self) -> tuple[str, str | None]:
@@ -73,22 +75,18 @@ class Groups:
         for part in sorted(parts_of(engine)):  # so that a trainer can know which GPU to avoid
             if part.startswith(get_args(Role)):
                 with contextlib.suppress(RayError, TimeoutError, EngineUnavailableError):
-                    call = find_actor(engine, part).__ray_call__.remote(_place)
+                    call = Remote[NodeActor].find(engine, part).call(NodeActor.place)
                     ray_node, gpu = await asyncio.wait_for(call, self._deployment.settings.node_timeout)
                     return ray_node, gpu if device == "cuda" else None
         raise WeightUpdateError("no node answers, so the engine cannot join a group")
 
-    def _receiver(self, name: str) -> Any:
+    def _receiver(self, name: str) -> Remote[ReceiverActor]:
         if name not in self._receivers:
             raise WeightUpdateError(f"the engine is in no group named {quote(name)}; init the group first")
         return self._receivers[name]
 
 
-def _place(_: object) -> tuple[str, str | None]:
-    return ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES")
-
-
-async def _call(group: str, call: Any) -> None:
+async def _call(group: str, call: Awaitable[None]) -> None:
     try:
         await call
     except RayTaskError as error:

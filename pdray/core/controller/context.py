@@ -1,12 +1,15 @@
 """What the parts of the controller share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from msgspec.structs import replace
 
 from pdray.protocol.cluster import ClusterState, NodeId
 from pdray.protocol.weight_tasks import WeightTask
+
+P = ParamSpec("P")
 
 
 class Kill(NamedTuple):
@@ -30,6 +33,13 @@ class UpdateEnded(NamedTuple):
 ControllerEffect = Kill | RunTask | UpdateEnded
 
 
+def _taking_fields_of(
+    _: Callable[P, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate["ControllerContext", P], None]]:
+    """Has mypy check a method's keywords against a record's fields."""
+    return lambda method: method
+
+
 @dataclass
 class ControllerContext:
     term: int  # higher than that of every earlier controller
@@ -43,6 +53,7 @@ class ControllerContext:
         self._num_ids += 1
         return f"{self.term:x}-{self._num_ids}"
 
-    def publish(self, **changes: Any) -> None:
+    @_taking_fields_of(ClusterState)
+    def publish(self, **changes: object) -> None:
         """Makes the next cluster state. The driver stores it, and then sends it to the nodes."""
         self.state = replace(self.state, **changes, serial=(self.term, self.state.serial[1] + 1))

@@ -78,7 +78,7 @@ class GatewayEngine(AsyncEngine):
     async def commit_broadcast_update(self, weight_version: Version | None, *, partial: bool) -> None:
         commit = commit_for(weight_version, partial, None)
         await self._for_update()
-        await self._controller.call(ControllerApi.commit_update, HTTP_OWNER, commit)
+        await self._controller.call(ControllerApi.commit_update, [HTTP_OWNER], commit)
 
     async def rename_weights(self, weight_version: Version) -> None:
         """In the middle of a round of buckets, this names the weights that are being sent."""

@@ -63,20 +63,18 @@ class WeightCalls:
         """Switches every node to what this handle has staged, stopping them only for one local copy."""
         commit = commit_for(weight_version, partial, mode)
         connection = await self._for_update(commit)
-        await connection.controller.call(ControllerApi.commit_update, self._owner(connection), commit)
+        await connection.controller.call(ControllerApi.commit_update, self._owners(connection), commit)
 
     async def discard_weights(self) -> None:
         """Drops what this handle has staged."""
         connection = await self._for_update()
-        await connection.controller.call(ControllerApi.discard_update, self._owner(connection))
+        for owner in self._owners(connection):
+            await connection.controller.call(ControllerApi.discard_update, owner)
 
     async def continue_generation(self) -> None:
         """Commits an update that this handle has staged, and resumes even if that fails."""
         connection = await self._handle.connected()
-        owners = [self._owner(connection)]
-        if self._has_broadcast and not self._shared_owner:
-            owners.append(BROADCAST_OWNER)
-        await connection.controller.call(ControllerApi.resume, owners)
+        await connection.controller.call(ControllerApi.resume, self._owners(connection))
 
     async def rename_weights(self, weight_version: Version) -> None:
         """Gives the weights that serve a new name. No request is aborted."""
@@ -136,6 +134,11 @@ class WeightCalls:
 
     def _owner(self, connection: Connection) -> str:
         return self._shared_owner or connection.session.id
+
+    def _owners(self, connection: Connection) -> list[str]:
+        """Those whose update this handle may commit or discard."""
+        own = self._owner(connection)
+        return [own, BROADCAST_OWNER] if self._has_broadcast and not self._shared_owner else [own]
 
     async def _for_update(self, commit: Commit | None = None) -> Connection:
         """The connection, once the nodes have the requests that were made before."""

@@ -85,8 +85,8 @@ class Cluster:
     def flush_cache(self) -> ControlCall:
         return self._noted(self._control.start(Controller.flush_cache))
 
-    def rename(self, name: str) -> ControlCall:
-        return self._noted(self._control.start(lambda controller: controller.rename(name)))
+    def rename(self, name: str, owner: str | None = None) -> ControlCall:
+        return self._noted(self._control.start(lambda controller: controller.rename(name, owner)))
 
     def trainer(self, weights: int, owner: str | None = None) -> Trainer:
         """For the weights with this number, which must be new."""

@@ -102,7 +102,7 @@ class Trainer(Process):
 
     def commit(self, mode: PauseMode | None = None) -> Story[None]:
         commit = Commit(mode=mode)
-        yield from self._committing(self._ask(lambda controller: controller.commit_update(self.owner, commit)))
+        yield from self._committing(self._ask(lambda controller: controller.commit_update([self.owner], commit)))
 
     def continue_generation(self) -> Story[None]:
         self._world.history.offered.add(self.weights)

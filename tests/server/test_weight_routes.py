@@ -64,6 +64,28 @@ def test_with_no_pause_the_last_bucket_commits(engine, trainers, checkpoints):
     assert_sound(engine, checkpoints[2])
 
 
+def test_a_handle_discards_or_commits_what_it_has_broadcast(engine, trainers, checkpoints):
+    def pause_and_broadcast(checkpoint):
+        engine.pause_generation()
+        tensors = checkpoint.tensors()
+        layout = zip(*((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), strict=True)
+        received = in_background(engine.update_weights_from_distributed, *layout, trainers[0].name)
+        for tensor in tensors.values():
+            dist.broadcast(tensor, 0, group=trainers[0].group)
+        received.result()
+
+    pause_and_broadcast(checkpoints[1])
+    engine.discard_weights()
+    engine.continue_generation()
+    assert_sound(engine, checkpoints[0])
+
+    pause_and_broadcast(checkpoints[2])
+    engine.commit_weights(weight_version="mine")
+    assert version(engine) == "mine"
+    engine.continue_generation()
+    assert_sound(engine, checkpoints[2])
+
+
 def test_a_refused_bucket_is_received_to_its_end(engine, trainers, checkpoints):
     items = [("model.nrom.weight", torch.ones(3)), *checkpoints[1].tensors().items()]
     assert "the nearest name is 'model.norm.weight'" in refused(trainers[0].send(items))

@@ -8,7 +8,7 @@ from pdray.core.controller.holders import Holders
 from pdray.core.controller.leases import Leases
 from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.transaction import Transaction
-from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.errors import EngineUnavailableError, WeightUpdateError
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS, NumberedWeights
@@ -208,6 +208,57 @@ def test_late_writes_of_a_writer_that_lost_its_lease_reach_no_later_update():
     assert "its writer was silent" in str(call.error)
     assert do(cluster, next_one, next_one.commit()) is None
     serves(cluster, 2)
+
+
+def test_continue_that_fails_past_the_commit_point_does_not_call_the_update_lost():
+    cluster = Cluster(Setup(prefill=0))
+    trainer, node = cluster.trainer(1), cluster.nodes["d0"]
+    succeed(cluster, cluster.pause("retract"))
+    do(cluster, trainer, trainer.stage(ROWS))
+    call = cluster.train(trainer, trainer.continue_generation())
+    cluster.run_until(lambda: cluster.controller.controller.state.version.epoch)
+    node.stop()
+    cluster.finish(call)
+    assert isinstance(call.error, EngineUnavailableError)
+    node.resume()
+    cluster.run_until(cluster.is_whole)
+    assert do(cluster, trainer, trainer.continue_generation()) is None
+    serves(cluster, 1)
+
+
+def test_continue_whose_only_node_dies_past_the_commit_point_asks_for_a_full_update():
+    cluster = Cluster(Setup(prefill=0))
+    trainer = cluster.trainer(1)
+    succeed(cluster, cluster.pause("retract"))
+    do(cluster, trainer, trainer.stage(ROWS))
+    call = cluster.train(trainer, trainer.continue_generation())
+    cluster.run_until(lambda: cluster.controller.controller.state.version.epoch)
+    cluster.kill("d0")
+    cluster.finish(call)
+    assert isinstance(call.error, EngineUnavailableError) and "send a full update" in str(call.error)
+    succeed(cluster, cluster.update(2))
+    serves(cluster, 2)
+
+
+def test_rename_that_comes_just_past_the_commit_point_is_kept():
+    cluster = Cluster(Setup())
+    trainer, controller = cluster.trainer(1), cluster.controller.controller
+    do(cluster, trainer, trainer.stage(ROWS))
+    commit = cluster.train(trainer, trainer.commit())
+    cluster.run_until(lambda: controller.state.version.epoch)
+    succeed(cluster, cluster.rename("late", trainer.owner), commit)
+    assert controller.state.version.name == "late"
+
+
+def test_bucket_that_completes_a_round_succeeds_whenever_another_groups_extras_come():
+    for milliseconds in range(30):
+        cluster = Cluster(Setup())
+        first, second = cluster.trainer(1), cluster.trainer(1)
+        cluster.world.history.offered.add(1)
+        whole = cluster.train(first, first.stage(ROWS, is_broadcast=True))
+        cluster.run_for(milliseconds / 1000)
+        succeed(cluster, whole, cluster.train(second, second.stage([], is_broadcast=True)))
+        serves(cluster, 1)
 
 
 def _evict_members_that_miss_a_commit(sound):

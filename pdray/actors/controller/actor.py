@@ -156,8 +156,8 @@ class ControllerActor:
     async def abandon_write(self, owner: str, grant: GrantId, unfinished: list[str], lost_trainer: str | None) -> None:
         await self._driver.run(lambda controller: controller.abandon_write(owner, grant, unfinished, lost_trainer))
 
-    async def commit_update(self, owner: str, commit: Commit) -> None:
-        await self._driver.run(lambda controller: controller.commit_update(owner, commit))
+    async def commit_update(self, owners: list[str], commit: Commit) -> None:
+        await self._driver.run(lambda controller: controller.commit_update(owners, commit))
 
     async def discard_update(self, owner: str) -> None:
         await self._driver.run(lambda controller: controller.discard_update(owner))

@@ -32,9 +32,10 @@ class BroadcastRounds:
 
     def name_pending(self, owner: str, weight_version: str) -> bool:
         """A rename in the middle of a round is meant for the weights that are being sent."""
-        if update := self._transaction.owned_by(owner):
-            update.weight_version = weight_version
-        return update is not None
+        if (update := self._transaction.owned_by(owner)) is None or self._transaction.is_committed(update):
+            return False
+        update.weight_version = weight_version
+        return True
 
     def open_write(self, bucket: Bucket, writer: Writer) -> Steps[Grant]:
         transaction, owner, version = self._transaction, bucket.owner, bucket.weight_version
@@ -61,7 +62,11 @@ class BroadcastRounds:
         if update.coverage.is_empty:
             yield from self._drop_tail(update, last.follows if last else None)
         elif not update.coverage.missing():
-            yield from transaction.commit(owner, Commit())
+            try:
+                yield from transaction.commit(owner, Commit())
+            except WeightUpdateError:
+                if not transaction.is_committed(update):  # another group's bucket may have come between, and done it
+                    raise
 
     def _drop_tail(self, update: Update, committed: Update | None) -> Steps[None]:
         """A round commits once the model has every tensor, so a bucket with only a tied head or extras may follow."""

@@ -177,8 +177,8 @@ class Controller:
         self.transaction.abandon_write(owner, grant, unfinished, lost_trainer)
         yield from ()
 
-    def commit_update(self, owner: str, commit: Commit) -> Steps[None]:
-        yield from self.transaction.commit(owner, commit)
+    def commit_update(self, owners: list[str], commit: Commit) -> Steps[None]:
+        yield from self.transaction.commit(next(filter(self.transaction.owned_by, owners), owners[0]), commit)
 
     def discard_update(self, owner: str) -> Steps[None]:
         self.transaction.discard(owner)

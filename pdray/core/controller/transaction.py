@@ -52,6 +52,10 @@ class Transaction:
         update = self.open
         return update if update and update.owner == owner and not update.is_single_call else None
 
+    def is_committed(self, update: Update) -> bool:
+        """Whether it is past its commit point, even if the nodes have yet to confirm that."""
+        return self._context.state.update_id == update.id
+
     def begin(self, owner: str) -> Steps[Update]:
         yield from self._wait_for_turn()
         with self._turn():
@@ -144,13 +148,19 @@ class Transaction:
 
     def resume(self, owners: Collection[str]) -> Steps[None]:
         """Commits the caller's own update, and lifts the pause even if that fails. Raises if an update was lost."""
-        if update := self.open:
-            yield from self._commit_on_continue(update, is_own=any(map(self.owned_by, owners)))
+        unconfirmed = None
+        try:
+            if update := self.open:
+                yield from self._commit_on_continue(update, is_own=any(map(self.owned_by, owners)))
+        except PdrayError as error:
+            unconfirmed = error
         lost = self._lost([*owners, ANYONE])
         yield from self._coordinator.resume().wait()
         # Only now, as the call is made again if the controller is lost before this.
         if loss := self._take_losses(lost):
             raise WeightUpdateError(f"generation continues, but an update was lost: {loss}")
+        if unconfirmed:
+            raise unconfirmed
 
     def _commit_on_continue(self, update: Update, *, is_own: bool) -> Steps[None]:
         deadline, leases = self._context.now + CONTINUE_PATIENCE, self.leases
@@ -169,6 +179,8 @@ class Transaction:
             try:
                 yield from self.commit(update.owner, Commit())
             except PdrayError as error:
+                if self.is_committed(update):  # so it is not lost, and the old weights will not come back
+                    raise
                 self._failures[update.id] = str(error)
                 self._remember(update.owner, update)
 
@@ -184,7 +196,7 @@ class Transaction:
             try:
                 yield from self._coordinator.commit(update, commit).wait()
             finally:
-                if self._context.state.update_id == update.id:  # past the commit point, nothing is discarded
+                if self.is_committed(update):  # nothing is discarded then
                     self.open = None
                     self._context.effects.append(UpdateEnded(True, update.seconds))
 

@@ -70,7 +70,7 @@ class Head:
 
     def _pick_from_table(self, hidden: Tensor, mode: PickMode, table: Tensor) -> Tensor:
         last_of_row, slots = table[:2]
-        return self._settle(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode))
+        return self._record_tokens(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode))
 
     def _sample_eagerly(self, hidden: Tensor, rows: Integers) -> Picks:
         _, slots, positions = rows
@@ -81,11 +81,11 @@ class Head:
             device_rows = upload(np.array(ranked), self._device)
             reported = self._sampler.reported_logits(logits[device_rows], slots[ranked], positions[ranked])
         token_ids, logprobs = self._sampler.sample(logits, slots, positions)
-        pairs = download(self._settle(device_slots, token_ids, logprobs))
+        pairs = download(self._record_tokens(device_slots, token_ids, logprobs))
         scores = score(reported, token_ids[device_rows], list(logprob_specs.values())) if ranked else None
         return Picks(pairs, ranked, scores)
 
-    def _settle(self, slots: Tensor, token_ids: Tensor, logprobs: Tensor) -> Tensor:
+    def _record_tokens(self, slots: Tensor, token_ids: Tensor, logprobs: Tensor) -> Tensor:
         if self._tensor_group:
             # A sum in another order can tip a near tie, after which the ranks would compute different texts.
             self._tensor_group.follow_first(token_ids)

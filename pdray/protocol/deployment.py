@@ -1,4 +1,4 @@
-"""What was settled at launch, for nodes and clients to read."""
+"""What was decided at launch, for nodes and clients to read."""
 
 from msgspec import Struct
 

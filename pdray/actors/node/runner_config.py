@@ -1,4 +1,4 @@
-"""Derives one rank's runner from what was settled at launch."""
+"""Derives one rank's runner from what was decided at launch."""
 
 from pdray.model.config import RunnerConfig
 from pdray.protocol.cluster import NodeResources

@@ -88,7 +88,7 @@ def in_background(function, *arguments, **keywords):
 
 
 def assert_sound(engine, checkpoint):
-    """How every scenario ends: no page is held, and a fresh request is exact."""
-    wait_until(lambda: total(engine, "pages_in_use") == 0 and total(engine, "load") == 0)
+    """How every scenario ends: no page or state is held, and a fresh request is exact."""
+    wait_until(lambda: not any(total(engine, counter) for counter in ("pages_in_use", "states_in_use", "load")))
     prompt = fresh_prompt(90)
     assert_matches(checkpoint.oracle, prompt, *engine.generate(prompt, params(4)))

@@ -246,6 +246,12 @@ SERVING = {
             {"{{node}}": nodes("pdray_host_cached_pages")},
         ),
         panel(
+            "Recurrent states",
+            "short",
+            "Zero unless the model has recurrent layers. Requests wait once three quarters of the pool's are in use.",
+            {"{{use}}": total(nodes("pdray_recurrent_states"), "use")},
+        ),
+        panel(
             "Host tier copies",
             "cps",
             "Pages a second. Each load spares a recompute; saves without loads mean that the tier is not helping.",

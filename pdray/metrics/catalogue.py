@@ -112,6 +112,7 @@ PAGES = _add(
     "kv_pages", "gauge", "Pages of the KV pool, by state.", _ALL, state=("free", "cached", "in_use", "quarantined")
 )
 HOST_PAGES = _add("host_cached_pages", "gauge", "Pages cached in the host tier.", _ALL)
+STATES = _add("recurrent_states", "gauge", "Recurrent states, by use.", _ALL, use=("free", "cached", "in_use", "host"))
 HOST_COPIES = _add(
     "host_copied_pages_total",
     "counter",

@@ -20,5 +20,7 @@ class RunnerConfig:
     threads: int
     decodes: bool  # False on a prefill node, which never samples
     host_cache_tokens: int = 0
+    recurrent_states: int | None = None  # None sizes these two from the pool and from the host cache
+    host_cache_states: int | None = None
     host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
     shard: Shard = field(default_factory=Shard)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdray.model.batch import Integers
+from pdray.model.batch import Integers, padding_table
 from pdray.model.config import RunnerConfig
 from pdray.model.upload import upload
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
 from pdray.protocol.model_spec import ModelSpec
-from pdray.protocol.plan import PageGrant, RouteRead
+from pdray.protocol.plan import PageGrant, RouteRead, StepPlan
 
 
 def page_shape(config: RunnerConfig) -> tuple[int, ...]:
@@ -36,7 +36,7 @@ def _route_dtype(spec: ModelSpec) -> torch.dtype:
 
 
 class KVCache:
-    """`pool` is pages of `page_shape`, and `layers` are views of it.
+    """`pool` is pages of `page_shape`, and `layers` are views of it. Any recurrent `states` follow it in `memory`.
 
     Every KV head has a copy of the routes, so they go wherever a page goes, or any one head of it.
     """
@@ -44,8 +44,13 @@ class KVCache:
     def __init__(self, config: RunnerConfig, geometry: PoolGeometry) -> None:
         spec = config.spec
         shape = (geometry.total_pages, *page_shape(config))
-        self.pool = torch.empty(shape, dtype=getattr(torch, config.dtype), device=config.device)
-        self.pool[geometry.padding_page :].zero_()
+        self.memory = torch.empty(geometry.total_bytes, dtype=torch.uint8, device=config.device)
+        self.pool = self.memory[: geometry.state_offset].view(getattr(torch, config.dtype)).view(shape)
+        self.states: Tensor | None = None  # [state, key head, delta layer, cell]
+        self.padding_state: int | None = None
+        if geometry.num_states:
+            cells = self.memory[geometry.state_offset :].view(torch.float32)
+            self.states, self.padding_state = cells.view(-1, *spec.state_shape(config.shard)), geometry.padding_state
         self.layers = self.pool.unbind(2)[: spec.num_attention_layers]
         if spec.expert_layers:
             route_shape = (PAGE_TOKENS, len(spec.expert_layers), spec.experts_per_token)
@@ -58,6 +63,13 @@ class KVCache:
         table_shape = (config.max_sequences + 1, pages_for(config.context_length))
         self.page_table = torch.full(table_shape, self.padding_page, dtype=torch.int64, device=config.device)
         self.idle_grant = self.grant_table([PageGrant(self.padding_slot, 0, [self.padding_page])])  # changes nothing
+        self.padding_token = padding_table(self.padding_slot, self.padding_state)
+        self.clear_padding()
+
+    def clear_padding(self) -> None:
+        self.pool[self.padding_page :].zero_()
+        if self.states is not None:
+            self.states[self.padding_state].zero_()
 
     def grant(self, grants: Sequence[PageGrant]) -> None:
         if grants:
@@ -76,10 +88,13 @@ class KVCache:
         cells, pages = table
         self.page_table.view(-1)[cells] = pages
 
-    def fork(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, pairs in groupby(sorted(copies), key=itemgetter(0)):
+    def fork(self, plan: StepPlan) -> None:
+        for source, pairs in groupby(sorted(plan.forks), key=itemgetter(0)):
             destinations = upload(np.array([destination for _, destination in pairs]), self.pool.device)
             self.pool[destinations] = self.pool[source].clone()
+        if self.states is not None:
+            for source, destination in plan.state_forks:
+                self.states[destination].copy_(self.states[source])
 
     def store_routes(self, pages: Tensor, offsets: Tensor, expert_ids: Tensor) -> None:
         """`expert_ids` is [token, expert layer, choice]."""

@@ -50,9 +50,13 @@ class Runner:
             self.prepare()
 
     @property
-    def kv(self) -> Tensor:
+    def cache(self) -> KVCache:
         assert self._cache is not None
-        return self._cache.pool
+        return self._cache
+
+    @property
+    def kv(self) -> Tensor:
+        return self.cache.pool
 
     @property
     def num_marks_passed(self) -> int:
@@ -62,7 +66,7 @@ class Runner:
     def allocate_pool(self) -> None:
         cache = KVCache(self.config, self.geometry)
         if self.geometry.num_host_pages and self._host_tier is None:
-            self._host_tier = HostTier(cache.pool, self.geometry.num_host_pages)
+            self._host_tier = HostTier(cache, self.geometry)
         self._cache = cache
 
     def release_pool(self) -> None:

@@ -21,34 +21,47 @@ _RUNTIME_BYTES = {"cpu": 256 * MIB, "cuda": 1536 * MIB}  # libraries' workspaces
 _SAMPLER_BYTES_PER_LOGIT = {"cpu": 40, "cuda": 48}  # with every table in use, and every row truncated
 _GRAPH_BYTES_PER_LOGIT = 16
 _MAX_CPU_POOL_BYTES = 4 * GIB
+_MAX_CPU_STATE_BYTES = 2 * GIB
 _MIN_POOL_TOKENS = 1024
+_MIN_STATES = 2  # a sequence's own, and the snapshot that it begins at
+_AMPLE_STATES = 64
 
 
 def size_pool(config: RunnerConfig) -> PoolGeometry:
     page_bytes = math.prod(page_shape(config)) * DTYPE_BYTES[config.dtype]
     scratch_pages = max(1, _SCRATCH_BYTES[config.device] // page_bytes)
     host_pages = pages_for(config.host_cache_tokens)
-    host_bytes = host_pages * page_bytes if config.device == "cpu" else 0
-    host_room = config.host_memory_bytes - host_pages * page_bytes
+    state_bytes = math.prod(config.spec.state_shape(config.shard)) * DTYPE_BYTES["float32"]
+    states = host_states = 0
+    if state_bytes:
+        states = config.recurrent_states or _MIN_STATES
+        host_states = config.host_cache_states or -(-host_pages * page_bytes // (2 * state_bytes))
+    tier_bytes = host_pages * page_bytes + host_states * state_bytes
+    tier_advice = "lower host_cache_tokens" + (" or host_cache_states" if config.host_cache_states else "")
+    host_bytes = tier_bytes if config.device == "cpu" else 0
+    host_room = config.host_memory_bytes - tier_bytes
     if config.device == "cuda" and host_room < 0:
         raise LaunchError(
-            f"a host cache takes {host_pages * page_bytes / GIB:.2f} GiB but its host has "
-            f"{config.host_memory_bytes / GIB:.2f} free for each rank on it; lower host_cache_tokens"
+            f"a host cache takes {tier_bytes / GIB:.2f} GiB but its host has "
+            f"{config.host_memory_bytes / GIB:.2f} free for each rank on it; {tier_advice}"
         )
     weight_bytes = _weight_bytes(config)
-    working_bytes = _working_bytes(config) + (1 + scratch_pages) * page_bytes
-    room = config.memory_bytes - weight_bytes - working_bytes - host_bytes
+    working_bytes = _working_bytes(config) + (1 + scratch_pages) * page_bytes + state_bytes
+    room = config.memory_bytes - weight_bytes - working_bytes - host_bytes - states * state_bytes
 
     needed = pages_for(config.kv_tokens or min(config.context_length, _MIN_POOL_TOKENS))
     if needed * page_bytes > room:
         advice = "lower kv_tokens" if config.kv_tokens and room > 0 else "use a smaller model"
         if needed * page_bytes <= room + host_bytes:
-            advice = "lower host_cache_tokens"
+            advice = tier_advice
+        elif needed * page_bytes <= room + (states - _MIN_STATES) * state_bytes:
+            advice = "lower recurrent_states"
         owner = "each rank of a node" if config.shard.num_ranks > 1 else "a node"
         host_cache = f"{host_bytes / GIB:.2f} for its host cache, " if host_bytes else ""
+        recurrent = f"{states * state_bytes / GIB:.2f} for {states:,} recurrent states, " if states else ""
         raise LaunchError(
             f"{owner} has {config.memory_bytes / GIB:.2f} GiB of {config.device} memory but needs "
-            f"{weight_bytes / GIB:.2f} for weights, {host_cache}{working_bytes / GIB:.2f} to work in and "
+            f"{weight_bytes / GIB:.2f} for weights, {host_cache}{recurrent}{working_bytes / GIB:.2f} to work in and "
             f"{needed * page_bytes / GIB:.2f} for {needed * PAGE_TOKENS:,} tokens of KV cache; "
             f"{advice}, or put fewer nodes on the device"
         )
@@ -61,30 +74,38 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
             f"and its host has {host_room / GIB:.2f} free for each rank on it; put fewer ranks on the host, "
             "split the model further with tp, or lower kv_tokens or host_cache_tokens"
         )
-    if config.kv_tokens:
-        return PoolGeometry(needed, page_bytes, scratch_pages, host_pages)
 
     context_pages = pages_for(config.context_length)
     most = config.max_sequences * context_pages
     if config.device == "cpu":
         most = min(most, _MAX_CPU_POOL_BYTES // page_bytes)
-    # The room for that copy is given up only if keeping it would shorten the context.
-    if needs_room_to_stage or (room - weight_bytes) // page_bytes >= min(context_pages, most):
+    more_states = 2 * config.max_sequences - states if states and not config.recurrent_states else 0
+    # The room for that copy is given up only if keeping it would shorten the context, or leave few states.
+    ample_pages = needed if config.kv_tokens else min(context_pages, most)
+    ample_bytes = ample_pages * page_bytes + min(more_states, _AMPLE_STATES) * state_bytes
+    if needs_room_to_stage or room - weight_bytes >= ample_bytes:
         room -= weight_bytes
-    return PoolGeometry(min(room // page_bytes, most), page_bytes, scratch_pages, host_pages)
+    if more_states:
+        more_states = min(more_states, _share_of_states(config, room - needed * page_bytes) // state_bytes)
+    pages = needed if config.kv_tokens else min((room - more_states * state_bytes) // page_bytes, most)
+    return PoolGeometry(pages, page_bytes, scratch_pages, host_pages, states + more_states, state_bytes, host_states)
+
+
+def _share_of_states(config: RunnerConfig, spare_bytes: int) -> int:
+    share = max(0, spare_bytes) // (1 if config.kv_tokens else 2)
+    return min(share, _MAX_CPU_STATE_BYTES) if config.device == "cpu" else share
 
 
 def has_room_to_stage(config: RunnerConfig, geometry: PoolGeometry) -> bool:
     """Whether a GPU's share holds a second copy of the weights beside that pool."""
-    pool_bytes = geometry.total_pages * geometry.page_bytes
-    return 2 * _weight_bytes(config) + _working_bytes(config) + pool_bytes <= config.memory_bytes
+    return 2 * _weight_bytes(config) + _working_bytes(config) + geometry.total_bytes <= config.memory_bytes
 
 
 def bytes_to_wake(config: RunnerConfig, geometry: PoolGeometry, tags: Tags, *, is_last: bool) -> dict[str, int]:
     """By purpose. Steps allocate as they go, so the wake after which they run must find room for that too."""
     wanted = {"weights": _weight_bytes(config)} if "weights" in tags else {}
     if "kv_cache" in tags:
-        wanted["KV cache"] = geometry.total_pages * geometry.page_bytes
+        wanted["KV cache"] = geometry.total_bytes
     if is_last:
         wanted["steps"] = eager_bytes(config) + graph_bytes(config)
     return wanted

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdray.model.backend import Backend
-from pdray.model.batch import Batch, Integers, padding_table, token_table
+from pdray.model.batch import Batch, Integers, token_table
 from pdray.model.config import RunnerConfig
 from pdray.model.decoder import Decoder
 from pdray.model.graphs import Graphs, forward_sizes, padded
@@ -55,16 +55,16 @@ class Stepper:
         if backend.capture and config.decodes:
             sizes = forward_sizes(config)
             hidden = cache.pool.new_zeros(sizes[-1], config.spec.hidden_size)
-            padding = np.concatenate([padding_table(cache.padding_slot), cache.idle_grant])
+            padding = np.concatenate([cache.padding_token, cache.idle_grant])
             self._graphs = Graphs(self._forward_from_table, backend.capture, sizes, padding, hidden)
             self._head.use_graphs(backend.capture, hidden)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
-        self._cache.fork(plan.forks)
-        host_tier = self._host_tier if plan.saves or plan.loads else None
+        self._cache.fork(plan)
+        host_tier = self._host_tier if plan.uses_host_tier else None
         if host_tier:
-            host_tier.start(self._cache.pool, plan.saves, plan.loads)
+            host_tier.start(self._cache, plan)
         for setup in plan.setups:
             self._head.set_up(setup)
         step = _LaunchedStep()
@@ -96,7 +96,7 @@ class Stepper:
         )
 
     def _compute(self, plan: StepPlan, most_tokens: int, step: _LaunchedStep) -> None:
-        table = token_table(plan) if plan.slots else padding_table(self._cache.padding_slot)
+        table = token_table(plan) if plan.slots else self._cache.padding_token
         graphs = self._graphs if self._graphs and self._graphs.covers(most_tokens) else None
         if graphs:
             hidden = graphs.run(self._with_grants(table, plan.grants), most_tokens)
@@ -123,8 +123,8 @@ class Stepper:
         That is exact, because a layer stores all of the step's keys before any token attends, and a token reads
         only up to its own position. A prompt's tokens have the same pages, so they share the reading of them.
         """
-        self._cache.write_grants(table[3:])
-        return self._decoder.forward(self._resolved(Batch.of_decodes(table[:3])))
+        self._cache.write_grants(table[-2:])
+        return self._decoder.forward(self._resolved(Batch.of_decodes(table[:-2])))
 
     def _resolved(self, batch: Batch) -> Batch:
         pending = batch.token_ids == PENDING_TOKEN
@@ -149,8 +149,10 @@ class Stepper:
             plan = StepPlan(slots=zeros, starts=zeros, counts=counts, token_ids=[0] * num_tokens)
             plan.kinds = [RowKind.DECODE if config.decodes and num_tokens == 1 else RowKind.PREFILL] * len(counts)
             plan.most_tokens = num_tokens
+            if self._cache.padding_state is not None:
+                plan.states = [self._cache.padding_state] * len(counts)
             if config.decodes:
                 plan.setups, plan.sampled_rows = [SlotSetup(0, sampling, 0, counts[0], [])], [0]
             self.launch(plan)
             self.collect()
-        self._cache.pool[self._cache.padding_page :].zero_()  # weights that are yet to come may not be finite
+        self._cache.clear_padding()  # weights that are yet to come may not be finite

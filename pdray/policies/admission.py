@@ -14,9 +14,9 @@ class Admission:
         return num_admitted < self.max_sequences and pages_needed + num_growing <= pages_available
 
     @staticmethod
-    def waits_for_prefix(*, pages_coming: int, pages_missing: int) -> bool:
-        """Whether to wait for pages that another sequence is making. A sliver is not worth its delay."""
-        return pages_coming > 0 and 4 * pages_coming >= pages_missing
+    def waits_for_prefix(*, coming: int, missing: int) -> bool:
+        """Whether to wait for the part of a prefix that another sequence is making. A sliver is not worth its delay."""
+        return coming > 0 and 4 * coming >= missing
 
 
 @dataclass

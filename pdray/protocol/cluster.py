@@ -59,6 +59,11 @@ class Endpoint(Struct, frozen=True):
         """What stands in its place while its memory is released."""
         return replace(self, metadata=b"", ipc_handle=b"", is_open=False)
 
+    @property
+    def state_offset(self) -> int:
+        """In a KV pool, where the recurrent states begin."""
+        return self.scratch_offset + self.scratch_bytes
+
     def can_copy_directly(self, other: "Endpoint") -> bool:
         """Whether writes between the two may bypass the network, so that closing an agent stops nothing."""
         return self.machine == other.machine and not (self.tcp_only or other.tcp_only)
@@ -180,10 +185,16 @@ class Counters(Struct, frozen=True):
     host_pages_cached: int = 0
     host_pages_saved: int = 0
     host_pages_loaded: int = 0
+    states_in_use: int = 0  # recurrent ones, counted as pages are
+    states_total: int = 0
+    states_cached: int = 0
+    host_states_cached: int = 0
+    host_states_saved: int = 0
+    host_states_loaded: int = 0
 
     @property
     def is_idle(self) -> bool:
-        return not (self.load or self.pages_in_use)
+        return not (self.load or self.pages_in_use or self.states_in_use)
 
 
 class Report(Struct, frozen=True):

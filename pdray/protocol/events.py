@@ -32,6 +32,7 @@ class WritePages(Struct, frozen=True):
     destination: list[int]
     source_rank: int = 0
     destination_rank: int = 0
+    state: tuple[int, int] | None = None  # a recurrent one that goes with the pages, as (source, destination)
 
 
 class Fence(Struct, frozen=True):

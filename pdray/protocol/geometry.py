@@ -53,3 +53,6 @@ class PoolGeometry(Struct, frozen=True):
     @property
     def total_bytes(self) -> int:
         return self.state_offset + (self.num_states + 1) * self.state_bytes
+
+    def bytes_of(self, num_pages: int, num_states: int) -> int:
+        return num_pages * self.page_bytes + num_states * self.state_bytes

@@ -28,6 +28,8 @@ class Job(Struct, frozen=True):
     endpoint: Endpoint
     scoring: ScoreRun | None = None
     dp_rank: int = 0  # whose pages those are
+    state: int | None = None  # where to write the recurrent state that has taken in all of the tokens
+    num_output_tokens: int = 0  # the last of the tokens, which the other samples of its prompt do not have
 
 
 class Cancel(Struct, frozen=True):

@@ -52,6 +52,7 @@ class Audit:
         assert bool(queues.get("quarantine")) >= bool(counters.pages_quarantined), f"no quarantine: {counters}"
         if not (counters.load or queues.get("quarantine") or steps_in_flight):
             assert not counters.pages_in_use, f"pages have no owner: {counters}"
+            assert not counters.states_in_use, f"states have no owner: {counters}"
         if "waiting" in queues:
             # Those that were moved here cannot be refused, and the last batch is judged in the next turn.
             excused = len(self._moved) + self._num_late_submits

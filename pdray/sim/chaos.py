@@ -48,6 +48,8 @@ def random_setup(random: Random) -> Setup:
         step_seconds=random.choice([0.005, 0.03, 0.1]),
         longest_delay=random.choice([0.0, 0.05, 0.8]),
         duplication=random.choice([0.0, 0.2]),
+        num_states=(num_states := random.choice([0, 0, 0, 0, 2, 5, 32])),
+        num_host_states=random.choice([0, 2, 32]) if num_states else 0,
         start_asleep=random.random() < 0.05,
         load_weights=random.random() > 0.05,
     )

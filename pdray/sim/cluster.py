@@ -150,7 +150,7 @@ class Cluster:
 
     def _is_idle(self) -> bool:
         nodes = self.nodes.values()
-        return not any(node.counters.load or node.counters.pages_in_use for node in nodes) and self.is_whole()
+        return all(node.counters.is_idle for node in nodes) and self.is_whole()
 
     def _noted(self, call: ControlCall) -> ControlCall:
         self.calls.append(call)

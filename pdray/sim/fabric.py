@@ -98,6 +98,10 @@ def _land(link: Link, write: WritePages, num_pages: int) -> None:
     for read, written in zip(write.source[:num_pages], write.destination, strict=False):
         assert target.lent_to.get(written) == write.attempt, f"{write.attempt} wrote into page {written}, since reused"
         target.pages[written] = list(source.pages[read])
+    if write.state and num_pages == len(write.source):
+        read, written = write.state
+        assert target.states_lent_to.get(written) == write.attempt, f"{write.attempt} wrote into a state since reused"
+        target.states[written] = source.states[read]
 
 
 class Transport:

@@ -42,9 +42,7 @@ class NodeProcess(Process):
         super().__init__(world.clock, name)
         self.id, self.role = NodeId(name, next(world.numbers)), role
         self.status, self.counters, self.cluster_state = Status(), Counters(), ClusterState()
-        self.runners = [
-            HashRunner(world.setup.num_pages, world.setup.num_host_pages) for _ in range(world.setup.num_dp_ranks)
-        ]
+        self.runners = [HashRunner(world.setup.geometry) for _ in range(world.setup.num_dp_ranks)]
         self.steps: list[Step] = []  # all that it has launched
         self.steps_in_flight = 0
         self.released = MEMORY
@@ -187,7 +185,7 @@ class NodeProcess(Process):
                     replies[effect.client].append(effect)
                 case Send(to, message):
                     if isinstance(message, Job):
-                        self.runners[message.dp_rank].lent_to |= dict.fromkeys(message.pages, message.attempt)
+                        self.runners[message.dp_rank].lend(message)
                     peer, post = world.nodes[to]
                     world.network.send(self, peer, partial(post, message))
                 case CommitWeights(version):

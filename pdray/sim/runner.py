@@ -3,17 +3,27 @@
 from collections import defaultdict
 from itertools import chain
 
-from pdray.protocol.geometry import PAGE_TOKENS, pages_for
-from pdray.protocol.handoff import Attempt
+from pdray.protocol.geometry import PAGE_TOKENS, PoolGeometry, pages_for
+from pdray.protocol.handoff import Attempt, Job
 from pdray.protocol.plan import PENDING_TOKEN, SlotSetup, StepPlan, StepResult
 from pdray.sim import model
 
+_GARBAGE: model.Cell = (1, -1)
+
 
 class HashRunner:
-    def __init__(self, num_pages: int, num_host_pages: int) -> None:
-        self.pages = [[model.BLANK] * PAGE_TOKENS for _ in range(num_pages)]
-        self.host_pages = [[model.BLANK] * PAGE_TOKENS for _ in range(num_host_pages)]
+    """A recurrent state is the newest cell of the chain of hashes. With states, the next cell follows from that alone.
+
+    So the right output is the same with or without, and a state that is lost, stale or advanced twice changes it.
+    """
+
+    def __init__(self, geometry: PoolGeometry) -> None:
+        self.pages = [[model.BLANK] * PAGE_TOKENS for _ in range(geometry.num_pages)]
+        self.host_pages = [[model.BLANK] * PAGE_TOKENS for _ in range(geometry.num_host_pages)]
+        self.states = [_GARBAGE] * geometry.num_states
+        self.host_states = [_GARBAGE] * geometry.num_host_states
         self.lent_to: dict[int, Attempt] = {}  # the pages whose latest use is as a job's destination
+        self.states_lent_to: dict[int, Attempt] = {}
         self._tables: defaultdict[int, list[int]] = defaultdict(list)
         self._setups: dict[int, SlotSetup] = {}
         self._last_sampled: dict[int, int] = {}
@@ -22,12 +32,19 @@ class HashRunner:
         """All but the host tier."""
         for cells in self.pages:
             cells[:] = [model.BLANK] * PAGE_TOKENS
+        self.states = [_GARBAGE] * len(self.states)
         self.lent_to.clear()
+        self.states_lent_to.clear()
         self.lose_slots()
 
     def lose_slots(self) -> None:
         for by_slot in self._tables, self._setups, self._last_sampled:
             by_slot.clear()
+
+    def lend(self, job: Job) -> None:
+        self.lent_to |= dict.fromkeys(job.pages, job.attempt)
+        if job.state is not None:
+            self.states_lent_to[job.state] = job.attempt
 
     def run(self, plan: StepPlan, weights: int) -> StepResult:
         self._setups |= {setup.slot: setup for setup in plan.setups}
@@ -35,17 +52,26 @@ class HashRunner:
             self._tables[grant.slot][grant.first :] = grant.pages
         for source, destination in plan.forks:
             self._write(destination, self.pages[source])
+        _check_states(plan, len(plan.slots) if self.states else 0)
+        for source, destination in plan.state_forks:
+            self._write_state(destination, self.states[source])
 
         sampled: dict[int, tuple[int, float]] = {}
         tokens = iter(plan.token_ids)
         for row, (slot, start, count) in enumerate(zip(plan.slots, plan.starts, plan.counts, strict=True)):
             table, context = self._tables[slot], self._cells(slot, start)
+            chained = context
+            if plan.states:
+                chained = [self.states[plan.states[row]]] if start else []
             for position in range(start, start + count):
                 token, page = next(tokens), table[position // PAGE_TOKENS]
                 token = self._last_sampled[slot] if token == PENDING_TOKEN else token
-                context.append(model.next_cell(context, token, weights))
+                context.append(model.next_cell(chained, token, weights))
+                chained = context
                 self.pages[page][position % PAGE_TOKENS] = context[-1]
                 self.lent_to.pop(page, None)
+            if plan.states:
+                self._write_state(plan.states[row], context[-1])
             if row in plan.sampled_rows:
                 setup = self._setups[slot]
                 sampled[slot] = model.sample(context, weights, setup.sampling.seed, setup.sample_index)
@@ -55,6 +81,10 @@ class HashRunner:
             self.host_pages[destination] = list(self.pages[source])
         for source, destination in plan.loads:
             self._write(destination, self.host_pages[source])
+        for source, destination in plan.state_saves:
+            self.host_states[destination] = self.states[source]
+        for source, destination in plan.state_loads:
+            self._write_state(destination, self.host_states[source])
         routes = [model.routes(self._cells(read.slot, read.end)[read.start :]) for read in plan.route_reads]
         token_ids, logprobs = [token for token, _ in sampled.values()], [logprob for _, logprob in sampled.values()]
         return StepResult(token_ids, logprobs, routes=routes)
@@ -65,3 +95,16 @@ class HashRunner:
     def _write(self, page: int, cells: list[model.Cell]) -> None:
         self.pages[page] = list(cells)
         self.lent_to.pop(page, None)
+
+    def _write_state(self, state: int, cell: model.Cell) -> None:
+        self.states[state] = cell
+        self.states_lent_to.pop(state, None)
+
+
+def _check_states(plan: StepPlan, num_rows: int) -> None:
+    """A device makes a step's copies in any order."""
+    assert len(set(plan.states)) == len(plan.states) == num_rows, f"each row must own a state: {plan}"
+    sources, destinations = ({pair[side] for pair in plan.state_forks} for side in (0, 1))
+    assert len(destinations) == len(plan.state_forks) and sources.isdisjoint(destinations), f"copies race: {plan}"
+    beside = [state for state, _ in plan.state_saves] + [state for _, state in plan.state_loads]
+    assert destinations.union(plan.states).isdisjoint(beside), f"the host tier races with the rows: {plan}"

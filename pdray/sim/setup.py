@@ -19,6 +19,8 @@ class Setup:
     transport: Literal["direct", "tcp", "mixed"] = "direct"  # mixed spreads the nodes over two machines
     num_pages: int = 32
     num_host_pages: int = 0
+    num_states: int = 0  # any make it a model with recurrent layers
+    num_host_states: int = 0
     num_dp_ranks: int = 1
     max_sequences: int = 8
     chunk_tokens: int = 32
@@ -35,13 +37,23 @@ class Setup:
     longest_delay: float = 0.0  # of the one message in ten that is held up
     duplication: float = 0.0  # the share of messages that arrive twice
 
+    @property
+    def geometry(self) -> PoolGeometry:
+        return PoolGeometry(
+            self.num_pages,
+            page_bytes=1,
+            num_scratch_pages=0,
+            num_host_pages=self.num_host_pages,
+            num_states=self.num_states,
+            state_bytes=2 if self.num_states else 0,
+            num_host_states=self.num_host_states,
+        )
+
     def node_config(self, node: NodeId, role: Role) -> NodeConfig:
         return NodeConfig(
             id=node,
             role=role,
-            geometry=PoolGeometry(
-                self.num_pages, page_bytes=1, num_scratch_pages=0, num_host_pages=self.num_host_pages
-            ),
+            geometry=self.geometry,
             num_dp_ranks=self.num_dp_ranks,
             max_sequences=self.max_sequences,
             chunk_tokens=self.chunk_tokens,

@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from pdray.protocol.cluster import Endpoint
@@ -23,10 +25,18 @@ SLOW_GPU_LINK = 5e9  # bytes a second; UCX's silent fallbacks reach about a tent
 _REPORT_SECONDS = 0.25
 
 
+class _Target(NamedTuple):
+    """One rank of a peer, and the heads of a page and of a state that this rank writes to it."""
+
+    rank: Endpoint
+    page_heads: HeadMap | None
+    state_heads: HeadMap | None
+
+
 class _Connection:
     """Each has its own thread, as a copy on one host blocks, and a stalled peer must hold up no other."""
 
-    def __init__(self, peer: Endpoint, targets: list[tuple[Endpoint, HeadMap]]) -> None:
+    def __init__(self, peer: Endpoint, targets: list[_Target]) -> None:
         self.peer, self.targets = peer, targets
         self.closed = threading.Event()
         self.mappings = contextlib.ExitStack()
@@ -45,13 +55,14 @@ class PageTransport:
         shard: Shard,
         num_kv_heads: int,
         *,
+        num_state_heads: int = 0,
         loopback: bool,
         writes: bool,
         on_progress: Callable[[LinkMoved], None],
     ) -> None:
         self._name, self._geometry = name, geometry
         self._shard, self._num_kv_heads, self._loopback = shard, num_kv_heads, loopback
-        self._writes, self._on_progress = writes, on_progress
+        self._num_state_heads, self._writes, self._on_progress = num_state_heads, writes, on_progress
         self._links: dict[str, _Connection] = {}
         self.endpoint = Endpoint(name, -1, b"", 0, device, 0, 0, 0, this_machine(), False, shard=shard, is_open=False)
 
@@ -60,8 +71,9 @@ class PageTransport:
         self._pool, generation = pool, self.endpoint.generation + 1
         agent = Agent(f"{self._name}.{generation}", loopback=self._loopback, writes=self._writes)
         scratch_bytes = self._geometry.num_scratch_pages * self._geometry.page_bytes
+        scratch_offset = self._geometry.state_offset - scratch_bytes
         endpoint = agent.expose(pool, generation=generation, scratch_bytes=scratch_bytes)
-        self._agent, self.endpoint = agent, replace(endpoint, shard=self._shard)
+        self._agent, self.endpoint = agent, replace(endpoint, shard=self._shard, scratch_offset=scratch_offset)
 
     def close(self) -> None:
         """No link may be left, and no peer may have one to this pool."""
@@ -71,8 +83,10 @@ class PageTransport:
 
     def connect(self, effect: Connect) -> Future[bool]:
         peer = effect.endpoint
-        maps = [(rank, head_map(self._shard, rank.shard, self._num_kv_heads)) for rank in peer.ranks]
-        link = self._links[peer.agent] = _Connection(peer, [(rank, heads) for rank, heads in maps if heads])
+        totals = self._num_kv_heads, self._num_state_heads
+        ranks = [_Target(rank, *(head_map(self._shard, rank.shard, total) for total in totals)) for rank in peer.ranks]
+        targets = [target for target in ranks if target.page_heads or target.state_heads]
+        link = self._links[peer.agent] = _Connection(peer, targets)
         return link.thread.submit(self._connect, link)
 
     def write(self, effect: WritePages) -> Future[bool]:
@@ -83,7 +97,7 @@ class PageTransport:
         link = self._links.pop(effect.agent)
         link.closed.set()
         link.thread.shutdown()  # waited for, so that a new link to the same agent is not undone by this one's end
-        for rank, _ in link.targets:
+        for rank, _, _ in link.targets:
             self._agent.disconnect(rank)
         link.mappings.close()
 
@@ -95,7 +109,7 @@ class PageTransport:
     def _connect(self, link: _Connection) -> bool:
         link.reported_at = time.monotonic()
         try:
-            for rank, _ in link.targets:
+            for rank, _, _ in link.targets:
                 self._agent.connect(rank)
                 link.mappings.enter_context(self._agent.keep_mapped(self._pool, rank))
                 # The first write also pays for setting up the connection, which a request should not.
@@ -118,13 +132,21 @@ class PageTransport:
             return False
         link.reported_at = time.monotonic()
         try:
-            for rank, heads in link.targets:
-                if _holds(self._shard, write.source_rank) and _holds(rank.shard, write.destination_rank):
-                    blocks = heads.blocks(write.source, write.destination, self._geometry.page_bytes)
-                    self._copy(link, rank, blocks)
+            for target in link.targets:
+                if _holds(self._shard, write.source_rank) and _holds(target.rank.shard, write.destination_rank):
+                    self._copy(link, target.rank, self._blocks(write, target))
         except TransferError as error:
             return self._failed(link, error)
         return True
+
+    def _blocks(self, write: WritePages, target: _Target) -> Blocks:
+        geometry, parts = self._geometry, [np.empty((0, 3), np.uint64)]
+        if target.page_heads:
+            parts.append(target.page_heads.blocks(write.source, write.destination, geometry.page_bytes))
+        if target.state_heads and write.state:
+            blocks = target.state_heads.blocks(write.state[:1], write.state[1:], geometry.state_bytes)
+            parts.append(blocks + one_block(geometry.state_offset, target.rank.state_offset, 0))
+        return np.concatenate(parts)
 
     def _copy(self, link: _Connection, rank: Endpoint, blocks: Blocks) -> None:
         def report() -> None:

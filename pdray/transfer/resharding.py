@@ -1,4 +1,4 @@
-"""Which of a page's KV heads one rank writes to another."""
+"""Which heads of a page, or of a recurrent state, one rank writes to another."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from pdray.transfer.addressing import Blocks, page_blocks
 
 
 class HeadMap(NamedTuple):
-    """A page is its KV heads, one after another, so the heads that two ranks share are one run in each."""
+    """A page or a state is its heads, one after another, so the heads that two ranks share are one run in each."""
 
     source: range
     destination: range
@@ -28,10 +28,12 @@ class HeadMap(NamedTuple):
         return np.asarray(rows * (page_bytes // len(self.source)), dtype=np.uint64)
 
 
-def head_map(source: Shard, destination: Shard, num_kv_heads: int) -> HeadMap | None:
+def head_map(source: Shard, destination: Shard, num_heads: int) -> HeadMap | None:
     """None if the source has nothing to write there. Ranks that hold the same head share out its receivers."""
-    ours, theirs = source.kv_heads(num_kv_heads), destination.kv_heads(num_kv_heads)
+    if not num_heads:
+        return None
+    ours, theirs = source.kv_heads(num_heads), destination.kv_heads(num_heads)
     shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
-    copies = max(1, source.tensor_ranks // num_kv_heads)
+    copies = max(1, source.tensor_ranks // num_heads)
     is_our_turn = source.tensor_rank % copies == destination.tensor_rank % copies
     return HeadMap(ours, theirs, shared) if shared and is_our_turn else None

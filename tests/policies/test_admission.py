@@ -18,4 +18,4 @@ def test_room_needs_a_slot_and_a_spare_page_for_each_growing_sequence(needed, av
 
 @pytest.mark.parametrize(("coming", "missing", "expected"), [(0, 0, False), (1, 1, True), (1, 4, True), (1, 5, False)])
 def test_only_a_fair_share_of_the_prompt_is_worth_waiting_for(coming, missing, expected):
-    assert Admission.waits_for_prefix(pages_coming=coming, pages_missing=missing) == expected
+    assert Admission.waits_for_prefix(coming=coming, missing=missing) == expected

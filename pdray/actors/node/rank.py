@@ -53,6 +53,7 @@ class Rank:
             runner.geometry,
             shard,
             deployment.spec.num_kv_heads,
+            num_state_heads=deployment.spec.num_state_heads,
             loopback=deployment.loopback,
             writes=resources.role == "prefill",
             on_progress=on_progress,
@@ -123,7 +124,7 @@ class Rank:
             if "kv_cache" in tags:
                 runner.allocate_pool()
                 try:
-                    self.transport.open(memory_of(runner.kv))
+                    self.transport.open(memory_of(runner.cache.memory))
                 except TransferError:
                     runner.release_pool()
                     raise

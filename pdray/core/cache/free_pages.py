@@ -11,8 +11,8 @@ class FreePages:
     Sequences that took single pages wherever one was free would interleave, until no two were adjacent.
     """
 
-    def __init__(self, num_pages: int) -> None:
-        self._size = size = max(1, min(EXTENT_PAGES, num_pages // 4))
+    def __init__(self, num_pages: int, extent_pages: int = EXTENT_PAGES) -> None:
+        self._size = size = max(1, min(extent_pages, num_pages // 4))
         self._bits = [0] * -(-num_pages // size)  # of each extent's free pages
         self._by_count: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(size + 1)]
         self._by_count[0] |= dict.fromkeys(range(len(self._bits)))

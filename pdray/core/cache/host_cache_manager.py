@@ -1,4 +1,4 @@
-"""The prefix cache's second tier: copies of pages in host memory."""
+"""The prefix cache's second tier: copies of pages, or of states, in host memory."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ class HostCacheManager:
     Steps make the copies, in order, so a page is indexed here as soon as its save is planned.
     """
 
-    def __init__(self, num_pages: int, device: PagePool) -> None:
-        self.pool = PagePool(num_pages)
+    def __init__(self, pool: PagePool, device: PagePool) -> None:
+        self.pool = pool
         self.num_saved = self.num_loaded = 0
         self._device = device
         self._unsaved: OrderedDict[bytes, None] = OrderedDict()

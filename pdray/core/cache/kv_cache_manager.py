@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
+from pdray.core.cache.holdings import Copies, Holdings
 from pdray.core.cache.host_cache_manager import HostCacheManager
 from pdray.core.cache.page_pool import PagePool
 from pdray.core.scheduling.sequence import Sequence
@@ -13,21 +14,21 @@ from pdray.protocol.requests import Span, Version, extend_spans
 
 class Match(NamedTuple):
     pages: list[int]
-    wait_for: bytes | None  # a page that another sequence is about to make
-    num_on_host: int  # of the pages that follow
-    num_coming: int  # of those, from the host tier or from another sequence
-
-    @property
-    def num_tokens(self) -> int:
-        return len(self.pages) * PAGE_TOKENS
+    num_tokens: int  # that it need not compute
+    wait_for: bytes | None  # a page or a snapshot that another sequence is about to make
+    num_on_host: int  # pages that may be loaded after those tokens
+    num_common_pages: int  # that are in either tier, or that another sequence is making
+    known: float  # the share of the sequence that it is worth coming to this pool for
 
 
 class KVCacheManager:
     """A sequence claims the pages that it will make, so others with its prefix wait and it is made once."""
 
-    def __init__(self, num_pages: int, num_host_pages: int = 0) -> None:
+    def __init__(self, num_pages: int, num_host_pages: int = 0, num_states: int = 0, num_host_states: int = 0) -> None:
         self.pool = PagePool(num_pages)
-        self.host = HostCacheManager(num_host_pages, self.pool)
+        self.host = HostCacheManager(PagePool(num_host_pages), self.pool)
+        self.states = PagePool(num_states, extent_pages=1)  # each is large enough to be copied alone
+        self.host_states = HostCacheManager(PagePool(num_host_states, extent_pages=1), self.states)
         self.version = Version()
         self._claims: dict[bytes, Sequence] = {}
         self._tails: dict[bytes, Sequence] = {}
@@ -41,10 +42,12 @@ class KVCacheManager:
     def flush(self) -> None:
         self.forget_device()
         self.host.clear()
+        self.host_states.clear()
 
     def forget_device(self) -> None:
         """The host tier stays, and outlasts a sleep."""
         self.pool.clear_index()
+        self.states.clear_index()
         self._tails.clear()
 
     def is_claimed(self, page_hash: bytes) -> bool:
@@ -55,24 +58,24 @@ class KVCacheManager:
         hashes = sequence.page_hashes(0, sequence.num_cacheable // PAGE_TOKENS)
         pages = self.pool.match(hashes)
         coming = list(takewhile(self.is_claimed, hashes[len(pages) :]))
-        waits = Admission.waits_for_prefix(pages_coming=len(coming), pages_missing=len(hashes) - len(pages))
+        waits = Admission.waits_for_prefix(coming=len(coming), missing=len(hashes) - len(pages))
         num_on_host = len(self.host.pool.match(hashes[len(pages) :]))
-        return Match(pages, coming[-1] if waits else None, num_on_host, max(num_on_host, len(coming)))
+        common, wait_for = len(pages) + max(num_on_host, len(coming)), coming[-1] if waits else None
+        return Match(pages, len(pages) * PAGE_TOKENS, wait_for, num_on_host, common, common / max(1, len(hashes)))
 
     def pages_needed(self, sequence: Sequence, match: Match) -> int:
         return pages_for(sequence.num_tokens) - len(match.pages) + self.pool.count_unreferenced(match.pages)
 
-    def attach(self, sequence: Sequence, match: Match) -> None:
-        """Gives the sequence pages for all of its tokens, so a prompt never stalls half computed."""
-        self.pool.retain(match.pages)
-        sequence.pages = match.pages + self.pool.allocate(pages_for(sequence.num_tokens) - len(match.pages))
+    def limit_to_states(self, num_sequences: int) -> int:
+        """How many of these further sequences could have a recurrent state, if they need one."""
+        return num_sequences
+
+    def attach(self, sequence: Sequence, match: Match, *, is_remote: bool = False) -> None:
+        """`is_remote` says that a prefill node will be asked for the rest."""
+        self._take_pages(sequence, match)
         sequence.restoring = "wanted" if match.num_on_host else None
         # Marks them as used, or the saves of the steps before their load could evict them first.
         self.host.offer(sequence.page_hashes(len(match.pages), len(match.pages) + match.num_on_host))
-        sequence.num_indexed, sequence.num_computed = len(match.pages), match.num_tokens
-        sequence.spans = [Span(self.version, match.num_tokens)] if match.pages else []
-        for page_hash in sequence.page_hashes(len(match.pages), sequence.num_reusable // PAGE_TOKENS):
-            self._claims.setdefault(page_hash, sequence)
         if sequence.num_reusable % PAGE_TOKENS and sequence.request and not sequence.scoring:
             sequence.tail = sequence.tail_hash()
             self._tails.setdefault(sequence.tail, sequence)
@@ -92,6 +95,13 @@ class KVCacheManager:
         sequence.num_computed = end
         extend_spans(sequence.spans, self.version, end)
         return pages
+
+    def take_snapshot(self, sequence: Sequence) -> Copies | None:
+        """Only a recurrent state needs one."""
+        return None
+
+    def expect_handoff(self, sequence: Sequence) -> None:
+        """A prefill node is about to write what the sequence lacks."""
 
     def receive(self, sequence: Sequence, spans: list[Span]) -> bool:
         """Takes in the KV that a prefill node wrote, unless it was made on another prefix than this node's.
@@ -119,15 +129,36 @@ class KVCacheManager:
             self.host.offer(hashes)
         sequence.num_indexed = end
 
-    def detach(self, sequence: Sequence) -> list[int]:
-        """Returns the sequence's pages, which the caller releases once nothing can touch them."""
+    def detach(self, sequence: Sequence) -> Holdings:
+        """Returns what the sequence held, which the caller gives back once nothing can touch it."""
         self._drop_claims(sequence, sequence.num_tokens // PAGE_TOKENS)
         if sequence.tail and self._tails.get(sequence.tail) is sequence:
             del self._tails[sequence.tail]
         self.host.offer(sequence.page_hashes(0, sequence.num_indexed))
         pages = sequence.pages
         sequence.drop_kv()
-        return pages
+        return Holdings(pages)
+
+    def hold(self, pages: list[int], state: int | None) -> Holdings:
+        held = Holdings(pages=pages, states=[] if state is None else [state])
+        self.pool.retain(held.pages)
+        self.states.retain(held.states)
+        return held
+
+    def give_back(self, held: Holdings) -> None:
+        self.pool.release(held.pages)
+        self.host.pool.release(held.host_pages)
+        self.states.release(held.states)
+        self.host_states.pool.release(held.host_states)
+
+    def _take_pages(self, sequence: Sequence, match: Match) -> None:
+        """Gives the sequence pages for all of its tokens, so a prompt never stalls half computed."""
+        self.pool.retain(match.pages)
+        sequence.pages = match.pages + self.pool.allocate(pages_for(sequence.num_tokens) - len(match.pages))
+        sequence.num_indexed, sequence.num_computed = len(match.pages), match.num_tokens
+        sequence.spans = [Span(self.version, match.num_tokens)] if match.num_tokens else []
+        for page_hash in sequence.page_hashes(len(match.pages), sequence.num_reusable // PAGE_TOKENS):
+            self._claims.setdefault(page_hash, sequence)
 
     def _is_current(self, sequence: Sequence) -> bool:
         return {sequence.epoch, *(span.version.epoch for span in sequence.spans)} == {self.version.epoch}

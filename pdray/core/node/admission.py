@@ -41,6 +41,8 @@ class Admitter:
         context, remote, queues = self._context, self._remote, self._stages.queues
         if generation.stage is Stage.PREALLOC and context.members("prefill") and not remote.has_credit:
             return False
+        if context.config.geometry.num_states and self._would_displace_parked(generation):
+            return False
         if (place := self._scheduler.find_place(generation)) is None:
             return False
         _, match, has_room = place
@@ -59,11 +61,16 @@ class Admitter:
             return True
         if not has_room:
             return False
-        self._scheduler.admit(generation, place)
+        self._scheduler.admit(generation, place, is_remote=is_remote)
         context.journal.admit(generation, context.now)
         generation.count_cached(match.num_tokens)
         self._start(generation, is_remote=is_remote and not match.num_on_host)
         return True
+
+    def _would_displace_parked(self, generation: Generation) -> bool:
+        """Those that wait for a snapshot keep their places, or later prompts would evict it before they had one."""
+        num_parked = sum(queue.count_parked_before(generation) for queue in self._stages.queues.values())
+        return num_parked > 0 and num_parked >= sum(rank.num_places for rank in self._scheduler.ranks)
 
     def _start(self, generation: Generation, *, is_remote: bool) -> None:
         if is_remote:

@@ -27,7 +27,7 @@ class DecodeRole(NodeRole):
 
     def __init__(self, context: Context, scheduler: Scheduler[Generation]) -> None:
         self._context, self._scheduler = context, scheduler
-        self._receiver = HandoffReceiver[Generation](context, [rank.cache.pool for rank in scheduler.ranks])
+        self._receiver = HandoffReceiver[Generation](context, [rank.cache for rank in scheduler.ranks])
         self._stages = Stages(context, scheduler, self._receiver)
         self._remote = RemotePrefill(context, scheduler, self._receiver, self._stages)
         self._admitter = Admitter(context, scheduler, self._stages, self._remote)

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Generic
 
-from pdray.core.cache.page_pool import PagePool
+from pdray.core.cache.holdings import Holdings
+from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.node.context import Context
 from pdray.core.scheduling.request_queue import S
 from pdray.policies.routing import PrefixRouter
@@ -18,22 +19,22 @@ from pdray.protocol.handoff import Attempt, Cancel, Job, Settled
 class _Transfer(Generic[S]):
     sequence: S | None  # None once it has been given up: the pages are then in quarantine
     dp_rank: int
-    pages: list[int]
+    held: Holdings
     direct: bool  # the writer may copy without the network
     generation: int  # of the endpoint that the writer was given
     fence_at: float = float("inf")
 
 
 class HandoffReceiver(Generic[S]):
-    """Holds each job's destination pages until no write can land in them.
+    """Holds each job's destination pages and state until no write can land in them.
 
     A UCX write cannot be cancelled, so a timeout ends a request but never a quarantine. Only three things do:
     the writer settles; the writer is dead; or the writer needs the network and this node has closed its agent.
     """
 
-    def __init__(self, context: Context, pools: list[PagePool]) -> None:
+    def __init__(self, context: Context, caches: list[KVCacheManager]) -> None:
         self.bytes_received = self.num_quarantined_pages = 0
-        self._context, self._pools, self._policy = context, pools, context.config.handoff
+        self._context, self._caches, self._policy = context, caches, context.config.handoff
         self._router = PrefixRouter(affinity=4)
         self._transfers: dict[Attempt, _Transfer[S]] = {}  # oldest first
         self._attempt_of: dict[S, Attempt] = {}
@@ -62,21 +63,31 @@ class HandoffReceiver(Generic[S]):
         attempt = Attempt(context.config.id, writer, self._num_attempts)
         pages = sequence.pages[sequence.num_computed // PAGE_TOKENS : pages_for(sequence.num_reusable)]
         direct = members[writer].endpoint.can_copy_directly(context.endpoint)
-        self._pools[sequence.dp_rank].retain(pages)
-        self._transfers[attempt] = _Transfer(sequence, sequence.dp_rank, pages, direct, context.endpoint.generation)
+        held = self._caches[sequence.dp_rank].hold(pages, sequence.state)
+        self._transfers[attempt] = _Transfer(sequence, sequence.dp_rank, held, direct, context.endpoint.generation)
         self._attempt_of[sequence] = attempt
         self._num_attempts += 1
         self._num_open[writer] += 1
         self._heard_at.setdefault(writer, context.unpaused_time)
-        oldest, salt = next(iter(self._transfers)).number, sequence.prompt.cache_salt
-        job = Job(attempt, oldest, tokens, salt, pages, context.endpoint, sequence.scoring, sequence.dp_rank)
+        job = Job(
+            attempt=attempt,
+            settled_below=next(iter(self._transfers)).number,
+            token_ids=tokens,
+            cache_salt=sequence.prompt.cache_salt,
+            pages=pages,
+            endpoint=context.endpoint,
+            scoring=sequence.scoring,
+            dp_rank=sequence.dp_rank,
+            state=sequence.state,
+            num_output_tokens=len(sequence.output),
+        )
         context.effects.append(Send(writer, job))
 
     def give_up(self, sequence: S) -> None:
         if attempt := self._attempt_of.pop(sequence, None):
             transfer = self._transfers[attempt]
             transfer.sequence = None
-            self.num_quarantined_pages += len(transfer.pages)
+            self.num_quarantined_pages += len(transfer.held.pages)
             self._context.journal.move(attempt, "quarantine", self._context.now)
             transfer.fence_at = min(transfer.fence_at, self._context.now + self._policy.fence_timeout)
             self._context.effects.append(Send(attempt.prefill, Cancel(attempt)))
@@ -87,8 +98,8 @@ class HandoffReceiver(Generic[S]):
             return None
         self._heard_at[message.attempt.prefill] = self._context.unpaused_time
         if message.done:
-            num_pages = len(self._transfers[message.attempt].pages)
-            self.bytes_received += num_pages * self._context.config.geometry.page_bytes
+            held = self._transfers[message.attempt].held
+            self.bytes_received += self._context.config.geometry.bytes_of(len(held.pages), len(held.states))
         return self._close(message.attempt)
 
     def mark_stalled(self, attempt: Attempt) -> None:
@@ -128,13 +139,13 @@ class HandoffReceiver(Generic[S]):
 
     def _close(self, attempt: Attempt) -> S | None:
         transfer = self._transfers.pop(attempt)
-        self._pools[transfer.dp_rank].release(transfer.pages)
+        self._caches[transfer.dp_rank].give_back(transfer.held)
         self._num_open[attempt.prefill] -= 1
         if not self._num_open[attempt.prefill]:
             del self._num_open[attempt.prefill], self._heard_at[attempt.prefill]
         if transfer.sequence:
             del self._attempt_of[transfer.sequence]
         else:
-            self.num_quarantined_pages -= len(transfer.pages)
+            self.num_quarantined_pages -= len(transfer.held.pages)
             self._context.journal.move(attempt, None, self._context.now)
         return transfer.sequence

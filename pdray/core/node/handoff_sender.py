@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from pdray.core.cache.page_pool import PagePool
+from pdray.core.cache.holdings import Holdings
+from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.node.context import Context
 from pdray.protocol.cluster import Endpoint, NodeId
 from pdray.protocol.events import Connect, Connected, Disconnect, LinkMoved, Send, WriteEnded, WritePages
@@ -21,11 +22,11 @@ class _Link:
 
 
 class HandoffSender:
-    """Keeps a link to each decode node, and holds source pages for as long as a write reads them."""
+    """Keeps a link to each decode node, and holds source pages and states for as long as a write reads them."""
 
-    def __init__(self, context: Context, pools: list[PagePool]) -> None:
+    def __init__(self, context: Context, caches: list[KVCacheManager]) -> None:
         self.bytes_sent = 0
-        self._context, self._pools = context, pools
+        self._context, self._caches = context, caches
         self._links: dict[str, _Link] = {}
         self._generations: dict[NodeId, int] = {}  # of each member's agent, since every turn asks for every link
 
@@ -67,7 +68,7 @@ class HandoffSender:
         if not link.writes:
             link.moved_at = self._context.now
         link.writes.append(write)
-        self._pools[write.source_rank].retain(write.source)
+        self._caches[write.source_rank].hold(write.source, write.state[0] if write.state else None)
         self._context.effects.append(write)
 
     def on_cluster_state(self) -> None:
@@ -90,9 +91,9 @@ class HandoffSender:
         link.writes.remove(event.write)
         link.moved_at, link.stalled = self._context.now, False
         link.broken |= not event.ok
-        self._pools[event.write.source_rank].release(event.write.source)
+        self._give_back(event.write)
         if event.ok:
-            self.bytes_sent += len(event.write.source) * self._context.config.geometry.page_bytes
+            self.bytes_sent += self._context.config.geometry.bytes_of(len(event.write.source), bool(event.write.state))
 
     def supervise(self) -> set[str]:
         """Closes the links that are done for, and returns the agents whose jobs must fail."""
@@ -110,7 +111,7 @@ class HandoffSender:
                 failing.add(agent)
             if link.broken and (not link.writes or self._is_shut_out(link)):
                 for write in self._links.pop(agent).writes:
-                    self._pools[write.source_rank].release(write.source)
+                    self._give_back(write)
                 context.effects.append(Disconnect(agent))
         return failing
 
@@ -121,6 +122,10 @@ class HandoffSender:
     def _may_be_copying(self, link: _Link) -> bool:
         """The peer can shut out a test write on the network, but not a direct one."""
         return link.connecting and not link.stalled and self._context.endpoint.can_copy_directly(link.endpoint)
+
+    def _give_back(self, write: WritePages) -> None:
+        states = [write.state[0]] if write.state else []
+        self._caches[write.source_rank].give_back(Holdings(pages=write.source, states=states))
 
     def _is_shut_out(self, link: _Link) -> bool:
         """Whether the writes that have not ended can no longer reach pages that anyone will read."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from pdray.core.cache.hybrid_cache_manager import HybridCacheManager
 from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.node.context import Context, NodeConfig
 from pdray.core.node.decode_role import DecodeRole
@@ -38,7 +39,9 @@ class Node:
         self._context = Context(config, endpoint, has_memory=not released, now=now)
         self._residency = Residency(released)
         geometry = config.geometry
-        self._caches = [KVCacheManager(geometry.num_pages, geometry.num_host_pages) for _ in range(config.num_dp_ranks)]
+        manager = HybridCacheManager if geometry.num_states else KVCacheManager
+        sizes = geometry.num_pages, geometry.num_host_pages, geometry.num_states, geometry.num_host_states
+        self._caches = [manager(*sizes) for _ in range(config.num_dp_ranks)]
         chunked_only = config.interval_chunked_only and config.num_dp_ranks == 1
         self._scheduler = Scheduler[Any](
             self._caches,
@@ -46,6 +49,7 @@ class Node:
             chunk_tokens=config.chunk_tokens,
             cadence=PrefillCadence(config.prefill_decode_interval, chunked_only),
             look_ups=LookUpBudget(config.look_up_tokens_per_turn),
+            pages_per_state=max(1, geometry.state_bytes // geometry.page_bytes),
         )
         self._role: NodeRole = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
         self._has_weights = self._committing = False
@@ -120,6 +124,12 @@ class Node:
             host_pages_cached=sum(cache.host.pool.num_cached for cache in self._caches),
             host_pages_saved=sum(cache.host.num_saved for cache in self._caches),
             host_pages_loaded=sum(cache.host.num_loaded for cache in self._caches),
+            states_in_use=sum(cache.states.num_in_use for cache in self._caches),
+            states_total=sum(cache.states.num_pages for cache in self._caches),
+            states_cached=sum(cache.states.num_cached for cache in self._caches),
+            host_states_cached=sum(cache.host_states.pool.num_cached for cache in self._caches),
+            host_states_saved=sum(cache.host_states.num_saved for cache in self._caches),
+            host_states_loaded=sum(cache.host_states.num_loaded for cache in self._caches),
         )
 
     def take_notes(self) -> list[Note]:

@@ -33,6 +33,10 @@ class Prefill(Sequence):
     num_cached_tokens: int = 0
     failed: bool = False
 
+    @property
+    def prompt_end(self) -> int:
+        return self.num_tokens - self.job.num_output_tokens
+
 
 @dataclass
 class _ClosedAttempts:
@@ -57,7 +61,7 @@ class PrefillRole(NodeRole):
 
     def __init__(self, context: Context, scheduler: Scheduler[Prefill]) -> None:
         self._context, self._scheduler = context, scheduler
-        self._sender = HandoffSender(context, [rank.cache.pool for rank in scheduler.ranks])
+        self._sender = HandoffSender(context, [rank.cache for rank in scheduler.ranks])
         self._live: dict[Attempt, Prefill] = {}
         self._bootstrap = RequestQueue[Prefill]()
         self._prompts = PromptTable()
@@ -173,19 +177,21 @@ class PrefillRole(NodeRole):
             return False
         self._scheduler.admit(prefill, place)
         self._context.journal.admit(prefill, self._context.now)
-        prefill.num_written = prefill.num_cached_tokens = place.match.num_tokens
-        self._move(prefill, JobStage.RUNNING if prefill.num_to_compute else JobStage.INFLIGHT)
+        prefill.num_written, prefill.num_cached_tokens = len(place.match.pages) * PAGE_TOKENS, place.match.num_tokens
+        self._move(prefill, JobStage.RUNNING if prefill.num_to_compute or prefill.restoring else JobStage.INFLIGHT)
         return True
 
     def _write_finished_pages(self, prefill: Prefill) -> None:
         job, total = prefill.job, pages_for(prefill.num_tokens)
         start = total - len(prefill.unsent)
-        end = total if prefill.stage is JobStage.INFLIGHT else prefill.num_written // PAGE_TOKENS
+        end = total if prefill.stage is JobStage.INFLIGHT else min(total - 1, prefill.num_written // PAGE_TOKENS)
         if end > start and self._sender.is_up(job.endpoint.agent):
             destination, prefill.unsent = prefill.unsent[: end - start], prefill.unsent[end - start :]
             source = prefill.pages[start:end]
+            # The state goes with the last page, when it has taken in every token.
+            state = None if prefill.unsent or prefill.state is None or job.state is None else (prefill.state, job.state)
             self._sender.write(
-                WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.dp_rank, job.dp_rank)
+                WritePages(job.attempt, job.endpoint.agent, source, destination, prefill.dp_rank, job.dp_rank, state)
             )
 
     def _fail(self, prefill: Prefill) -> None:

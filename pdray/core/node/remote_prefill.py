@@ -35,10 +35,11 @@ class RemotePrefill:
     def start(self, generation: Generation) -> None:
         self._stages.move(generation, Stage.TRANSFER)
         self._generated.forget_prefix_of(generation)
+        self._scheduler.ranks[generation.dp_rank].cache.expect_handoff(generation)
         self._receiver.request(generation)
 
     def complete(self, generation: Generation, message: Settled) -> None:
-        generation.count_cached(max(generation.num_computed, message.num_cached_tokens))
+        generation.count_cached(max(generation.num_cached_tokens, message.num_cached_tokens))
         generation.scores = list(message.scores)
         fits = self._scheduler.ranks[generation.dp_rank].cache.receive(generation, message.spans)
         self._stages.move(generation, Stage.RUNNING if fits else Stage.WAITING)

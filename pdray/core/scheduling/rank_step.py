@@ -1,8 +1,9 @@
 """One rank's part of one step: it writes down what the scheduler decided, and later applies the result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
+from pdray.core.cache.holdings import Copies, Holdings
 from pdray.core.cache.kv_cache_manager import KVCacheManager
 from pdray.core.scheduling.request_queue import S
 from pdray.core.scheduling.sequence import Sequence
@@ -39,31 +40,43 @@ class RankStep(Generic[S]):
         self._rows: dict[S, tuple[int, int | None]] = {}  # its end, and its place in the result
         self._scored: list[S] = []  # one for each of the plan's score runs
         self._routed: list[S] = []  # one for each of its route reads
-        self._held_pages: list[int] = []  # those that it copies, and those of sequences that left
-        self._held_host_pages: list[int] = []
+        self._held: list[Holdings] = []  # what it copies, and what belonged to sequences that left
 
     @property
     def is_empty(self) -> bool:
-        return not (self.plan.slots or self.plan.forks or self.plan.saves or self.plan.loads)
+        return not (self.plan.slots or self.plan.forks or self.plan.state_forks or self.plan.uses_host_tier)
 
     def add_load(self, sequence: S) -> None:
         """The sequence computes nothing until the load has ended, so the two never touch one page."""
+        if copies := sequence.restore:
+            # Copies within the pool precede the rows, so only one that has no row to follow must hear of their end.
+            is_awaited = copies.uses_host_tier or not sequence.num_to_compute
+            sequence.restore, sequence.restoring = None, "under way" if is_awaited else None
+            self._add_copies(sequence, copies)
+            return
         first = sequence.num_indexed
         sources = self._cache.host.plan_load(sequence.page_hashes(first, sequence.num_cacheable // PAGE_TOKENS))
         sequence.restoring = "under way" if sources else None
         if sources:
             self.plan.loads += zip(sources, sequence.pages[first:], strict=False)
-            self._held_host_pages += sources
+            self.hold(Holdings(host_pages=sources))
             self._advance(sequence, len(sources) * PAGE_TOKENS, place=None)
 
     def add_fork(self, source: Sequence, sequence: S) -> None:
         self.plan.forks.append(fork := self._cache.fork(source, sequence))
-        self.hold(fork)
+        self.hold(Holdings(list(fork)))
 
-    def add_saves(self, most: int) -> None:
-        self.plan.saves = self._cache.host.plan_saves(most)
-        self.hold(page for page, _ in self.plan.saves)
-        self._held_host_pages += [page for _, page in self.plan.saves]
+    def add_snapshot(self, sequence: S) -> None:
+        if copies := self._cache.take_snapshot(sequence):
+            self._add_copies(sequence, copies)
+
+    def add_saves(self, most_pages: int, most_states: int) -> None:
+        if saves := self._cache.host.plan_saves(most_pages):
+            self.plan.saves = saves
+            self.hold(Holdings(pages=[page for page, _ in saves], host_pages=[page for _, page in saves]))
+        if saves := self._cache.host_states.plan_saves(most_states):
+            self.plan.state_saves = saves
+            self.hold(Holdings(states=[state for state, _ in saves], host_states=[state for _, state in saves]))
 
     def add_row(self, sequence: S, kind: RowKind, count: int) -> None:
         plan, slot, start, request = self.plan, sequence.slot, sequence.num_computed, sequence.request
@@ -75,6 +88,8 @@ class RankStep(Generic[S]):
             self._add_score_run(sequence, sequence.scoring, count)
         plan.kinds.append(kind)
         plan.slots.append(slot)
+        if sequence.state is not None:
+            plan.states.append(sequence.state)
         plan.starts.append(start)
         plan.counts.append(count)
         plan.token_ids += sequence.tokens(start, start + count) or [PENDING_TOKEN]
@@ -84,17 +99,17 @@ class RankStep(Generic[S]):
             self._advance(sequence, count, place=len(plan.sampled_rows))
             self._add_sampling(sequence, slot, request)
 
-    def hold(self, pages: Iterable[int]) -> None:
-        """Takes over a reference to each page until the step has ended."""
-        self._held_pages += pages
+    def hold(self, held: Holdings) -> None:
+        """Takes these references over until the step has ended."""
+        self._held.append(held)
 
     def forget(self, sequence: S) -> bool:
-        """Returns whether the step touches the sequence's pages."""
+        """Returns whether the step touches the sequence's pages or state."""
         return self._rows.pop(sequence, None) is not None
 
     def finish(self, result: StepResult) -> Iterator[Progress[S]]:
-        self._cache.pool.release(self._held_pages)
-        self._cache.host.pool.release(self._held_host_pages)
+        for held in self._held:
+            self._cache.give_back(held)
         for sequence, scores in zip(self._scored, result.prompt_scores, strict=True):
             if sequence in self._rows:
                 sequence.scores += scores
@@ -109,6 +124,14 @@ class RankStep(Generic[S]):
             restored, sequence.restoring = bool(sequence.restoring), None
             self._cache.publish(sequence, num_written)
             yield Progress(sequence, num_written, self._version, restored, sampled, score, routes.get(sequence, b""))
+
+    def _add_copies(self, sequence: S, copies: Copies) -> None:
+        self.plan.forks += copies.forks
+        self.plan.loads += copies.loads
+        self.plan.state_forks += copies.state_forks
+        self.plan.state_loads += copies.state_loads
+        self.hold(copies.held)
+        self._rows[sequence] = sequence.num_computed, None
 
     def _advance(self, sequence: S, count: int, *, place: int | None) -> None:
         sequence.num_computed += count

@@ -31,6 +31,11 @@ class RequestQueue(Generic[S]):
     def head(self) -> S | None:
         return self._ready[0] if self._ready else None
 
+    def count_parked_before(self, sequence: S) -> int:
+        """Those that wait for one key count as having come with the first of them."""
+        groups = (group for group in self._parked.values() if group)
+        return sum(len(group) for group in groups if next(iter(group)).arrival < sequence.arrival)
+
     def add(self, sequence: S) -> None:
         insort(self._ready, sequence, key=arrival_of)
 

@@ -42,6 +42,7 @@ class Scheduler(Generic[S]):
         chunk_tokens: int,
         cadence: PrefillCadence,
         look_ups: LookUpBudget,
+        pages_per_state: int = 1,
     ) -> None:
         self.ranks = [RankState[S](cache, max_sequences) for cache in caches]
         self.look_ups = look_ups
@@ -49,6 +50,7 @@ class Scheduler(Generic[S]):
         self.num_slots = max_sequences * len(caches)
         self._chunk_tokens, self._cadence = chunk_tokens, cadence
         self._most_copies = _CHUNKS_COPIED * pages_for(chunk_tokens)
+        self._pages_per_state = pages_per_state  # what a state's copy costs
         self._num_released = 0
 
     @property
@@ -68,25 +70,24 @@ class Scheduler(Generic[S]):
 
     def find_place(self, sequence: S) -> Place | None:
         """None if it found no room before and none has been made since, or if this turn has looked up enough."""
-        vacancies = self._num_released + sum(rank.cache.pool.num_vacated for rank in self.ranks)
-        num_pages = sequence.num_cacheable // PAGE_TOKENS
+        caches = [rank.cache for rank in self.ranks]
+        vacancies = self._num_released + sum(cache.pool.num_vacated + cache.states.num_vacated for cache in caches)
         if sequence.lacked_room_at == vacancies or not self.look_ups.spend(sequence.num_tokens * len(self.ranks)):
             return None
         places, offers = [], []
         for index, rank in enumerate(self.ranks):
             match = rank.cache.look_up(sequence)
             places.append(Place(index, match, rank.has_room(sequence, match)))
-            known = (len(match.pages) + match.num_coming) / max(1, num_pages)
-            offers.append(RankOffer(rank.num_admitted, known, places[-1].has_room))
+            offers.append(RankOffer(rank.num_admitted, match.known, places[-1].has_room))
         request = sequence.request
         place = places[choose_rank(offers, decodes=bool(request), hint=request.rank_hint if request else None)]
         if not (place.has_room or place.match.wait_for):
             sequence.lacked_room_at = vacancies
         return place
 
-    def admit(self, sequence: S, place: Place) -> None:
+    def admit(self, sequence: S, place: Place, *, is_remote: bool = False) -> None:
         sequence.dp_rank = place.dp_rank
-        self.ranks[place.dp_rank].admit(sequence, place.match)
+        self.ranks[place.dp_rank].admit(sequence, place.match, is_remote=is_remote)
 
     def run(self, sequence: S) -> None:
         insort(self.ranks[sequence.dp_rank].running, sequence, key=arrival_of)
@@ -95,7 +96,7 @@ class Scheduler(Generic[S]):
         self.ranks[sequence.dp_rank].running.remove(sequence)
 
     def release(self, sequence: S) -> None:
-        """Takes back the slot and pages of a sequence that is not running."""
+        """Takes back the slot, pages and state of a sequence that is not running."""
         if sequence.slot is not None:
             self.ranks[sequence.dp_rank].release(sequence)
             self._num_released += 1
@@ -150,10 +151,12 @@ class Scheduler(Generic[S]):
         decodes: list[S] = []
         prefills: list[S] = []
         for sequence in rank.running:
-            if sequence.restoring == "wanted" and len(step.plan.loads) < self._most_copies:
+            if sequence.restoring == "wanted" and self._may_load(step):
                 step.add_load(sequence)
             if sequence.restoring or not (sequence.has_pages and sequence.num_to_compute):
                 continue
+            if sequence.num_computed in sequence.snapshots_due:
+                step.add_snapshot(sequence)
             if not sequence.is_decoding and (sibling := rank.cache.maker_of_tail(sequence)):
                 if sibling.num_computed >= sequence.num_reusable:
                     step.add_fork(sibling, sequence)
@@ -161,14 +164,18 @@ class Scheduler(Generic[S]):
                     continue  # until it has computed that page
             (decodes if sequence.is_decoding else prefills).append(sequence)
         few_saves = min(self._most_copies, _SAVES_BESIDE_DECODES + len(decodes) // PAGE_TOKENS)
-        step.add_saves(few_saves if decodes and not prefills else self._most_copies)
+        most_saves = few_saves if decodes and not prefills else self._most_copies
+        step.add_saves(most_saves, max(1, most_saves // self._pages_per_state))
         return decodes, prefills
+
+    def _may_load(self, step: RankStep[S]) -> bool:
+        return len(step.plan.loads) + len(step.plan.state_loads) * self._pages_per_state < self._most_copies
 
     def _add_chunks(self, step: RankStep[S], prefills: list[S]) -> bool:
         """Adds as much of the oldest prompts as fits in a chunk. Returns whether that leaves one unfinished."""
         budget = self._chunk_tokens
         for sequence in prefills:
-            count = min(sequence.num_to_compute, budget)
+            count = min(sequence.num_to_next_snapshot, budget)
             step.add_row(sequence, RowKind.PREFILL, count)
             if not (budget := budget - count):
                 return sequence.num_computed < sequence.num_tokens

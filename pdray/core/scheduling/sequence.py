@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pdray.core.cache.holdings import Copies
 from pdray.core.scheduling.prompt import Prompt, chain, pack
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import ScoreRun
@@ -11,7 +12,7 @@ from pdray.protocol.requests import Request, Span
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
-    """The tokens are the state and the KV is a cache: `num_computed` chases `num_known`, and may fall to 0."""
+    """The tokens are the truth and the KV is a cache: `num_computed` chases `num_known`, and may fall to 0."""
 
     arrival: int
     prompt: Prompt
@@ -30,8 +31,13 @@ class Sequence:
     num_granted: int = 0  # pages that the runner knows of
     num_indexed: int = 0
     has_sampler: bool = False
-    restoring: Literal["wanted", "under way"] | None = None  # pages from the host tier
+    restoring: Literal["wanted", "under way"] | None = None  # pages from the host tier, or a snapshot
     tail: bytes | None = None  # names the partly filled page at the end of the tokens that it was admitted with
+
+    state: int | None = None  # the recurrent one, which has taken in `num_computed` tokens
+    awaits_state: bool = False  # from a prefill node
+    restore: Copies | None = None  # of the snapshot that it begins at, until they are planned
+    snapshots_due: dict[int, bytes] = field(default_factory=dict)  # their keys, by ascending position
 
     epoch: int = -1  # of the weights when it last looked in the prefix cache
     _prompt_hashes: list[bytes] = field(default_factory=list)  # shared with its siblings
@@ -52,6 +58,11 @@ class Sequence:
         return self.num_known - self.num_computed
 
     @property
+    def num_to_next_snapshot(self) -> int:
+        """The most that one row may compute, as a state can be copied only between steps."""
+        return next(iter(self.snapshots_due), self.num_known) - self.num_computed
+
+    @property
     def is_decoding(self) -> bool:
         """It samples, and only its newest token lacks KV."""
         return self.request is not None and self.num_computed + 1 == self.num_known
@@ -69,6 +80,11 @@ class Sequence:
     def num_cacheable(self) -> int:
         """Tokens whose KV may come from a prefix cache, which keeps no logits to score a prompt by."""
         return min(self.num_reusable, self.scoring.offset) if self.scoring else self.num_reusable
+
+    @property
+    def prompt_end(self) -> int:
+        """The reusable tokens that all samples of its prompt have."""
+        return len(self.prompt.tokens) - (self.request is not None)
 
     def tokens(self, start: int, end: int) -> list[int]:
         first = len(self.prompt.tokens)  # of the output
@@ -90,14 +106,17 @@ class Sequence:
             own.append(chain((own or shared)[-1], pack(self.tokens(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS))))
         return shared[start + 1 : end + 1] + own[max(0, start - first) : max(0, end - first)]
 
+    def prefix_hash(self, num_pages: int) -> bytes:
+        return self.page_hashes(num_pages - 1, num_pages)[0] if num_pages else self._prompt_hashes[0]
+
     def tail_hash(self) -> bytes:
         """Like a page's hash, for the reusable tokens that fill no page."""
         num_pages = self.num_reusable // PAGE_TOKENS
-        previous = self.page_hashes(num_pages - 1, num_pages)[0] if num_pages else self._prompt_hashes[0]
-        return chain(previous, pack(self.tokens(num_pages * PAGE_TOKENS, self.num_reusable)))
+        return chain(self.prefix_hash(num_pages), pack(self.tokens(num_pages * PAGE_TOKENS, self.num_reusable)))
 
     def drop_kv(self) -> None:
-        self.restoring = self.tail = None
+        self.restoring = self.tail = self.state = self.restore = None
+        self.awaits_state = False
         self.slot, self.pages, self.scores, self.has_sampler = None, [], [], False
         self.num_computed = self.num_pending = self.num_granted = self.num_indexed = 0
 

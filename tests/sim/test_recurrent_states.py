@@ -141,6 +141,24 @@ def test_paused_sample_goes_on_from_its_own_state(mode):
     assert computed(cluster) == 40 + 29
 
 
+@with_and_without_overlap
+def test_preempted_sample_returns_from_the_host_tier_and_computes_nothing_again(steps_in_flight):
+    cluster = hybrid(prefill=0, num_pages=13, num_host_pages=64, num_host_states=16, steps_in_flight=steps_in_flight)
+    assert cost(cluster, request(0, 20, 150), request(1, 27, 150)) == 20 + 27 + 2 * 149
+    assert cluster.nodes["d0"].counters.preemptions
+
+
+@with_and_without_prefill
+def test_snapshots_outlast_a_sleep_only_in_the_host_tier(prefill):
+    for num_host_states, expected in (0, 100), (8, 1):
+        cluster = hybrid(prefill=prefill, num_host_pages=64, num_host_states=num_host_states)
+        cost(cluster, request(0, 100, 1))
+        cluster.run_for(0.5)
+        succeed(cluster, cluster.sleep())
+        succeed(cluster, cluster.wake())
+        assert cost(cluster, request(0, 100, 1)) == expected
+
+
 def test_state_that_crossed_an_update_in_place_is_never_cached():
     cluster = hybrid()
     stream = submit(cluster, 0, 40, 60)

@@ -117,7 +117,9 @@ class HybridCacheManager(KVCacheManager):
         if sequence.restore:
             self.give_back(sequence.restore.held)
         held.states = [sequence.state]
-        held.pages = super().detach(sequence).pages
+        # Its last page is evicted last, as the snapshot needs it and the host tier has yet to save it.
+        *earlier, last = super().detach(sequence).pages
+        held.pages = [last, *earlier]
         return held
 
     def give_back(self, held: Holdings) -> None:

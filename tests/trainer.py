@@ -54,7 +54,7 @@ class Trainer:
         if more.get("load_format"):
             tensors = [torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])]
         for tensor in tensors:
-            dist.broadcast(tensor, 0, group=self.group)
+            dist.broadcast(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0, group=self.group)
         return reply.result()
 
 

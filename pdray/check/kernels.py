@@ -11,6 +11,7 @@ from pdray.check.findings import Finding, failed, passed, skipped
 from pdray.model.backend import torch_kernels
 from pdray.model.batch import Batch
 from pdray.model.config import RunnerConfig
+from pdray.model.fp8 import Fp8Matrix, quantize
 from pdray.model.kernels import torch_experts
 from pdray.model.kernels.interface import HeadNorm, Kernels, TokenPlacement
 from pdray.model.kv_cache import KVCache
@@ -19,6 +20,7 @@ from pdray.model.sampling.truncation import lowest_kept
 from pdray.protocol.geometry import PAGE_TOKENS, Device, PoolGeometry, pages_for
 from pdray.protocol.layers import Attention, Experts
 from pdray.protocol.plan import PageGrant
+from pdray.protocol.quantization import FP8_BLOCK
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}  # of 1 plus the value's size
 _TOKENS = 37
@@ -37,6 +39,14 @@ class Inputs:
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+    def in_fp8(self, *shape: int) -> Fp8Matrix:
+        """Its scales differ widely, so that a value that meets the wrong one shows."""
+        *stack, rows, columns = shape
+        pairs = [quantize(matrix) for matrix in self.normal(*shape).view(-1, rows, columns) / columns**0.5]
+        values, scales = (torch.stack(parts).view(*stack, *parts[0].shape) for parts in zip(*pairs, strict=True))
+        scales *= 0.2 + torch.rand(scales.shape, generator=self.generator).to(self.device)
+        return Fp8Matrix(values, scales, torch.arange(rows, dtype=torch.int32, device=self.device) // FP8_BLOCK)
 
 
 def _norm(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
@@ -111,6 +121,29 @@ def _experts(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
     return (triton_experts.run_experts(*arguments),), (torch_experts.run_experts(*arguments),)
 
 
+def _fp8_product(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    """Each number of tokens takes another kernel."""
+    size = inputs.spec.hidden_size
+    weight, batches = inputs.in_fp8(200, size), [inputs.normal(count, size) for count in (1, 7, _TOKENS, 800)]
+    expected = tuple(F.linear(batch.double(), weight.dequantize(torch.float64)) for batch in batches)
+    return tuple(linear(batch, weight) for batch in batches), expected
+
+
+def _fp8_experts(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    from pdray.model.kernels import triton_experts  # likewise
+
+    size, inner = inputs.spec.hidden_size, 2 * FP8_BLOCK
+    gate_up, down = inputs.in_fp8(4, 2 * inner, size), inputs.in_fp8(4, size, inner)
+    twins = gate_up.dequantize(inputs.dtype), down.dequantize(inputs.dtype)
+    outputs, expected = [], []
+    for count in 5, 130:
+        weights, expert_ids = inputs.normal(count, 4).float().softmax(1).topk(2)
+        routed = inputs.normal(count, size), expert_ids, weights
+        outputs.append(triton_experts.run_experts(*routed, gate_up, down, 0))
+        expected.append(torch_experts.run_experts(*routed, *twins, 0))
+    return tuple(outputs), tuple(expected)
+
+
 def _truncation(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
     from pdray.model.kernels.triton_truncation import search_lowest_kept  # likewise
 
@@ -129,11 +162,17 @@ _EVERYWHERE: dict[str, Comparison] = {
     "decode attention": _attention([0, 15, 16, 130, 1500], [1] * 5),
     # A GPU looks for shared prefixes only among eight rows or more.
     "shared-prefix attention": _attention([520, 530, 600, 513, 77, 3, 40, 16], [1] * 8, num_shared=4),
+    "FP8 linear": _fp8_product,
 }
 COMPARISONS: dict[Device, dict[str, Comparison]] = {
     "cpu": _EVERYWHERE | {"linear": _product},
     "cuda": _EVERYWHERE
-    | {"long-prompt attention": _attention([0], [2048]), "experts": _experts, "top-k and top-p": _truncation},
+    | {
+        "long-prompt attention": _attention([0], [2048]),
+        "experts": _experts,
+        "FP8 experts": _fp8_experts,
+        "top-k and top-p": _truncation,
+    },
 }
 
 KERNEL_ADVICE: dict[Device, str] = {

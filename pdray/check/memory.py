@@ -29,7 +29,7 @@ def local_spec(settings: Settings) -> ModelSpec | None:
         if not isinstance(cached, str):
             return None
         folder = Path(cached).parent
-    spec = read_spec(folder, settings.context_length)
+    spec = read_spec(folder, settings.context_length, settings.quantization)
     require_fit(spec, settings)
     return spec
 

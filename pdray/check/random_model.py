@@ -9,8 +9,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
+from pdray.model.fp8 import FP8
 from pdray.protocol.geometry import DType
 from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.quantization import FP8_BLOCK
 from pdray.protocol.settings import Settings
 
 VOCABULARY = 512
@@ -40,7 +42,7 @@ def config_for(settings: Settings, model: ModelSpec | None) -> Any:
 class RandomModel:
     """Every tensor visibly affects its logits."""
 
-    def __init__(self, folder: Path, config: Any, seed: int, stored_as: DType) -> None:
+    def __init__(self, folder: Path, config: Any, seed: int, stored_as: DType, for_fp8: bool = False) -> None:
         transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.folder = folder
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
@@ -48,6 +50,8 @@ class RandomModel:
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             values = noise * 1.5 / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 1 + 0.2 * noise
+            if for_fp8 and parameter.ndim > 1:
+                values = _exact_in_fp8(values)
             parameter.data = values.bfloat16().float()  # so that every type holds the same weights
         model.to(getattr(torch, stored_as)).save_pretrained(folder)
         self._models: dict[DType, Any] = {}
@@ -60,3 +64,12 @@ class RandomModel:
         logits = self._models[dtype](torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1]
         logprobs: torch.Tensor = logits.float().log_softmax(1)[range(len(output)), list(output)]
         return logprobs
+
+
+def _exact_in_fp8(matrices: torch.Tensor) -> torch.Tensor:
+    """Values near these that quantising leaves as they are, so that transformers is still the oracle."""
+    largest = torch.finfo(FP8).max
+    scale = (matrices.abs().max() / largest).log2().floor().exp2()
+    values = (matrices / scale).clamp(-largest, largest).to(FP8).float()
+    values[..., :: FP8_BLOCK // 2, ::FP8_BLOCK] = largest  # in every block, also of an expert's gate and up apart
+    return values * scale

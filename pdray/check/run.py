@@ -34,6 +34,8 @@ def run_check(findings: Findings, settings: Settings) -> list[CheckedHost]:
     """The model of `settings` may be empty."""
     torch.set_num_threads(1)  # the oracle shares its cores with the nodes
     spec = _read_model(findings, settings) if settings.model else None
+    if spec and spec.quantization:  # so that the random model is served as the user's would be
+        settings = replace(settings, quantization="fp8")
     with contextlib.ExitStack() as stack:
         try:
             loopback = stack.enter_context(ray_cluster(settings.address)) or is_one_host()
@@ -49,12 +51,15 @@ def run_check(findings: Findings, settings: Settings) -> list[CheckedHost]:
         try:
             scratch = tempfile.TemporaryDirectory(prefix="pdray-check-", ignore_cleanup_errors=True)
             folder = Path(stack.enter_context(scratch))
-            models = [RandomModel(folder / str(seed), config, seed, stored_as) for seed in range(2)]
+            models = [
+                RandomModel(folder / str(seed), config, seed, stored_as, bool(settings.quantization))
+                for seed in range(2)
+            ]
         except (OSError, SafetensorError) as error:
             findings.add("random model", failed(describe_error(error), "set TMPDIR to a folder that has room"))
             findings.add("everything else", skipped("it all needs the random model"))
             return []
-        own_spec = read_spec(models[0].folder)
+        own_spec = read_spec(models[0].folder, quantization=settings.quantization)
         lacking = stack.enter_context(copied_to(nodes, folder))
         why = "; ".join(f"it did not reach {host}: {error}" for host, error in lacking.items())
         findings.add("random model", failed(why, _FILES_ADVICE) if lacking else passed("every host has a copy"))

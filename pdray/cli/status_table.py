@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from pdray.launcher.activity_log import describe_gate, describe_rates
+from pdray.launcher.activity_log import describe_gate, describe_rates, describe_types
 
 _HEADINGS = ("NODE", "STATE", "HOST", "PID", "VERSION", "STEPS", "PAGES", "QUEUES")
 _UNFOLDED = 1 << 16
@@ -21,7 +21,8 @@ def show(status: dict[str, Any]) -> None:
     health, style = ("healthy", "bold green") if status["healthy"] else ("UNHEALTHY", "bold red")
     gate, version = describe_gate(status["gate"]), status["weight_version"]
     console.print(f"{status['name']}: {health}, {gate}, weight version {version!r}", style=style)
-    console.print(f"{status['dtype']} on {status['device']}, with KV pools of {status['kv_tokens']:,} tokens")
+    types = describe_types(status["dtype"], status["quantization"])
+    console.print(f"{types} on {status['device']}, with KV pools of {status['kv_tokens']:,} tokens")
     console.print(describe_rates(status["rates"]))
     console.print(table)
     for kind, color in ("problem", "red"), ("warning", "yellow"):

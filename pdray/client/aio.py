@@ -78,6 +78,7 @@ class AsyncEngine(WeightCalls):
             "weight_version": view.version.name,
             "device": info.deployment.device,
             "dtype": info.deployment.dtype,
+            "quantization": info.deployment.spec.quantization,
             "kv_tokens": info.pool_tokens,
             "rates": rates(snapshot.history if snapshot else []),
             "nodes": nodes,

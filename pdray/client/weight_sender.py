@@ -11,10 +11,12 @@ from torch import Tensor
 
 from pdray.client.control import ControllerClient
 from pdray.model.checksum import row_checksums
+from pdray.model.quantizing import quantized_patches
+from pdray.protocol.arrival import place_arrival
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
 from pdray.protocol.updates import Bucket, GrantId, Part, Writer, Written
-from pdray.protocol.weight_layout import LM_HEAD, WeightLayout
+from pdray.protocol.weight_layout import LM_HEAD, WeightLayout, Window
 from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
 from pdray.transfer.tensor_writer import Patch, TensorWriter
@@ -41,11 +43,12 @@ class WeightSender:
         """Writes the tensors into every rank's staging buffer. A failure discards the update."""
         parts: list[Part] = []
         tied_heads: list[bytes] = []
+        partners: dict[str, str] = {}
         with self._lock:
             grant = self._control.get(ControllerApi.open_write, bucket, Writer(this_machine(), os.getpid()))
             try:
                 with self._renewing(grant.id, parts):
-                    self._writer.write(self._located(named_tensors, parts, tied_heads), grant.ranks)
+                    self._writer.write(self._located(named_tensors, parts, tied_heads, partners), grant.ranks)
             except BaseException as error:
                 lost_trainer = str(error) if isinstance(error, TrainerLostError) else None
                 unreached = list(self._writer.unreached)
@@ -56,26 +59,39 @@ class WeightSender:
                 raise
             for agent, failure in self._writer.unreached.items():
                 logger.warning("%s could not be written to, so its node will copy the weights: %s", agent, failure)
-            written = Written(parts, list(self._writer.unreached), tied_heads[-1] if tied_heads else None)
+            written = Written(parts, list(self._writer.unreached), tied_heads[-1] if tied_heads else None, partners)
             self._control.get(ControllerApi.finish_write, bucket, grant.id, written)
 
     def _located(
-        self, named_tensors: Iterable[tuple[str, Tensor]], sent: list[Part], tied_heads: list[bytes]
+        self,
+        named_tensors: Iterable[tuple[str, Tensor]],
+        sent: list[Part],
+        tied_heads: list[bytes],
+        partners: dict[str, str],
     ) -> Iterator[Patch]:
         for item in named_tensors:
             match item:
                 case (str() as name, Tensor() as tensor):
-                    if (parts := self._layout.locate(name, tensor.shape)) or name == LM_HEAD:
+                    arrival = place_arrival(self._layout, name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
+                    if arrival.copied or arrival.quantized or name == LM_HEAD:
                         _require_plain_floats(name, tensor)
-                    if name == LM_HEAD and not parts:
+                    if name == LM_HEAD and not arrival.copied:
                         blocks = (rows.to(self._dtype) for rows in torch.split(tensor.detach(), _ROWS_AT_ONCE))
                         tied_heads.append(torch.cat([*map(row_checksums, blocks)]).numpy().tobytes())
-                    for part, index in parts.items():
+                    partners |= arrival.partners
+                    for matrix, index in arrival.quantized.items():
+                        sent += map(Part, self._layout.tensors_of(matrix))
+                        yield from self._quantized(matrix, tensor.detach()[index])
+                    for part, index in arrival.copied.items():
                         values = tensor.detach()[index]
                         sent.append(Part(part))
                         yield part, self._layout.whole(part), values.reshape(len(values), -1)
                 case _:
                     raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
+
+    def _quantized(self, matrix: str, values: Tensor) -> Iterator[Patch]:
+        whole = Window(*map(range, values.shape))
+        return quantized_patches(self._layout, matrix, lambda window: values[window.within(whole)])
 
     @contextlib.contextmanager
     def _renewing(self, grant: GrantId, sent: list[Part]) -> Iterator[None]:

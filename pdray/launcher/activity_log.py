@@ -54,5 +54,9 @@ def describe_rates(rates: dict[str, Any]) -> str:
     )
 
 
+def describe_types(dtype: str, quantization: str | None) -> str:
+    return f"{dtype} with {quantization} weights" if quantization else dtype
+
+
 def describe_gate(gate: str) -> str:
     return {"open": "generating", "draining": "draining"}.get(gate, f"paused ({gate})")

@@ -14,6 +14,7 @@ from pdray.actors.controller.actor import ControllerActor
 from pdray.client.control import ControllerClient
 from pdray.client.engine import Engine
 from pdray.client.handle import Handle
+from pdray.launcher.activity_log import describe_types
 from pdray.launcher.progress import LaunchProgress
 from pdray.launcher.supervisor import Supervisor, started
 from pdray.model.hub import HUB_KEY, HubSource
@@ -71,7 +72,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         progress.begin("reading the model")
         from pdray.model.description import describe  # importing transformers is a good part of the wait
 
-        model = describe(settings.model, settings.revision, settings.context_length)
+        model = describe(settings.model, settings.revision, settings.context_length, settings.quantization)
         require_fit(model.spec, settings)
         progress.begin("starting Ray")
         is_private = stack.enter_context(ray_cluster(settings.address))
@@ -127,7 +128,9 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
 
         handle = Handle.open(name)
         pools = f"KV pools of {handle.connect().info.pool_tokens:,} tokens"
-        progress.say(f"{name} runs in {deployment.dtype} on {device}, with {pools}")
+        progress.say(
+            f"{name} runs in {describe_types(deployment.dtype, model.spec.quantization)} on {device}, with {pools}"
+        )
         threading.Thread(target=_await_end, args=(supervisor, parts, on_end), name="pdray-end", daemon=True).start()
         handle.owned.push(stack.pop_all())
         atexit.register(handle.close)

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,11 +13,15 @@ from torch import Tensor
 
 from pdray.model.checksum import row_checksums
 from pdray.model.config_file import CONFIG_FILE, read_config, read_json, require_same_model
+from pdray.model.fp8 import FP8
 from pdray.model.hub import download
+from pdray.model.quantizing import quantized_patches
 from pdray.model.safetensors_file import SafetensorsFile, StoredTensor, open_safetensors
+from pdray.protocol.arrival import place_arrival
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError, quote
-from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout, Window
+from pdray.protocol.quantization import unpaired_message
+from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, Entry, WeightLayout, Window
 
 ADAPTER_FILE = "adapter_config.json"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -42,25 +47,51 @@ class Checkpoint:
         self._folder, self._files, self._layout = folder, files, layout
         self.tensors: dict[str, StoredTensor] = {}
         self.tied_head: StoredTensor | None = None
+        self._to_quantize: dict[str, StoredTensor] = {}
+        partners: dict[str, str] = {}
         for file in files:  # of two tensors with one name the later counts, as in transformers
             for name, stored in file.tensors.items():
                 # A model that was saved without its head has no prefix.
                 name = f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
-                self.tensors |= {part: stored[index] for part, index in layout.locate(name, stored.shape).items()}
+                arrival = place_arrival(layout, name, stored.shape, stored.dtype_name)
+                self.tensors |= {part: stored[index] for part, index in arrival.copied.items()}
+                self._to_quantize |= {matrix: stored[index] for matrix, index in arrival.quantized.items()}
+                partners |= arrival.partners
                 if name == LM_HEAD and layout.spec.tied_embeddings:
                     self.tied_head = stored
+        for name, partner in partners.items():
+            if partner not in partners or partner in self._to_quantize:
+                raise WeightUpdateError(f"in {folder}, {unpaired_message(name, partner)}")
+        self.names = {*self.tensors, *(name for matrix in self._to_quantize for name in layout.tensors_of(matrix))}
         # Of two tensors that share their memory, some savers keep only the head.
-        if self.tied_head and layout.missing(self.tensors) == [EMBEDDING]:
+        if self.tied_head and layout.missing(self.names) == [EMBEDDING]:
             self.tensors[EMBEDDING], self.tied_head = self.tied_head, None
+            self.names.add(EMBEDDING)
 
     def require_complete(self) -> None:
-        if missing := self._layout.missing(self.tensors):
+        if missing := self._layout.missing(self.names):
             raise WeightUpdateError(
                 f"{self._folder} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}"
             )
 
+    def read(self, target_for: Callable[[Entry], Tensor], device: torch.device) -> Iterator[tuple[Entry, Tensor]]:
+        """Fills and checks a target for each entry that the rank holds. What it quantises, it does on `device`."""
+        entries = self._layout.entries
+        for name, stored in self.tensors.items():
+            if entry := entries.get(name):
+                stored.read_into(values := target_for(entry), entry.window)
+                require_finite(name, values)
+                yield entry, values
+        for matrix, stored in self._to_quantize.items():
+            targets = {name: target_for(entries[name]) for name in self._layout.tensors_of(matrix) if name in entries}
+            for name, window, values in quantized_patches(self._layout, matrix, partial(stored.read, device)):
+                targets[name][window.within(entries[name].window)] = values.to(targets[name].device)
+            for name, values in targets.items():
+                require_finite(matrix, values)
+                yield entries[name], values
+
     def digest(self, checksum: str) -> RankDigest:
-        files, names = [file.stamp for file in self._files], sorted(self.tensors)
+        files, names = [file.stamp for file in self._files], sorted(self.names)
         return RankDigest(_hash(files), _hash(names), int(checksum, 16))
 
 
@@ -119,6 +150,8 @@ def read_row_checksums(matrix: StoredTensor, rows: range, dtype: torch.dtype) ->
 
 
 def is_finite(tensor: Tensor) -> bool:
+    if tensor.dtype == FP8:  # it has no infinity, and its two NaNs are the largest signed and unsigned bytes
+        return bool(tensor.view(torch.int8).max() < 127 and tensor.view(torch.uint8).max() < 255)
     # A sum is the quickest pass that shows a NaN or an infinity, but it may overflow, which the extremes cannot.
     return bool(tensor.sum().isfinite() or torch.stack(tensor.aminmax()).isfinite().all())
 

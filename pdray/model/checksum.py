@@ -11,6 +11,7 @@ from pdray.model.pinned import copy_pinned
 from pdray.protocol.weight_layout import Entry, WeightLayout
 
 _CHUNK = 1 << 22  # elements
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size
 
 
 def checksum(layout: WeightLayout, held: Iterable[tuple[Entry, Tensor]], device: torch.device) -> str:
@@ -39,7 +40,7 @@ def row_checksums(matrix: Tensor) -> Tensor:
 
 
 def _row_sums(values: Tensor, multipliers: Tensor) -> Tensor:
-    bits = values.view(torch.int32 if values.itemsize == 4 else torch.int16).reshape(-1, len(multipliers))
+    bits = values.view(_INTEGERS[values.itemsize]).reshape(-1, len(multipliers))
     if multipliers.is_cpu:  # NumPy widens the values as it goes, which is several times quicker
         return torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), multipliers.numpy()))
     chunks = torch.split(bits, max(1, _CHUNK // len(multipliers)))

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from pdray.model.families.base import FamilyConfig
 from pdray.model.families.registry import FAMILIES
+from pdray.model.quantization_config import unsupported_quantization
 from pdray.protocol.errors import WeightUpdateError, quote
 from pdray.protocol.json_items import with_few_items
 from pdray.protocol.model_spec import ModelSpec
@@ -23,7 +24,6 @@ CONFIG_FILE = "config.json"
 _MAX_JSON_BYTES = 64 << 20
 _CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")
 _UNSUPPORTED = {
-    "quantization_config": "quantised weights",
     "per_layer_config": "layers that differ from each other",
     "transformers_weights": "weights under another file name",
     "configuration_files": "a config under another file name",
@@ -46,7 +46,8 @@ def read_config(folder: Path) -> FamilyConfig:
     except msgspec.ValidationError as error:
         raise WeightUpdateError(f"cannot read {path}: {error}") from None
     named = [f"{feature} ({key})" for key, feature in _UNSUPPORTED.items() if given.get(key)]
-    if feature := named[0] if named else config.unsupported_feature():
+    method = unsupported_quantization(config.quantization_config) if config.quantization_config else None
+    if feature := named[0] if named else method or config.unsupported_feature():
         raise WeightUpdateError(f"the model in {folder} uses {feature}, which pdray does not support")
     return config
 

@@ -1,6 +1,6 @@
 """The forward pass of a model's blocks, on one rank."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -17,6 +17,7 @@ from pdray.model.layers.experts import ExpertsLayer
 from pdray.model.layers.mlp import MlpLayer
 from pdray.model.linear import linear
 from pdray.model.ranks import RankGroup
+from pdray.model.weight_buffer import WeightTensors
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.layers import Attention, Experts, Layer, Mlp
 from pdray.protocol.shard import Shard
@@ -32,7 +33,7 @@ class Decoder:
     def __init__(
         self,
         config: RunnerConfig,
-        tensors: Mapping[str, Tensor],
+        tensors: WeightTensors,
         cache: KVCache,
         kernels: Kernels,
         group: RankGroup | None,

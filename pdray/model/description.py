@@ -14,6 +14,7 @@ from pdray.model.checkpoint import ADAPTER_FILE, download_weights, open_checkpoi
 from pdray.model.config_file import CONFIG_FILE, config_fields, end_tokens, read_config
 from pdray.model.families.base import FamilyConfig
 from pdray.model.hub import download
+from pdray.model.quantization_config import fp8_parameters
 from pdray.model.tokenizer_files import TOKENIZER_FILES, read_tokenizer
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.errors import LaunchError, SettingsError, WeightUpdateError, quote
@@ -32,13 +33,15 @@ class Description:
     commit: str | None  # of a model on the Hub
 
 
-def describe(model: str, revision: str | None = None, context_length: int | None = None) -> Description:
+def describe(
+    model: str, revision: str | None = None, context_length: int | None = None, quantization: str | None = None
+) -> Description:
     """Describes a folder or a Hub model. One whose config cannot be served is refused before its weights download."""
     folder, commit = _find_metadata(model, revision)
     try:
         refuse_adapter(folder)
         config = read_config(folder)
-        spec = read_spec(folder, context_length)
+        spec = read_spec(folder, context_length, quantization)
         tokenizer, end_token = read_tokenizer(folder, config.model_type)
         if end_token is not None and end_token < spec.vocab_size:  # tuning for chat often changes only this one
             spec = replace(spec, eos_token_ids=tuple(sorted({*spec.eos_token_ids, end_token})))
@@ -49,7 +52,7 @@ def describe(model: str, revision: str | None = None, context_length: int | None
         raise LaunchError(str(error)) from error
 
 
-def read_spec(folder: Path, context_length: int | None = None) -> ModelSpec:
+def read_spec(folder: Path, context_length: int | None = None, quantization: str | None = None) -> ModelSpec:
     """The model as its config alone gives it."""
     try:
         config = read_config(folder)
@@ -65,7 +68,7 @@ def read_spec(folder: Path, context_length: int | None = None) -> ModelSpec:
             f"context_length cannot be {context_length:,}, as the model takes {longest:,} tokens; "
             "lower it, or extend the model by rope_scaling in its config"
         )
-    return ModelSpec(
+    spec = ModelSpec(
         architecture=f"{config.CLASS_PREFIX}ForCausalLM",
         vocab_size=config.vocab_size,
         context_length=context_length or longest,
@@ -82,6 +85,9 @@ def read_spec(folder: Path, context_length: int | None = None) -> ModelSpec:
         other_prefixes=config.OTHER_PREFIXES,
         skipped_prefixes=config.SKIPPED_PREFIXES,
     )
+    if quantization or config.quantization_config:
+        return replace(spec, fp8_parameters=fp8_parameters(spec, config.quantization_config or {}))
+    return spec
 
 
 def _find_metadata(model: str, revision: str | None) -> tuple[Path, str | None]:

@@ -7,7 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pdray.model.fp8 import Fp8Matrix, Matrix
+from pdray.model.kernels import native_fp8
 from pdray.model.kernels.native_library import tables
+
+_EXPANDED_AT_ONCE = 1 << 20  # values of a matrix in FP8, so that a CPU still has them in its cache for the product
+_TILE_ROWS = 64
 
 
 def limit_kernel_caches() -> None:
@@ -36,10 +41,12 @@ def pack(weight: Tensor) -> Tensor:
     return packed
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(inputs: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """`inputs` is [token, size], and `weight` is [feature, size]."""
     outputs: Tensor
-    if weight.is_mkldnn:
+    if isinstance(weight, Fp8Matrix):
+        outputs = (_fp8_on_cpu if inputs.is_cpu else _fp8_on_gpu)(inputs, weight, bias)
+    elif weight.is_mkldnn:
         outputs = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     elif weight.is_cpu and (product := _native_product(weight.dtype)):
         (tokens, size), features = inputs.shape, weight.shape[0]
@@ -51,6 +58,25 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     else:
         outputs = F.linear(inputs, weight, bias)
     return outputs
+
+
+def _fp8_on_cpu(inputs: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> Tensor:
+    if tables() and len(inputs) <= native_fp8.MOST_TOKENS:
+        return native_fp8.linear(inputs, weight, bias)
+    dequantize = native_fp8.dequantize if tables() else Fp8Matrix.dequantize
+    outputs, step = [], max(1, _EXPANDED_AT_ONCE // weight.shape[1] // _TILE_ROWS) * _TILE_ROWS
+    for first in range(0, len(weight), step):
+        own_bias = None if bias is None else bias[first : first + step]
+        outputs.append(linear(inputs, dequantize(weight.rows(first, step), inputs.dtype), own_bias))
+    return torch.cat(outputs, 1)
+
+
+def _fp8_on_gpu(inputs: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> Tensor:
+    from pdray.model.kernels import triton_fp8  # torch for CPUs comes without Triton
+
+    if len(inputs) <= triton_fp8.MOST_TOKENS:
+        return triton_fp8.linear(inputs, weight, bias)
+    return F.linear(inputs, triton_fp8.dequantize(weight, inputs.dtype), bias)
 
 
 def _native_product(dtype: torch.dtype) -> Callable[..., None] | None:

@@ -55,6 +55,11 @@ class StoredTensor:
             raise WeightUpdateError(f"tensor {self.name!r} is {quote(self.type_name)}, not a floating-point type")
         return _FLOAT_TYPES[self.type_name]
 
+    @property
+    def dtype_name(self) -> str:
+        """Any type has one, as a tensor of no use here may be of any type."""
+        return str(_FLOAT_TYPES.get(self.type_name, self.type_name)).removeprefix("torch.")
+
     def __getitem__(self, index: Index) -> "StoredTensor":
         """Takes one of the layout's indices, all of which pick adjacent values."""
         if not index:
@@ -62,6 +67,10 @@ class StoredTensor:
         part = torch.empty(self.shape, device="meta")[index]
         offset = self.offset + int(part.storage_offset()) * self.dtype.itemsize
         return replace(self, shape=tuple(part.shape), offset=offset)
+
+    def read(self, device: torch.device, window: Window) -> Tensor:
+        self.read_into(values := torch.empty(*map(len, window), dtype=self.dtype, device=device), window)
+        return values
 
     def read_into(self, target: Tensor, window: Window) -> None:
         """Fills a contiguous tensor of any type and device, a piece at a time."""

@@ -1,5 +1,6 @@
 """Divides a node's share of memory, to find how large its KV pool can be."""
 
+import functools
 import math
 
 import torch
@@ -25,6 +26,8 @@ _MAX_CPU_STATE_BYTES = 2 * GIB
 _MIN_POOL_TOKENS = 1024
 _MIN_STATES = 2  # a sequence's own, and the snapshot that it begins at
 _AMPLE_STATES = 64
+
+_layout = functools.lru_cache(maxsize=1)(WeightLayout)  # that of a model with many experts is slow to build
 
 
 def size_pool(config: RunnerConfig) -> PoolGeometry:
@@ -112,9 +115,12 @@ def bytes_to_wake(config: RunnerConfig, geometry: PoolGeometry, tags: Tags, *, i
 
 
 def _weight_bytes(config: RunnerConfig) -> int:
-    """Those of the rank with the most, so that all of a node's ranks arrive at one number of pages."""
-    last = replace(config.shard, rank=config.shard.num_ranks - 1)
-    return WeightLayout(config.spec, last).numel * DTYPE_BYTES[config.dtype]
+    return _largest_layout(config).num_bytes(config.dtype)
+
+
+def _largest_layout(config: RunnerConfig) -> WeightLayout:
+    """That of the rank with the most, so that all of a node's ranks arrive at one number of pages."""
+    return _layout(config.spec, replace(config.shard, rank=config.shard.num_ranks - 1))
 
 
 def _working_bytes(config: RunnerConfig) -> int:
@@ -128,7 +134,8 @@ def _working_bytes(config: RunnerConfig) -> int:
 
 def eager_bytes(config: RunnerConfig) -> int:
     logits = config.max_sequences * config.spec.vocab_size if config.decodes else 0
-    return config.max_step_tokens * _token_bytes(config) + logits * _SAMPLER_BYTES_PER_LOGIT[config.device]
+    step_bytes = config.max_step_tokens * _token_bytes(config) + _expanded_bytes(config)
+    return step_bytes + logits * _SAMPLER_BYTES_PER_LOGIT[config.device]
 
 
 def graph_bytes(config: RunnerConfig) -> int:
@@ -137,6 +144,15 @@ def graph_bytes(config: RunnerConfig) -> int:
         return 0
     logits = config.max_sequences * config.spec.vocab_size
     return forward_sizes(config)[-1] * _token_bytes(config) + logits * _GRAPH_BYTES_PER_LOGIT
+
+
+def _expanded_bytes(config: RunnerConfig) -> int:
+    """A long step on a GPU expands one matrix in FP8 at a time, but never an expert's."""
+    if config.device == "cpu" or not config.spec.quantization:
+        return 0
+    layout = _largest_layout(config)
+    parameters = (layout.parameters[name] for name in layout.blocks)
+    return max((each.numel for each in parameters if len(each.shape) == 2), default=0) * DTYPE_BYTES[config.dtype]
 
 
 def _token_bytes(config: RunnerConfig) -> int:

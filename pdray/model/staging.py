@@ -1,34 +1,38 @@
 """A checked copy of new weights that waits beside those being served."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pdray.model.checkpoint import Checkpoint, is_finite, open_checkpoint, read_row_checksums, require_finite
+from pdray.model.checkpoint import is_finite, open_checkpoint, read_row_checksums, require_finite
 from pdray.model.checksum import checksum
 from pdray.model.pinned import pinned_in_pieces
+from pdray.model.weight_buffer import view_of
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
-from pdray.protocol.weight_layout import EMBEDDING, Entry, WeightLayout
+from pdray.protocol.weight_layout import EMBEDDING, Extent, WeightLayout
 
 
 class Staging:
     """One flat buffer in the layout's order. It may be built and filled on any one thread while steps run."""
 
     def __init__(self, layout: WeightLayout, dtype: DType, device: Device, room_on_device: bool = True) -> None:
-        self._layout, self._device = layout, torch.device(device)
+        self._layout, self._dtype, self._device = layout, dtype, torch.device(device)
         self.names: set[str] = set()  # with those of experts that other ranks hold
         self.tied_head: Tensor | None = None  # has no room here, so only the checksums of this rank's rows are kept
         self._own_stream: AbstractContextManager[None]
         if device == "cuda":
-            self.buffer = _allocate_for_gpu(layout.numel, getattr(torch, dtype), room_on_device)
+            self.buffer = _allocate_for_gpu(layout.num_bytes(dtype), room_on_device)
             self._own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
         else:
-            self.buffer = torch.empty(layout.numel, dtype=getattr(torch, dtype))
+            self.buffer = torch.empty(layout.num_bytes(dtype), dtype=torch.uint8)
             self._own_stream = nullcontext()
+
+    def view(self, extent: Extent) -> Tensor:
+        return view_of(self.buffer, self._layout, self._dtype, extent)
 
     def clear(self) -> None:
         self.names.clear()
@@ -37,12 +41,12 @@ class Staging:
     def read_checkpoint(self, folder: str | Path) -> RankDigest:
         """If it fails, nothing that it may have written counts as staged."""
         with self._own_stream, open_checkpoint(Path(folder), self._layout) as checkpoint:
-            self.names -= checkpoint.tensors.keys()
-            digest = checkpoint.digest(checksum(self._layout, self._read(checkpoint), self._device))
+            self.names -= checkpoint.names
+            digest = checkpoint.digest(checksum(self._layout, checkpoint.read(self.view, self._device), self._device))
             if checkpoint.tied_head:
                 rows = self._layout.entries[EMBEDDING].window.rows
-                self.tied_head = read_row_checksums(checkpoint.tied_head, rows, self.buffer.dtype)
-        self.names |= checkpoint.tensors.keys()
+                self.tied_head = read_row_checksums(checkpoint.tied_head, rows, getattr(torch, self._dtype))
+        self.names |= checkpoint.names
         return digest
 
     def accept(self, names: Iterable[str], tied_head: bytes | None = None) -> None:
@@ -53,29 +57,21 @@ class Staging:
         with self._own_stream:
             for parameter in self._layout.parameters.values():
                 parts = [part for part in parameter.parts if part.name in written]
-                if len(parts) < len(parameter.parts) or not is_finite(self.buffer[parameter.span]):
+                if len(parts) < len(parameter.parts) or not is_finite(self.view(parameter)):
                     for part in parts:
-                        require_finite(part.name, self.buffer[part.span])
+                        require_finite(part.name, self.view(part))
         self.names |= written
         if tied_head is not None:
             rows = self._layout.entries[EMBEDDING].window.rows
             self.tied_head = torch.frombuffer(bytearray(tied_head), dtype=torch.int64)[rows.start : rows.stop]
 
-    def _read(self, checkpoint: Checkpoint) -> Iterator[tuple[Entry, Tensor]]:
-        for name, stored in checkpoint.tensors.items():
-            if entry := self._layout.entries.get(name):
-                values = self.buffer[entry.span]
-                stored.read_into(values, entry.window)
-                require_finite(name, values)
-                yield entry, values
 
-
-def _allocate_for_gpu(numel: int, dtype: torch.dtype, room_on_device: bool) -> Tensor:
+def _allocate_for_gpu(num_bytes: int, room_on_device: bool) -> Tensor:
     if room_on_device:
         # That room may be in fragments, or still hold a buffer that a lost writer can reach.
         with suppress(torch.OutOfMemoryError):
-            buffer = torch.empty(numel, dtype=dtype, device="cuda")
+            buffer = torch.empty(num_bytes, dtype=torch.uint8, device="cuda")
             # The block may come from a step that is still queued, and will be written from outside that stream.
             torch.cuda.current_stream().synchronize()
             return buffer
-    return pinned_in_pieces(numel, dtype)
+    return pinned_in_pieces(num_bytes, torch.uint8)

@@ -1,7 +1,6 @@
 """Runs the scheduler's plans against one allocation of weights and KV."""
 
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +18,7 @@ from pdray.model.kv_cache import KVCache
 from pdray.model.ranks import RankGroup
 from pdray.model.scoring import Scores, score_prompt
 from pdray.model.upload import upload
+from pdray.model.weight_buffer import WeightTensors
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan, StepResult
 
 
@@ -38,7 +38,7 @@ class Stepper:
     def __init__(
         self,
         config: RunnerConfig,
-        tensors: Mapping[str, Tensor],
+        tensors: WeightTensors,
         cache: KVCache,
         host_tier: HostTier | None,
         backend: Backend,
@@ -143,7 +143,9 @@ class Stepper:
         most = config.max_step_tokens if config.device == "cuda" else 2
         longest = min(most, config.context_length)
         openings = [([count], Sampling()) for count in range(2048, longest, 1024)]  # cuDNN has a plan for each
-        fullest = [min(longest, most - first) for first in range(0, most, longest)]
+        fullest = _prompt_lengths(most, longest)
+        if config.spec.quantization:  # its products have tiles for a step of middling size too
+            openings.append((_prompt_lengths(min(most, 64), longest), Sampling()))
         for counts, sampling in *openings, (fullest, Sampling(top_p=0.5)), ([1], Sampling(temperature=0)):
             zeros, num_tokens = [0] * len(counts), sum(counts)
             plan = StepPlan(slots=zeros, starts=zeros, counts=counts, token_ids=[0] * num_tokens)
@@ -156,3 +158,7 @@ class Stepper:
             self.launch(plan)
             self.collect()
         self._cache.clear_padding()  # weights that are yet to come may not be finite
+
+
+def _prompt_lengths(total: int, longest: int) -> list[int]:
+    return [min(longest, total - first) for first in range(0, total, longest)]

@@ -34,6 +34,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     config_fields: tuple[tuple[str, str], ...] = ()  # what the config of an update must agree with, by name
     other_prefixes: tuple[str, ...] = ()  # which tensors' names may have in place of "model."
     skipped_prefixes: tuple[str, ...] = ()  # of tensors that generating text has no use for
+    fp8_parameters: tuple[str, ...] = ()  # those that are held in FP8 blocks
 
     def parameters(self, shard: Shard) -> Iterator[ParameterSpec]:
         hidden, vocabulary = uncut(self.hidden_size), split(self.vocab_size, shard)
@@ -52,6 +53,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         if not (layers := self.layers(DeltaNet)):
             return 0, 0, 0
         return len(shard.tensor_part(self.num_state_heads)), len(layers), layers[0].state_cells
+
+    @property
+    def quantization(self) -> str | None:
+        return "fp8" if self.fp8_parameters else None
 
     @property
     def num_layers(self) -> int:

@@ -1,7 +1,7 @@
 """The terms in which a layer declares its parameters."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -9,6 +9,7 @@ from pdray.protocol.shard import Shard
 
 Shape = tuple[int, ...]
 Index = tuple[int | slice, ...]
+FixedType = Literal["float32", "float8_e4m3fn"]
 
 
 class Cut(NamedTuple):
@@ -59,6 +60,7 @@ class ParameterSpec(Struct, frozen=True):
     tensors: tuple[TensorSpec, ...]
     stack: int = 0  # if not 0, the rows form this many matrices, one for each expert that is held
     quantizable: bool = False
+    dtype: FixedType | None = None  # None is the engine's
 
 
 def parameter(name: str, *cuts: Cut, quantizable: bool = False) -> ParameterSpec:

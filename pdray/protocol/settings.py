@@ -58,6 +58,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         Device | Literal["auto"], Meta(description="auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
     ] = "auto"
     dtype: Annotated[DType | Literal["auto"], Meta(description="auto, float32, bfloat16 or float16")] = "auto"
+    quantization: Annotated[
+        Literal["fp8"] | None,
+        Meta(description="only fp8, which holds a 16- or 32-bit model's matrices in FP8; by default as in its config"),
+    ] = None
     kv_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
         Meta(description="tokens in the KV pool of each node, or data-parallel rank; by default, what memory allows"),

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pdray.protocol.errors import WeightUpdateError, quote
+from pdray.protocol.geometry import DTYPE_BYTES, DType
 from pdray.protocol.model_spec import EMBEDDING, LM_HEAD, ModelSpec
-from pdray.protocol.parameters import Index, ParameterSpec, Shape
+from pdray.protocol.parameters import FixedType, Index, ParameterSpec, Shape
+from pdray.protocol.quantization import FP8_BLOCK, FP8_TYPE, SCALES_SUFFIX, matrix_of, scales_for
 from pdray.protocol.shard import WHOLE, Shard
 
 __all__ = ["EMBEDDING", "LM_HEAD", "Entry", "Extent", "Index", "Parameter", "Shape", "WeightLayout", "Window"]
@@ -36,16 +39,13 @@ class Window(NamedTuple):
 
 
 class Extent(Struct, frozen=True):
-    """A tensor in the flat buffer. `offset` and `numel` count elements."""
+    """A tensor in the flat buffer, which has a region for each type. `offset` and `numel` count elements there."""
 
     name: str
     shape: Shape
     offset: int
     numel: int
-
-    @property
-    def span(self) -> slice:
-        return slice(self.offset, self.offset + self.numel)
+    dtype: FixedType | None  # None is the engine's
 
 
 class Entry(Extent, frozen=True):
@@ -61,10 +61,26 @@ class Parameter(Extent, frozen=True):
     parts: tuple[Entry, ...]
 
 
+class Blocks(NamedTuple):
+    """Where a parameter in FP8 finds its scales."""
+
+    scales: Extent
+    rows: list[range]  # its rows, or one expert's, counted so that each 128 have one row of `scales`
+    first_column: int  # counted likewise
+
+
+class QuantizedMatrix(NamedTuple):
+    """One that is divided into blocks as a whole."""
+
+    shape: Shape
+    parts: dict[str, int]  # the tensors that it consists of, each with its first row
+
+
 class WeightLayout:
     """The same for every process that has the same spec and shard, whatever the dtype or device.
 
     Each expert has a name, as does each slice that shards by itself. The name of their source stands for them all.
+    The scales of a matrix in FP8 are a tensor like any other.
     """
 
     def __init__(self, spec: ModelSpec, shard: Shard = WHOLE) -> None:
@@ -72,11 +88,34 @@ class WeightLayout:
         self.shapes: dict[str, Shape] = {}  # of the whole model, whereas entries are only those that are held
         self.entries: dict[str, Entry] = {}
         self.parameters: dict[str, Parameter] = {}
-        self.numel = 0
+        self.dtypes: dict[str, FixedType] = {}  # of the whole model's tensors that do not have the engine's type
+        self.matrices: dict[str, QuantizedMatrix] = {}  # likewise of the whole model
+        self.blocks: dict[str, Blocks] = {}  # by parameter
+        self._ends: dict[FixedType | None, int] = {None: 0, "float32": 0, FP8_TYPE: 0}  # of the regions
         self._sources: dict[str, tuple[Shape, dict[str, Index]]] = {}
 
+        in_fp8 = set(spec.fp8_parameters)
         for parameter in spec.parameters(shard):
-            self._add(parameter)
+            (self._add_in_fp8 if parameter.name in in_fp8 else self._add)(parameter)
+
+    @property
+    def numel(self) -> int:
+        return sum(self._ends.values())
+
+    @property
+    def why_unquantized(self) -> str:
+        if self.spec.quantization:
+            return "this engine does not keep that module in FP8 (see modules_to_not_convert); give it 16 or 32 bits"
+        return "this engine is not quantised; launch it with quantization='fp8', or give it 16- or 32-bit weights"
+
+    def num_bytes(self, dtype: DType) -> int:
+        """Those of the flat buffer, in an engine of that type."""
+        return self.region_starts(dtype)[FP8_TYPE] + self._ends[FP8_TYPE]
+
+    def region_starts(self, dtype: DType) -> dict[FixedType | None, int]:
+        """In bytes."""
+        floats = _aligned(self._ends[None]) * DTYPE_BYTES[dtype]
+        return {None: 0, "float32": floats, FP8_TYPE: floats + _aligned(self._ends["float32"]) * DTYPE_BYTES["float32"]}
 
     def expand(self, name: str) -> dict[str, Index]:
         """The tensors that a name stands for, each with its index: none if checkpoints hold it for no use here."""
@@ -86,6 +125,10 @@ class WeightLayout:
             return self._sources[own][1]
         if name == LM_HEAD or _UNUSED.fullmatch(name) or name.startswith(self.spec.skipped_prefixes):
             return {}
+        if (matrix := own.removesuffix(SCALES_SUFFIX)) in self.shapes or matrix in self._sources:
+            is_in_fp8 = self.dtypes.get(next(iter(self.expand(matrix)))) == FP8_TYPE
+            cut = f"the experts' size is no multiple of {FP8_BLOCK}, so each must come by itself, with its own"
+            raise WeightUpdateError(f"tensor {name!r} holds scales, but {cut if is_in_fp8 else self.why_unquantized}")
         (nearest,) = difflib.get_close_matches(own[:200], [*self.shapes, *self._sources], n=1, cutoff=0)
         raise WeightUpdateError(f"the model has no tensor {quote(name)}; the nearest name is {nearest!r}")
 
@@ -98,6 +141,19 @@ class WeightLayout:
         if expected is not None and tuple(shape) != expected:
             raise WeightUpdateError(f"tensor {name!r} has shape {quote(tuple(shape))} but the model's is {expected}")
         return parts
+
+    def matrices_in(self, name: str) -> dict[str, Index]:
+        """Like `expand`, for a name that stands for matrices in FP8."""
+        if (own := self._own_name(name)) in self.matrices:
+            return {own: ()}
+        matrices = self.expand(name)
+        if not matrices.keys() <= self.matrices.keys():
+            raise WeightUpdateError(f"tensor {name!r} is a slice of a matrix in FP8, which must come whole")
+        return matrices
+
+    def tensors_of(self, matrix: str) -> list[str]:
+        """The parts of a matrix in FP8, and its scales."""
+        return [*self.matrices[matrix].parts, matrix + SCALES_SUFFIX]
 
     def missing(self, names: Iterable[str]) -> list[str]:
         present = {part for name in names for part in self.expand(name)}
@@ -113,20 +169,55 @@ class WeightLayout:
                 return f"model.{name.removeprefix(prefix)}"
         return name
 
+    def _add_in_fp8(self, parameter: ParameterSpec) -> None:
+        self._add(replace(parameter, dtype=FP8_TYPE))
+        scales = scales_for(parameter)
+        # Two parameters may have slices of one matrix, whose scales then lie with the first.
+        if unplaced := tuple(tensor for tensor in scales.tensors if tensor.name not in self.shapes):
+            self._add(replace(scales, tensors=unplaced))
+        held = []
+        for tensor in parameter.tensors:
+            matrix, first_row = matrix_of(tensor)
+            shape = tensor.source.shape if tensor.source and matrix != tensor.name else self.shapes[matrix]
+            self.matrices.setdefault(matrix, QuantizedMatrix(shape, {})).parts[tensor.name] = first_row
+            if entry := self.entries.get(tensor.name):
+                held.append((entry, first_row, self.entries[matrix + SCALES_SUFFIX]))
+        self.blocks[parameter.name] = _find_blocks(held, parameter.stack)
+
     def _add(self, parameter: ParameterSpec) -> None:
-        start = end = -(-self.numel // ALIGNMENT) * ALIGNMENT
+        dtype = parameter.dtype
+        start = end = _aligned(self._ends[dtype])
         entries = []
         for tensor in parameter.tensors:
             name, cuts = tensor.name, tensor.cuts
             self.shapes[name], shape = tuple(cut.total for cut in cuts), tuple(len(cut.held) for cut in cuts)
+            if dtype:
+                self.dtypes[name] = dtype
             if source := tensor.source:
                 self._sources.setdefault(source.name, (source.shape, {}))[1][name] = source.place
             if shape[0]:
                 window = Window(cuts[0].held, cuts[1].held if len(cuts) == 2 else range(math.prod(shape[1:])))
                 copies = self.shard.num_ranks // math.prod(cut.ways for cut in cuts)
-                entries.append(entry := Entry(name, shape, end, math.prod(shape), window, copies))
+                entries.append(entry := Entry(name, shape, end, math.prod(shape), dtype, window, copies))
                 self.entries[name], end = entry, end + entry.numel
         rows = sum(entry.shape[0] for entry in entries)
         joined = (*((parameter.stack, rows // parameter.stack) if parameter.stack else (rows,)), *shape[1:])
-        self.parameters[parameter.name] = Parameter(parameter.name, joined, start, end - start, tuple(entries))
-        self.numel = end
+        self.parameters[parameter.name] = Parameter(parameter.name, joined, start, end - start, dtype, tuple(entries))
+        self._ends[dtype] = end
+
+
+def _find_blocks(held: list[tuple[Entry, int, Entry]], stack: int) -> Blocks:
+    """From each of a parameter's parts, its first row in its matrix, and that matrix's scales."""
+    start, end = min(own.offset for *_, own in held), max(own.offset + own.numel for *_, own in held)
+    first, _, first_scales = held[0]
+    width, rows = first_scales.shape[1], []
+    for entry, first_row, own in held[: len(held) // (stack or 1)]:
+        shift = first_row + ((own.offset - start) // width - own.window.rows.start) * FP8_BLOCK
+        rows.append(range(entry.window.rows.start + shift, entry.window.rows.stop + shift))
+    shape = (stack, (end - start) // width // stack, width) if stack else ((end - start) // width, width)
+    first_column = first.window.columns.start - first_scales.window.columns.start * FP8_BLOCK
+    return Blocks(Extent(first_scales.name, shape, start, end - start, "float32"), rows, first_column)
+
+
+def _aligned(numel: int) -> int:
+    return -(-numel // ALIGNMENT) * ALIGNMENT

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pdray.protocol.cluster import Endpoint
-from pdray.protocol.geometry import DTYPE_BYTES, DType
+from pdray.protocol.geometry import DType
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import WeightLayout, Window
@@ -29,8 +29,9 @@ _BUFFER_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 _STALL_SECONDS = 30.0  # in which nothing lands in a peer
 _HOST = torch.device("cpu")
 
-_Block = tuple[int, int, int]  # source, destination and length, in elements
-_Target = tuple[Shard, int, int]  # who wants a piece, with its offset and row stride in their buffers
+_Block = tuple[int, int, int]  # source, destination and length, in bytes
+_Target = tuple[Shard, int, int]  # who wants a piece, with its offset and row stride in their buffers, in bytes
+_Piece = tuple[Tensor, torch.dtype, list[_Target]]  # values, and the type that they are sent in
 Patch = tuple[str, Window, Tensor]
 """A tensor's name, a window of it, and that window's values as a matrix."""
 
@@ -81,23 +82,26 @@ class TensorWriter:
         for source, pieces in itertools.groupby(self._pieces(patches, peers), lambda piece: piece[0].device):
             with contextlib.ExitStack() as mappings:  # only for now: a peer that dies must get its memory back
                 loads = self._route(source, peers, mappings)
-                for values, targets in pieces:
+                for values, dtype, targets in pieces:
                     for load in loads:
-                        self._add(load, values, [target for target in targets if target[0] in load.shards], threads)
+                        own = [target for target in targets if target[0] in load.shards]
+                        self._add(load, (values, dtype, own), threads)
                 for load in loads:
                     self._flush(load, threads)
 
-    def _pieces(self, patches: Iterable[Patch], peers: list[Endpoint]) -> Iterator[tuple[Tensor, list[_Target]]]:
+    def _pieces(self, patches: Iterable[Patch], peers: list[Endpoint]) -> Iterator[_Piece]:
         """Each distinct part that ranks want."""
         layouts = [self._layout_of(shard) for shard in {peer.shard for peer in peers}]
+        regions = [layout.region_starts(self._dtype) for layout in layouts]
         for name, window, values in patches:
-            targets = defaultdict(list)
-            for layout in layouts:
+            targets, dtype = defaultdict(list), getattr(torch, layouts[0].dtypes.get(name, self._dtype))
+            for layout, starts in zip(layouts, regions, strict=True):
                 if (entry := layout.entries.get(name)) and all(shared := window.overlap(entry.window)):
                     (rows, columns), stride = shared.within(entry.window), len(entry.window.columns)
-                    targets[shared].append((layout.shard, entry.offset + rows.start * stride + columns.start, stride))
+                    offset = starts[entry.dtype] + (entry.offset + rows.start * stride + columns.start) * dtype.itemsize
+                    targets[shared].append((layout.shard, offset, stride * dtype.itemsize))
             for shared, places in targets.items():
-                yield values[shared.within(window)], places
+                yield values[shared.within(window)], dtype, places
 
     def _route(self, source: torch.device, peers: list[Endpoint], mappings: contextlib.ExitStack) -> list[_Load]:
         through: dict[int, tuple[Tensor, list[Endpoint]]] = {}
@@ -113,13 +117,16 @@ class TensorWriter:
                 self.unreached[peer.agent] = error
         return [_Load(buffer, own) for buffer, own in through.values()]
 
-    def _add(self, load: _Load, values: Tensor, targets: list[_Target], threads: ThreadPoolExecutor) -> None:
-        done, (height, width) = 0, values.shape
+    def _add(self, load: _Load, piece: _Piece, threads: ThreadPoolExecutor) -> None:
+        values, dtype, targets = piece
+        done, height, width = 0, len(values), values.shape[1] * dtype.itemsize
         while targets and done < height:
+            load.filled += -load.filled % dtype.itemsize
             if load.filled + width > len(load.buffer):
                 self._flush(load, threads)
             rows = min(height - done, (len(load.buffer) - load.filled) // width)
-            load.buffer[load.filled : load.filled + rows * width].view(rows, width).copy_(values[done : done + rows])
+            room = load.buffer[load.filled : load.filled + rows * width]
+            room.view(dtype).view(rows, -1).copy_(values[done : done + rows])
             for shard, offset, stride in targets:
                 load.blocks[shard] += _blocks(load.filled, offset + done * stride, rows, width, stride)
             load.filled, done = load.filled + rows * width, done + rows
@@ -127,12 +134,11 @@ class TensorWriter:
     def _flush(self, load: _Load, threads: ThreadPoolExecutor) -> None:
         if load.buffer.is_cuda:
             torch.cuda.current_stream(load.buffer.device).synchronize()
-        itemsize = np.uint64(DTYPE_BYTES[self._dtype])
-        in_bytes = {shard: np.array(own, dtype=np.uint64) * itemsize for shard, own in load.blocks.items()}
+        blocks = {shard: np.array(own, dtype=np.uint64) for shard, own in load.blocks.items()}
         writes = {
-            peer.agent: threads.submit(self._send, memory_of(load.buffer), peer, in_bytes[peer.shard])
+            peer.agent: threads.submit(self._send, memory_of(load.buffer), peer, blocks[peer.shard])
             for peer in load.peers
-            if peer.shard in in_bytes and peer.agent not in self.unreached
+            if peer.shard in blocks and peer.agent not in self.unreached
         }
         for name, write in writes.items():
             try:
@@ -159,7 +165,7 @@ class TensorWriter:
         if device not in self._buffers:
             try:
                 with torch.inference_mode(False):  # the next call may come from outside that mode
-                    buffer = _allocate(device).view(getattr(torch, self._dtype))
+                    buffer = _allocate(device)
             except CudaError as error:
                 _warn_once(f"{device} has no room for a buffer, so weights go slowly, by the host: {error}")
                 return self._buffer_on(_HOST)

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from pdray.check.findings import Findings, passed
 from pdray.check.graphs import compare_graphs
@@ -27,6 +28,7 @@ from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.parallelism import require_fit
 from pdray.protocol.settings import Settings
+from tests.fp8 import dequantized, in_fp8
 from tests.model.replay import replaying_backend
 from tests.programs import interpreter_environment
 
@@ -84,8 +86,16 @@ def test_a_wrong_kernel_fails_its_own_line_and_no_other(folder, dtype, planted, 
     failures = [finding for finding in findings.all if finding.outcome == "failed"]
     assert [finding.name for finding in failures] == [f"kernel {name}" for name in expected]
     assert all("set CXX to another compiler" in finding.advice for finding in failures)
-    assert sum(finding.outcome == "passed" for finding in findings.all) == 7 - len(expected)
+    assert sum(finding.outcome == "passed" for finding in findings.all) == 8 - len(expected)
     assert findings.passed == (not expected)
+
+
+def test_the_random_model_for_fp8_loses_nothing_by_being_quantised(tmp_path):
+    RandomModel(tmp_path, config_for(Settings(model="", dp_attention=2), None), 0, "float16", for_fp8=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    restored = dequantized(quantized := in_fp8(tensors))
+    assert len(quantized) == len(tensors) + 2 * (4 + 4 * 3)
+    assert all(torch.equal(restored[name].float(), tensor.float()) for name, tensor in tensors.items())
 
 
 def compare_triton_kernels(folder):

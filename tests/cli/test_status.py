@@ -10,7 +10,7 @@ NODE |= {"steps": 9, "pages_in_use": 64, "pages_total": 256, "queues": {"held": 
 RATES = {"output_tokens_per_second": 1234.5, "prefill_tokens_per_second": 60, "samples_per_second": 2}
 BUSY = {"name": "e", "healthy": True, "gate": "open", "weight_version": VERSION, "problems": [], "warnings": ["slow"]}
 BUSY |= {"dtype": "bfloat16", "device": "cuda", "kv_tokens": 4096, "rates": RATES | {"cache_hit_rate": 0.5}}
-BUSY |= {"nodes": [NODE]}
+BUSY |= {"nodes": [NODE], "quantization": "fp8"}
 THROUGHPUT = "1,234.5 output and 60.0 prefill tokens/s, 2.0 samples/s, 50% cache hits"
 
 
@@ -18,7 +18,7 @@ def test_a_pipe_gets_whole_lines_in_which_a_users_text_stays_text(capsys):
     show(BUSY)
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
         f"e: healthy, generating, weight version {VERSION!r}",
-        "bfloat16 on cuda, with KV pools of 4,096 tokens",
+        "bfloat16 with fp8 weights on cuda, with KV pools of 4,096 tokens",
         THROUGHPUT,
         "NODE STATE HOST PID VERSION STEPS PAGES QUEUES",
         f"decode-0 serving h 1 {VERSION!r} 9 64/256 waiting=260 running=8",

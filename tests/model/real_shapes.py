@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from pdray.model.quantization_config import fp8_parameters
 from pdray.model.runner import Runner
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.layers import Block, Experts, Mlp
@@ -29,6 +30,10 @@ QWEN3_30B_A3B = replace(
     QWEN3_8B, hidden_size=2048, blocks=(Block(_ATTENTION, Mlp(size=6144)), Block(_ATTENTION, _EXPERTS))
 )
 PLAIN = Sampling()
+
+
+def in_fp8(spec: ModelSpec) -> ModelSpec:
+    return replace(spec, fp8_parameters=fp8_parameters(spec, {}))
 
 
 class MetaRunner:

@@ -168,7 +168,7 @@ REFUSED = {
     "compiled": (renaming("_orig_mod.{}".format), "no tensor '_orig_mod."),
     "wrapped": (renaming("module.{}".format), "no tensor 'module."),
     "a classifier's head": (adding({"score.weight": torch.ones(1, 64)}), "no tensor 'score.weight'"),
-    "scales": (adding({"lm_head.weight_scale_inv": torch.ones(1)}), "no tensor 'lm_head.weight_scale_inv'"),
+    "scales": (adding({"lm_head.weight_scale_inv": torch.ones(1)}), "'lm_head.weight_scale_inv' holds scales"),
     "an ungathered shard": (adding({NORM: torch.ones(0)}), f"'{NORM}' has shape (0,)"),
     "a Git LFS pointer": (replaced_by(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
     "an empty file": (replaced_by(b""), "ends too soon"),

@@ -12,13 +12,14 @@ import torch.nn.functional as F
 
 from pdray.model.backend import native_kernels, torch_kernels
 from pdray.model.batch import Batch, token_table
-from pdray.model.kernels import native_library
+from pdray.model.kernels import native_fp8, native_library
 from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.native_attention import cut
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import linear
 from pdray.protocol.geometry import PoolGeometry, pages_for
 from pdray.protocol.plan import PageGrant, StepPlan
+from tests.model import fp8_matrices
 from tests.model.driver import leading_ones, model_spec, runner_config
 
 NATIVE, TWINS = native_kernels(), torch_kernels()
@@ -224,3 +225,23 @@ def test_product_is_the_exact_one_rounded(tokens, features, size, dtype):
         with two_threads():
             actual = linear(inputs, weight, extra)
         torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-4)
+
+
+def test_every_fp8_value_is_read_exactly(dtype):
+    matrix, expected = fp8_matrices.every_value()
+    assert torch.equal(native_fp8.dequantize(matrix, dtype).float(), expected)
+    assert torch.equal(native_fp8.linear(torch.eye(127, dtype=dtype), matrix, None).float(), expected.T)
+
+
+@pytest.mark.parametrize("window", fp8_matrices.WINDOWS, ids=str)
+def test_linear_in_fp8(dtype, window, monkeypatch):
+    monkeypatch.setattr("pdray.model.linear._EXPANDED_AT_ONCE", 1)
+    matrix, floats = fp8_matrices.random_matrix(*window)
+    assert torch.equal(matrix.dequantize(torch.float32), floats)
+    assert torch.equal(native_fp8.dequantize(matrix, dtype), floats.to(dtype))
+    tolerance = 8 * torch.finfo(dtype).eps
+    for tokens, bias in itertools.product([1, 2, 7, 16, 17], [None, randn(dtype, len(floats))]):
+        inputs = randn(dtype, tokens, floats.shape[1])
+        exact = F.linear(inputs.double(), floats.double()) + (0 if bias is None else bias)
+        with two_threads():
+            torch.testing.assert_close(linear(inputs, matrix, bias).double(), exact, atol=tolerance, rtol=tolerance)

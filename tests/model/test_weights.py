@@ -73,8 +73,8 @@ def test_partial_commit_changes_only_its_part_of_a_fused_parameter(tmp_path, dev
     folder = save_random_model(tmp_path)
     runner = load_runner(folder, device=device)
     staging, keys = Staging(runner.weights.layout, "float32", device), torch.randn(32, 64) / 5
-    staging.buffer.fill_(math.nan)
-    staging.buffer[runner.weights.layout.entries[KEYS].span] = keys.flatten()
+    staging.buffer.view(torch.float32).fill_(math.nan)
+    staging.view(runner.weights.layout.entries[KEYS]).copy_(keys)
     staging.accept([KEYS])
     runner.weights.commit(staging)
     rewrite(folder, {KEYS: keys})
@@ -88,7 +88,7 @@ def test_exported_weights_make_a_peer_equal(tmp_path, device, dtype):
     )
     staging = Staging(peer.weights.layout, dtype, device)
     for entry, tensor in source.weights.export():
-        staging.buffer[entry.span] = tensor.view(-1).cpu()
+        staging.view(entry).copy_(tensor.view(entry.shape).cpu())
     staging.accept(peer.weights.layout.entries)
     peer.weights.commit(staging)
     assert peer.weights.checksum() == source.weights.checksum()
@@ -176,7 +176,7 @@ def test_bad_write_unstages_what_it_overwrote():
     staging = Staging(layout, "bfloat16", "cpu")
     staging.buffer.zero_()
     staging.accept([KEYS])
-    staging.buffer[layout.entries[KEYS].span][-1] = math.nan
+    staging.view(layout.entries[KEYS])[-1, -1] = math.nan
     with pytest.raises(WeightUpdateError, match=KEYS):
         staging.accept([KEYS])
     assert staging.names == set()
@@ -185,7 +185,7 @@ def test_bad_write_unstages_what_it_overwrote():
 def test_layout_aligns_parameters_and_overlaps_nothing():
     layout = WeightLayout(model_spec(head_dim=10, hidden_size=50, qkv_bias=True, qk_norm=True))
     assert all(parameter.offset % ALIGNMENT == 0 for parameter in layout.parameters.values())
-    edges = [edge for entry in layout.entries.values() for edge in (entry.span.start, entry.span.stop)]
+    edges = [edge for entry in layout.entries.values() for edge in (entry.offset, entry.offset + entry.numel)]
     assert edges == sorted(edges)
     assert edges[-1] == layout.numel
 

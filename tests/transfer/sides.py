@@ -55,7 +55,8 @@ class Receiver:
 
     def assert_holds(self, weights):
         for name, values in weights.items():
-            assert torch.equal(self.buffer[self.layout.entries[name].span], values.flatten()), name
+            entry = self.layout.entries[name]
+            assert torch.equal(self.buffer[entry.offset : entry.offset + entry.numel], values.flatten()), name
 
 
 def new_writer():

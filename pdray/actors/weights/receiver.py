@@ -68,7 +68,10 @@ class Receiver:
     def _receive_one(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         try:
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
-            distributed_c10d.broadcast(tensor, src=0, group=self._group)
+            # gloo knows no 8-bit floats, and NCCL broadcasts bytes whatever their type.
+            distributed_c10d.broadcast(
+                tensor.view(torch.uint8) if dtype.itemsize == 1 else tensor, src=0, group=self._group
+            )
         except RuntimeError as error:
             raise TrainerLostError(f"the broadcast in group {quote(self._spec.name)} failed: {error}") from None
         return tensor

@@ -50,6 +50,7 @@ class FamilyConfig(Struct, kw_only=True):
     eos_token_id: int | list[int] | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
+    quantization_config: dict[str, Any] | None = None
 
     max_position_embeddings: int = 2048
     rope_theta: float | None = 10000.0

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from pdray.model.fp8 import Matrix
 from pdray.model.kernels.torch_ops import silu_mul
 from pdray.model.linear import linear
 
 
 def run_experts(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first_expert: int
+    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first_expert: int
 ) -> Tensor:
     """Sums, for each token of `hidden`, the weighted outputs of those of its experts that this rank holds.
 

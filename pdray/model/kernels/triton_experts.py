@@ -7,6 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdray.model.fp8 import Fp8Matrix, Matrix
+from pdray.model.kernels.triton_fp8 import operands, scaled_product
+from pdray.protocol.quantization import FP8_BLOCK
+
 # A step of few tokens is bound by reading the weights, and narrow tiles spread that over the whole GPU.
 _FEW_TOKENS = 128
 _NARROW_TILES = {"BLOCK_ROWS": 16, "BLOCK_COLUMNS": 32, "BLOCK_DEPTH": 128, "num_warps": 4}
@@ -14,7 +18,7 @@ _WIDE_TILES = {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 128, "BLOCK_DEPTH": 64, "num_w
 
 
 def run_experts(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first_expert: int
+    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first_expert: int
 ) -> Tensor:
     """The launches depend on shapes alone, so a CUDA graph can hold them. Every sum has a fixed order."""
     hidden, expert_ids, weights = hidden.contiguous(), expert_ids.contiguous(), weights.contiguous()
@@ -29,15 +33,20 @@ def run_experts(
     tiling = tiling | {"BLOCK_DEPTH": tiling["BLOCK_DEPTH"] * 2 // hidden.itemsize}
     most_tiles = min(choices, choices // tiling["BLOCK_ROWS"] + experts)
 
-    def project(inputs: Tensor, matrices: Tensor, width: int, gated: bool) -> Tensor:
+    def project(inputs: Tensor, stack: Matrix, width: int, gated: bool) -> Tensor:
         outputs = inputs.new_empty(choices, width)
+        matrices, scales, block_rows = operands(stack) if isinstance(stack, Fp8Matrix) else (stack, None, None)
         _project_by_expert[(triton.cdiv(width, tiling["BLOCK_COLUMNS"]), most_tiles)](
             inputs,
             matrices,
+            scales,
+            block_rows,
             outputs,
             order,
             counts,
             *matrices.stride(),
+            SCALES_PER_EXPERT=0 if scales is None else scales.stride(0),
+            FP8_BLOCK=FP8_BLOCK,
             CHOICES_PER_INPUT=top_k if gated else 1,
             GATED=gated,
             WIDTH=width,
@@ -88,12 +97,16 @@ def _sort_choices(expert_ids, order, counts, choices, first_expert, BLOCK: tl.co
 def _project_by_expert(
     inputs,
     matrices,
+    scales,
+    block_rows,
     outputs,
     order,
     counts,
     expert_stride,
     column_stride,
     depth_stride,
+    SCALES_PER_EXPERT: tl.constexpr,
+    FP8_BLOCK: tl.constexpr,
     CHOICES_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -121,15 +134,26 @@ def _project_by_expert(
     matrix_columns = matrices + expert.to(tl.int64) * expert_stride + (columns * column_stride)[None, :]
     product = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     up = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    if scales is not None:
+        own_scales, scale_stride = scales + expert * SCALES_PER_EXPERT, (DEPTH + FP8_BLOCK - 1) // FP8_BLOCK
+        column_scales = own_scales + tl.load(block_rows + columns, columns < WIDTH, 0) * scale_stride
+        if GATED:
+            up_scales = own_scales + tl.load(block_rows + WIDTH + columns, columns < WIDTH, 0) * scale_stride
     for block in range(0, DEPTH, BLOCK_DEPTH):
         depths = block + tl.arange(0, BLOCK_DEPTH)
         values = tl.load(input_rows + depths[None, :], in_tile[:, None] & (depths < DEPTH)[None, :], 0.0)
         cells = matrix_columns + (depths * depth_stride)[:, None]
         real = (depths < DEPTH)[:, None] & (columns < WIDTH)[None, :]
-        # Without "ieee", float32 is rounded to TF32. Other types ignore it.
-        product = tl.dot(values, tl.load(cells, real, 0.0), product, input_precision="ieee")
-        if GATED:
-            up = tl.dot(values, tl.load(cells + WIDTH * column_stride, real, 0.0), up, input_precision="ieee")
+        up_cells = cells + WIDTH * column_stride
+        if scales is not None:
+            product += scaled_product(values, tl.load(cells, real, 0), tl.load(column_scales + block // FP8_BLOCK))
+            if GATED:
+                up += scaled_product(values, tl.load(up_cells, real, 0), tl.load(up_scales + block // FP8_BLOCK))
+        else:
+            # Without "ieee", float32 is rounded to TF32. Other types ignore it.
+            product = tl.dot(values, tl.load(cells, real, 0.0), product, input_precision="ieee")
+            if GATED:
+                up = tl.dot(values, tl.load(up_cells, real, 0.0), up, input_precision="ieee")
     if GATED:
         product = product * tl.sigmoid(product) * up
     cells = outputs + choices[:, None] * WIDTH + columns[None, :]

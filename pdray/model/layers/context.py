@@ -1,6 +1,5 @@
 """What the layers of one decoder share."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -8,12 +7,13 @@ from torch import Tensor
 from pdray.model.config import RunnerConfig
 from pdray.model.kernels.interface import AttentionKernel, Kernels, TokenPlacement
 from pdray.model.ranks import RankGroup
+from pdray.model.weight_buffer import WeightTensors
 
 
 @dataclass(frozen=True)
 class LayerContext:
     config: RunnerConfig
-    tensors: Mapping[str, Tensor]
+    tensors: WeightTensors
     kernels: Kernels
     group: RankGroup | None
 

@@ -24,7 +24,8 @@ class ExpertsLayer:
         self._shared = MlpLayer(context, block, spec.shared) if spec.shared else None
         self._shared_gate = Projection(context, f"{module}.shared_expert_gate") if spec.shared else None
         first_expert = config.shard.experts(spec.num_experts).start
-        self._held = tensors[f"{module}.experts.gate_up_proj"], tensors[f"{module}.experts.down_proj"], first_expert
+        gate_up, down = (tensors.matrix(f"{module}.experts.{name}") for name in ("gate_up_proj", "down_proj"))
+        self._held = gate_up, down, first_expert
         self._run: Callable[..., Tensor] = torch_experts.run_experts
         if config.device == "cuda":
             from pdray.model.kernels import triton_experts  # torch for CPUs comes without Triton

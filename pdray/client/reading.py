@@ -7,6 +7,7 @@ from pdray.client.batch_progress import batch_progress
 from pdray.client.call import GenerateCall
 from pdray.client.sample import Sample
 from pdray.client.session import Session
+from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.results import JoinedPieces, Result
 
 
@@ -49,4 +50,9 @@ def _joining(count: int, joined: JoinedPieces) -> Iterator[Callable[[list[Result
             joined.add(arrived)
             advance(sum(piece.finish_reason is not None for piece in arrived))
 
-        yield add
+        try:
+            yield add
+        except EngineUnavailableError as error:  # other calls may have been given the same one
+            raise EngineUnavailableError(
+                str(error), [each for each in joined.results() if each.finish_reason]
+            ) from None

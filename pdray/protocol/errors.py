@@ -3,8 +3,11 @@
 import difflib
 import itertools
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pdray.protocol.results import Result
 
 
 class PdrayError(Exception):
@@ -25,6 +28,10 @@ class SettingsError(LaunchError, ValueError):
 
 class EngineUnavailableError(PdrayError):
     """The engine cannot be reached, or cannot do what was asked with the nodes that it has."""
+
+    def __init__(self, message: str, results: Sequence["Result"] = ()) -> None:
+        super().__init__(message)
+        self.results = results  # the samples that a `generate` had finished by then
 
 
 class QueueFullError(PdrayError):

@@ -360,10 +360,14 @@ def test_calls_that_cannot_be_repeated_wait_for_a_new_controller_too(engine, che
 def test_every_call_raises_once_the_engine_has_ended(cluster, checkpoints):
     """The last of this module's tests, as it ends their engine."""
     handle, unused = pdray.connect(cluster.name), pickle.loads(pickle.dumps(cluster))
-    handle.pause_generation()
-    waiting = in_background(handle.generate, [5])
-    wait_until(lambda: total(cluster, "load"))
+    with slow_steps(cluster, "decode-0", 0.05):
+        waiting = in_background(handle.generate, [[5], [6]], [params(1), params(1000)])
+        wait_until(lambda: total(cluster, "load"))
+        handle.generate([7], params(1))  # its output follows the short sample's
+        handle.pause_generation("in_place")
     cluster.close()
-    assert isinstance(waiting.exception(30), pdray.EngineUnavailableError)
+    error = pickle.loads(pickle.dumps(waiting.exception(30)))
+    assert isinstance(error, pdray.EngineUnavailableError)
+    assert [(each.prompt_index, len(each.token_ids)) for each in error.results] == [(0, 1)]
     assert_every_call_raises(handle, checkpoints)
     assert_every_call_raises(unused, checkpoints)

@@ -70,7 +70,7 @@ def test_a_reader_that_falls_behind_gets_every_token_in_few_pieces():
 def test_an_error_follows_the_pieces_that_came_before_it():
     call = GenerateCall(samples := reader_for(None).read([5], None, {}, stream=True))
     deliver({call: [samples[0].piece_for(output([7]))]})
-    deliver({call: EngineUnavailableError()})
+    deliver({call: EngineUnavailableError("it has shut down")})
     assert call.read()[0].token_ids == [7]
     with pytest.raises(EngineUnavailableError):
         call.read()

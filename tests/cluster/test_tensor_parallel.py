@@ -1,5 +1,6 @@
 """Nodes whose ranks each hold a part of every tensor, over real gloo and UCX."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -64,7 +65,8 @@ def test_not_even_a_stopped_rank_outlives_its_leader(two_to_one):
     raylet.suspend()  # or Ray would end it, a moment later
     try:
         os.kill(leader.pid, signal.SIGKILL)
-        wait_until(lambda: follower.status() == psutil.STATUS_ZOMBIE, timeout=4)
+        with contextlib.suppress(psutil.NoSuchProcess):  # the raylet has the kernel reap its children
+            wait_until(lambda: follower.status() == psutil.STATUS_ZOMBIE, timeout=4)
     finally:
         raylet.resume()
     wait_for_successor(engine, "prefill-0", leader.pid)

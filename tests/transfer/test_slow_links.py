@@ -11,7 +11,6 @@ from pdray.check.probe import ucx_logging
 from pdray.protocol.events import Connect, WritePages
 from pdray.protocol.geometry import PoolGeometry
 from pdray.transfer import tensor_writer
-from pdray.transfer.agent import TransferError
 from tests.transfer.sides import Receiver, Side, new_writer, patches_of, random_weights
 from tests.transfer.slow_link import run_apart, throttle
 
@@ -44,8 +43,9 @@ def weights_outlast_the_deadline_only_while_they_move():
     assert time.monotonic() - began > 1.5 * PATIENCE
     receiver.assert_holds(weights)
     throttle(0.001)
-    with pytest.raises(TransferError, match="did not end"):
-        writer.write(patches_of(weights), [receiver.endpoint])
+    assert not writer.unreached
+    writer.write(patches_of(weights), [receiver.endpoint])
+    assert "did not end" in str(writer.unreached[receiver.endpoint.agent])
 
 
 def the_check_fails_the_link():

@@ -1,13 +1,14 @@
-"""SmolLM2-135M on this machine's cores, through the Python client, beside the targets."""
+"""Small models, mostly SmolLM2-135M, on this machine's cores, through the Python client, beside the targets."""
 
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 
 import pdray
 from benchmarks.measuring import (
@@ -29,22 +30,43 @@ from benchmarks.measuring import (
 from pdray.model.hardware import has_native_bfloat16
 
 DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
+QWEN3_5_SMALL = Qwen3_5TextConfig(
+    num_hidden_layers=24,
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+)
 
 
 def throughput() -> Figures:
     """Output tokens a second beside transformers. `benchmarks.peer` has the ratios to vLLM."""
-    peer, figures = AutoModelForCausalLM.from_pretrained(SMOL, dtype=DTYPE), {"dtype": str(DTYPE)}
+    return _beside_transformers(SMOL, least_ratio=1.5)
+
+
+def hybrid() -> Figures:
+    """Likewise for random weights in the shape of Qwen3.5-0.8B."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(QWEN3_5_SMALL, dtype=DTYPE).save_pretrained(folder)
+        return _beside_transformers(folder, least_ratio=2)
+
+
+def _beside_transformers(model: str, least_ratio: float) -> Figures:
+    peer, figures = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE), {"dtype": str(DTYPE)}
 
     def peers_rate(sizes: dict[str, int]) -> float:
         ids, count = torch.tensor(prompts(sizes.get("prompts", 1), sizes["prompt_tokens"])), sizes["new_tokens"]
         options = {"do_sample": True, "top_k": 0, "min_new_tokens": count, "max_new_tokens": count}
         return len(ids) * count / seconds(lambda: peer.generate(ids, attention_mask=ids > 0, **options))
 
-    with pdray.launch(SMOL, prefill=0, device="cpu") as engine:
+    with pdray.launch(model, prefill=0, device="cpu") as engine:
         for name in "single", "batch":
             ours = run_workload(engine, name)
             theirs = median_after_warm_up(partial(peers_rate, ours.sizes))
-            ratio = at_least(1.5, ours.tokens_per_second / theirs)
+            ratio = at_least(least_ratio, ours.tokens_per_second / theirs)
             figures[name] = {"pdray": ours.tokens_per_second, "transformers": theirs, "ratio": ratio}
     return figures
 
@@ -133,5 +155,6 @@ def idle() -> Figures:
 
 if __name__ == "__main__":
     main(
-        __doc__, {run.__name__: run for run in (throughput, disaggregation, handoff_time, pause, update, memory, idle)}
+        __doc__,
+        {run.__name__: run for run in (throughput, hybrid, disaggregation, handoff_time, pause, update, memory, idle)},
     )

@@ -25,7 +25,7 @@ def step_seconds(num_groups: int, samples: int, common: int, own: int) -> float:
     """
     requests = num_groups * samples
     kv_tokens = num_groups * common + requests * own
-    config = replace(runner_config(LARGE, requests, common + own), kv_tokens=kv_tokens)
+    config = replace(runner_config(LARGE.config(), requests, common + own), kv_tokens=kv_tokens)
     cache = KVCache(config, size_pool(config))
     cache.pool.normal_()
     pages = np.random.default_rng(0).permutation(kv_tokens // PAGE_TOKENS)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PretrainedConfig, Qwen3Config, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, PretrainedConfig, Qwen3_5MoeTextConfig, Qwen3Config, Qwen3MoeConfig
 
 from benchmarks.gpu_setup import DEVICE, REHEARSAL, scaled
 from pdray.model.config import RunnerConfig
@@ -79,6 +79,16 @@ SMALL = _fitted(Shape(28, 1024, 3072, 16, tied=True))  # Qwen3-0.6B
 LARGE = _fitted(Shape(36, 4096, 12288, 32))  # Qwen3-8B
 SPARSE = _fitted(Shape(48, 2048, 768, 32, kv_heads=4, experts=128, experts_per_token=8))  # Qwen3-30B-A3B
 
+_FEW_HEADS = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+_SHRUNK = _FEW_HEADS | {"num_hidden_layers": 4, "hidden_size": 128, "num_experts": 16, "vocab_size": 512}
+# transformers' defaults are those of Qwen3.5-35B-A3B.
+HYBRID = Qwen3_5MoeTextConfig(quantization_config={"quant_method": "fp8"}, **(_SHRUNK if REHEARSAL else {}))
+
 
 @contextlib.contextmanager
 def checkpoint(shape: Shape) -> Iterator[str]:
@@ -89,10 +99,10 @@ def checkpoint(shape: Shape) -> Iterator[str]:
         yield folder
 
 
-def runner_config(shape: Shape, requests: int, context: int) -> RunnerConfig:
+def runner_config(config: PretrainedConfig, requests: int, context: int) -> RunnerConfig:
     """For benchmarks below the engine, which fill in their own weights and KV."""
     with tempfile.TemporaryDirectory() as folder:
-        shape.config().save_pretrained(folder)
+        config.save_pretrained(folder)
         spec = read_spec(Path(folder))  # `describe` would ask for weights
     return RunnerConfig(
         spec=spec,

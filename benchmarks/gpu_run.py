@@ -37,9 +37,11 @@ PARTS = {
     "runner": f"{_PYTEST} tests/model tests/cluster/test_updates.py -k 'not test_triton'",
     "kernels": f"{_PYTEST} tests/model -k test_triton",
     "groups": "benchmarks.gpu groups",
-    "experts": "benchmarks.gpu_experts",
+    "experts": "benchmarks.gpu_experts qwen3",
+    "hybrid": "benchmarks.gpu_experts qwen3_5",
     "qwen3": f"{_PYTEST} tests/cluster/test_accuracy.py -k qwen3",
     "families": f"{_PYTEST} tests/cluster/test_accuracy.py -k 'not qwen3'",
+    "states": f"{_PYTEST} tests/cluster/test_families.py",
 }
 """What follows `python -m`, the most informative first."""
 

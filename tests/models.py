@@ -1,12 +1,16 @@
 """Small random checkpoints, with transformers as the oracle for them."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+from pdray.model.families import registry
+
+FAMILIES = tuple(family.MODEL_TYPES[0] for family in registry.FAMILIES)
+HYBRID = "qwen3_5_moe_text"
 
 _SMALL = {
     "vocab_size": 512,
@@ -20,32 +24,42 @@ _SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+# No two of these sizes are equal, so none can stand in for another unnoticed.
+_DELTA = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
 _FAMILY = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
-    "qwen3_moe": {
-        "head_dim": 32,
-        "num_experts": 8,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 48,
-        "norm_topk_prob": True,
-    },
+    "qwen3_moe": _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 40},
+    "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 40},
 }
 
 
 def save_random_model(folder: str | Path, family: str = "llama", seed: int = 0, **config_overrides) -> Path:
     """Saves a float32 model with no tokenizer, in which every tensor visibly affects the logits."""
-    config = AutoConfig.for_model(family, **(_SMALL | _FAMILY[family] | config_overrides))
+    config = AutoConfig.for_model(family, **deepcopy(_SMALL | _FAMILY[family] | config_overrides))  # it edits them
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim >= 2:
+        if name.endswith("A_log"):  # with the usual rates a state fades in a few tokens, and a lost one would pass
+            parameter.data = -4 * torch.rand(parameter.shape, generator=generator)
+        elif parameter.ndim >= 2:
             parameter.data = noise * 1.5 / parameter.shape[-1] ** 0.5
         else:
-            parameter.data = noise * 0.2 + ("norm" in name)
+            parameter.data = noise * 0.2 + (parameter.data if "norm" in name else 0)  # 1, or 0 if the norm adds 1
     model.save_pretrained(folder)
     return Path(folder)
 

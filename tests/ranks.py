@@ -51,7 +51,7 @@ def assert_exact_through_updates(engine, checkpoints):
 
 
 def _assert_exact(engine, checkpoint):
-    routed = checkpoint.oracle.model.config.model_type == "qwen3_moe"
+    routed = hasattr(checkpoint.oracle.model.config, "num_experts")
     # Uneven, and more than the pools hold: the second round finds some in each tier of the cache.
     prompts = [fresh_prompt(length) for length in (600, 1, 17, 49, 130, 550, 500, 480, 400)]
     for _ in range(2):

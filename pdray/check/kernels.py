@@ -9,22 +9,23 @@ from torch import Tensor
 
 from pdray.check.findings import Finding, failed, passed, skipped
 from pdray.model.backend import torch_kernels
-from pdray.model.batch import Batch
+from pdray.model.batch import Batch, token_table
 from pdray.model.config import RunnerConfig
 from pdray.model.fp8 import Fp8Matrix, quantize
 from pdray.model.kernels import torch_experts
-from pdray.model.kernels.interface import HeadNorm, Kernels, TokenPlacement
+from pdray.model.kernels.interface import DeltaWeights, HeadNorm, Kernels, TokenPlacement
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import can_pack, linear, pack
 from pdray.model.sampling.truncation import lowest_kept
 from pdray.protocol.geometry import PAGE_TOKENS, Device, PoolGeometry, pages_for
-from pdray.protocol.layers import Attention, Experts
-from pdray.protocol.plan import PageGrant
+from pdray.protocol.layers import Attention, DeltaNet, Experts
+from pdray.protocol.plan import PageGrant, StepPlan
 from pdray.protocol.quantization import FP8_BLOCK
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}  # of 1 plus the value's size
 _TOKENS = 37
 _SHARED_PAGES = 32
+_SMALL_DELTA_NET = DeltaNet(num_key_heads=2, num_value_heads=4, key_dim=32, value_dim=64, conv_width=4)
 
 Outputs = tuple[Tensor, ...]
 Comparison = Callable[["Inputs", Kernels], tuple[Outputs, Outputs]]
@@ -51,7 +52,13 @@ class Inputs:
 
 def _norm(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
     size = inputs.spec.hidden_size
-    arguments = inputs.normal(_TOKENS, size), inputs.normal(_TOKENS, size), inputs.normal(size), 1e-6
+    arguments = (
+        inputs.normal(_TOKENS, size),
+        inputs.normal(_TOKENS, size),
+        inputs.normal(size),
+        1e-6,
+        inputs.spec.norm_offset,
+    )
     expected = torch_kernels().add_rms_norm(*arguments)
     return kernels.add_rms_norm(*arguments), expected
 
@@ -63,10 +70,15 @@ def _activation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
 
 
 def _rotation(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
-    spec, size = inputs.spec, inputs.spec.head_dim
-    qkv, angles = inputs.normal(_TOKENS, spec.num_heads + 2 * spec.num_kv_heads, size), inputs.normal(_TOKENS, 1, size)
+    spec, size, rotary = inputs.spec, inputs.spec.head_dim, 2 * len(inputs.spec.rope_frequencies)
+    qkv, angles = (
+        inputs.normal(_TOKENS, spec.num_heads + 2 * spec.num_kv_heads, size),
+        inputs.normal(_TOKENS, 1, rotary),
+    )
     has_norm = spec.layers(Attention)[0].qk_norm
-    norm = HeadNorm(1 + inputs.normal(size) / 4, 1 + inputs.normal(size) / 4, 1e-6) if has_norm else None
+    norm = (
+        HeadNorm(1 + inputs.normal(size) / 4, 1 + inputs.normal(size) / 4, 1e-6, spec.norm_offset) if has_norm else None
+    )
     cells = torch.randperm(4 * PAGE_TOKENS, generator=inputs.generator)[:_TOKENS].to(inputs.device)
     placement = TokenPlacement(angles.cos(), angles.sin(), cells // PAGE_TOKENS, cells % PAGE_TOKENS)
     pool = inputs.normal(4, spec.num_kv_heads, 2, 2, PAGE_TOKENS, size)
@@ -99,6 +111,35 @@ def _attention(starts: list[int], counts: list[int], num_shared: int = 0) -> Com
         cache.pool.copy_(inputs.normal(*cache.pool.shape))
         queries = 3 * inputs.normal(len(positions), inputs.spec.num_heads, inputs.spec.head_dim)  # so few keys count
         return (own(queries, 1),), (twin(queries, 1),)
+
+    return compare
+
+
+def delta_rule(rows: list[tuple[int, int]], as_decodes: bool = False) -> Comparison:
+    """Each row is a start and a count. A graph takes all their tokens `as_decodes`."""
+
+    def compare(inputs: Inputs, kernels: Kernels) -> tuple[Outputs, Outputs]:
+        (spec, *_) = inputs.spec.layers(DeltaNet) or [_SMALL_DELTA_NET]
+        starts, counts = map(list, zip(*rows, strict=True))
+        order, tokens = list(range(len(rows), 0, -1)), sum(counts)
+        plan = StepPlan(slots=order, states=order, starts=starts, counts=counts, token_ids=[0] * tokens)
+        table = torch.from_numpy(token_table(plan)).to(inputs.device)
+        batch = Batch.of_decodes(table) if as_decodes else Batch.from_table(table, np.array(counts), counts.count(1))
+        heads, values = spec.num_value_heads, spec.num_value_heads * spec.value_dim
+        channels = 2 * spec.num_key_heads * spec.key_dim + values
+        log_rates, dt_bias = inputs.normal(2, heads).float()
+        taps, norm = inputs.normal(channels, 1, spec.conv_width) / 2, 1 + inputs.normal(spec.value_dim) / 4
+        weights = DeltaWeights(taps, log_rates - 3, dt_bias.clone(), norm, 1e-6)  # slow rates, so that states last
+        qkvz, ba = inputs.normal(tokens, channels + values) / 2, inputs.normal(tokens, 2 * heads)
+        pool = inputs.normal(len(rows) + 1, spec.num_key_heads, 2, spec.state_cells).float()
+        pool[[state for state, start in zip(order, starts, strict=True) if start == 0]] = torch.nan
+
+        def run(chosen: Kernels) -> Outputs:
+            own = pool.clone()
+            outputs = chosen.plan_delta_rule(batch, spec, own)(qkvz, ba, weights, 1)
+            return outputs, own.nan_to_num(0)  # the convolution's inputs from before position 0 are undefined
+
+        return run(kernels), run(torch_kernels())
 
     return compare
 
@@ -163,6 +204,8 @@ _EVERYWHERE: dict[str, Comparison] = {
     # A GPU looks for shared prefixes only among eight rows or more.
     "shared-prefix attention": _attention([520, 530, 600, 513, 77, 3, 40, 16], [1] * 8, num_shared=4),
     "FP8 linear": _fp8_product,
+    "chunked delta rule": delta_rule([(40, 1), (0, 150), (127, 2), (5, 64)]),
+    "recurrent delta rule": delta_rule([(0, 1), (1, 1), (900, 1), (2, 20)], as_decodes=True),
 }
 COMPARISONS: dict[Device, dict[str, Comparison]] = {
     "cpu": _EVERYWHERE | {"linear": _product},

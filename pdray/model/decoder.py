@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +14,14 @@ from pdray.model.kernels.interface import Kernels, TokenPlacement
 from pdray.model.kv_cache import KVCache
 from pdray.model.layers.attention import AttentionLayer
 from pdray.model.layers.context import ForwardPass, LayerContext
+from pdray.model.layers.delta_net import DeltaNetLayer
 from pdray.model.layers.experts import ExpertsLayer
 from pdray.model.layers.mlp import MlpLayer
 from pdray.model.linear import linear
 from pdray.model.ranks import RankGroup
 from pdray.model.weight_buffer import WeightTensors
 from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.layers import Attention, Experts, Layer, Mlp
+from pdray.protocol.layers import Attention, DeltaNet, Experts, Layer, Mlp
 from pdray.protocol.shard import Shard
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD
 
@@ -47,6 +49,7 @@ class Decoder:
         self._kernels = kernels
         self._embedding = tensors[EMBEDDING]
         self._blocks = list(self._build_blocks(LayerContext(config, tensors, kernels, group)))
+        self._delta_nets = spec.layers(DeltaNet)
         self._has_unrotated_layers = not all(layer.rope for layer in spec.layers(Attention))
         self._final_norm = tensors["model.norm.weight"]
         self._head = tensors[LM_HEAD]
@@ -54,26 +57,28 @@ class Decoder:
         self._signed_frequencies = torch.cat([-frequencies, frequencies])
 
     def forward(self, batch: Batch, most_tokens: int = 0, after_layer: Callable[[], None] | None = None) -> Tensor:
-        """Caches the batch's keys, values and routes, and returns each token's final hidden state.
+        """Caches the batch's keys, values, states and routes, and returns each token's final hidden state.
 
         A data-parallel rank whose batch is not the longest needs that one's length, `most_tokens`.
         """
-        kernels, eps = self._kernels, self._spec.rms_norm_eps
+        kernels, eps, offset = self._kernels, self._spec.rms_norm_eps, self._spec.norm_offset
         placement = self._place(batch)
         unrotated = _without_rotation(placement) if self._has_unrotated_layers else placement
-        step = ForwardPass(placement, unrotated, kernels.plan_attention(batch, self._cache), most_tokens)
+        states = self._cache.states
+        delta_rule = None if states is None else kernels.plan_delta_rule(batch, self._delta_nets[0], states)
+        step = ForwardPass(placement, unrotated, kernels.plan_attention(batch, self._cache), delta_rule, most_tokens)
 
         hidden = self._embed(batch.token_ids)
         residual = torch.zeros_like(hidden)
         for block in self._blocks:
             for norm, layer in block:
-                hidden, residual = kernels.add_rms_norm(hidden, residual, norm, eps)
+                hidden, residual = kernels.add_rms_norm(hidden, residual, norm, eps, offset)
                 hidden = self._summed(layer(hidden, step))
             if after_layer:
                 after_layer()
         if step.routes:
             self._cache.store_routes(placement.pages, placement.offsets, torch.stack(step.routes, 1))
-        return kernels.add_rms_norm(hidden, residual, self._final_norm, eps)[0]
+        return kernels.add_rms_norm(hidden, residual, self._final_norm, eps, offset)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = linear(hidden, self._head)
@@ -85,12 +90,14 @@ class Decoder:
 
     def _build_blocks(self, context: LayerContext) -> Iterator[list[tuple[Tensor, _Layer]]]:
         """The layers of each block, with the weights of the norms before them."""
-        kv_layers = enumerate(self._cache.layers)
+        kv_layers, delta_layers = enumerate(self._cache.layers), count()
 
         def build(block: str, spec: Layer) -> _Layer:
             match spec:
                 case Attention():
                     return AttentionLayer(context, block, spec, *next(kv_layers))
+                case DeltaNet():
+                    return DeltaNetLayer(context, block, next(delta_layers))
                 case Mlp():
                     return MlpLayer(context, block, spec)
                 case Experts():

@@ -122,6 +122,7 @@ class Stepper:
 
         That is exact, because a layer stores all of the step's keys before any token attends, and a token reads
         only up to its own position. A prompt's tokens have the same pages, so they share the reading of them.
+        Recurrent layers take the tokens that share a state in order.
         """
         self._cache.write_grants(table[-2:])
         return self._decoder.forward(self._resolved(Batch.of_decodes(table[:-2])))

@@ -115,8 +115,8 @@ class DeltaNet(Layer, frozen=True, kw_only=True):
         yield ParameterSpec(f"{module}.in_proj_ba.weight", ba)
         taps = row_slices(f"{module}.conv1d.weight", channels, uncut(1), uncut(self.conv_width))
         yield ParameterSpec(f"{module}.conv1d.weight", tuple(taps.values()))
-        yield parameter(f"{module}.A_log", heads)
-        yield parameter(f"{module}.dt_bias", heads)
+        yield parameter(f"{module}.A_log", heads, dtype="float32")  # an error in these compounds with every token
+        yield parameter(f"{module}.dt_bias", heads, dtype="float32")
         yield parameter(f"{module}.norm.weight", uncut(self.value_dim))
         yield from projection(module, "out_proj", values, {"out_proj": hidden}, bias=False)
 

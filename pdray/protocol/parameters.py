@@ -63,9 +63,9 @@ class ParameterSpec(Struct, frozen=True):
     dtype: FixedType | None = None  # None is the engine's
 
 
-def parameter(name: str, *cuts: Cut, quantizable: bool = False) -> ParameterSpec:
+def parameter(name: str, *cuts: Cut, dtype: FixedType | None = None) -> ParameterSpec:
     """One that checkpoints hold under the same name."""
-    return ParameterSpec(name, (TensorSpec(name, cuts),), quantizable=quantizable)
+    return ParameterSpec(name, (TensorSpec(name, cuts),), dtype=dtype)
 
 
 def row_slices(name: str, rows: dict[str, Cut], *others: Cut) -> dict[str, TensorSpec]:

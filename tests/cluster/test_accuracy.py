@@ -17,8 +17,9 @@ from tests.engines import (
     wait_until,
 )
 from tests.faults import one_corrupt_page
-from tests.models import FAMILIES, Oracle, save_random_model
+from tests.models import Oracle, save_random_model
 
+FAMILIES = ("llama", "qwen2", "qwen3")  # with nothing but pages, so that any prefix can be a hit
 CHUNK = 48
 PATHS = {
     "local": {"prefill": 0},

@@ -11,7 +11,7 @@ from pdray.model.backend import Backend
 from pdray.model.description import describe
 from pdray.model.ranks import RankGroup
 from pdray.model.runner import Runner, RunnerConfig
-from pdray.protocol.geometry import pages_for
+from pdray.protocol.geometry import PoolGeometry, pages_for
 from pdray.protocol.layers import Attention, Block, Experts, Mlp
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
@@ -67,11 +67,17 @@ def runner_config(spec: ModelSpec, **overrides) -> RunnerConfig:
 
 
 def load_runner(folder: Path, backend: Backend | None = None, group: RankGroup | None = None, **overrides) -> Runner:
-    """A runner whose pages are full of NaN, as an earlier request may have left them."""
+    """A runner whose pages and states are full of NaN, as an earlier request may have left them."""
     runner = Runner(runner_config(describe(str(folder)).spec, **overrides), backend, group)
     runner.weights.load(folder, lambda fraction: None)
-    runner.kv[: runner.geometry.num_pages] = float("nan")
+    spoil(runner)
     return runner
+
+
+def spoil(runner: Runner) -> None:
+    runner.kv[: runner.geometry.num_pages] = float("nan")
+    if (states := runner.cache.states) is not None:
+        states[:] = float("nan")
 
 
 def random_prompts(*lengths: int) -> list[list[int]]:
@@ -91,9 +97,9 @@ class Output:
     logprobs: list[float] = field(default_factory=list)
 
 
-def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampling):
+def plans(prompts, new_tokens: int, chunk: int, geometry: PoolGeometry, sampling: Sampling):
     """Prompts in chunks beside the decodes of those that are done, on scattered pages."""
-    free = random.Random(0).sample(range(num_pages), num_pages)
+    free = random.Random(0).sample(range(geometry.num_pages), geometry.num_pages)
     computed = dict.fromkeys(range(len(prompts)), 0)
     while computed:
         plan = StepPlan()
@@ -115,13 +121,15 @@ def plans(prompts, new_tokens: int, chunk: int, num_pages: int, sampling: Sampli
                 plan.sampled_rows.append(row)
             if end == len(prompt) + new_tokens - 1:
                 del computed[slot]
+        if geometry.num_states:
+            plan.states = [geometry.num_states - 1 - slot for slot in plan.slots]
         yield plan
 
 
 def generate(runner: Runner, prompts, new_tokens=6, chunk=512, sampling: Sampling | None = None) -> list[Output]:
     """Launches each step before it collects the previous one."""
     outputs = [Output(prompt) for prompt in prompts]
-    steps = list(plans(prompts, new_tokens, chunk, runner.geometry.num_pages, sampling or Sampling()))
+    steps = list(plans(prompts, new_tokens, chunk, runner.geometry, sampling or Sampling()))
     runner.launch(steps[0])
     for plan, following in zip(steps, [*steps[1:], None], strict=True):
         if following is not None:

@@ -13,7 +13,7 @@ from pdray.model.ranks import join
 from pdray.model.runner import Runner
 from pdray.protocol.plan import RouteRead, Sampling, StepPlan, StepResult
 from pdray.protocol.shard import Shard
-from tests.model.driver import Output, plans, runner_config
+from tests.model.driver import Output, plans, runner_config, spoil
 
 
 def at_once(function, *arguments) -> list:
@@ -30,7 +30,7 @@ class Node:
             group = join(shard, store, "cpu", timeout=60) if num_ranks > 1 else None
             runner = Runner(runner_config(self.spec, shard=shard, **overrides), backend, group)
             runner.weights.load(folder, lambda fraction: None)
-            runner.kv[: runner.geometry.num_pages] = float("nan")
+            spoil(runner)
             return runner
 
         self.runners = at_once(build, [Shard(rank, num_ranks, data_parallel) for rank in range(num_ranks)])
@@ -47,8 +47,8 @@ class Node:
     def generate(self, *prompts: list[list[int]], new_tokens=4, chunk=16) -> list[Output]:
         """Takes a list of prompts for each data-parallel rank, or else one for all."""
         outputs = [[Output(prompt) for prompt in own] for own in prompts]
-        num_pages = self.runners[0].geometry.num_pages
-        for step in zip_longest(*(plans(own, new_tokens, chunk, num_pages, Sampling()) for own in prompts)):
+        geometry = self.runners[0].geometry
+        for step in zip_longest(*(plans(own, new_tokens, chunk, geometry, Sampling()) for own in prompts)):
             own_plans = [plan or StepPlan() for plan in step]
             results = self.step(*own_plans)
             assert self.data_parallel or all(result.token_ids == results[0].token_ids for result in results)

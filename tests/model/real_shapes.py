@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from pdray.model.quantization_config import fp8_parameters
 from pdray.model.runner import Runner
 from pdray.protocol.geometry import PAGE_TOKENS
-from pdray.protocol.layers import Block, Experts, Mlp
+from pdray.protocol.layers import Attention, Block, DeltaNet, Experts, Mlp
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
 from pdray.protocol.shard import WHOLE
@@ -29,6 +29,16 @@ _EXPERTS = Experts(num_experts=128, per_token=8, size=768, normalize=True)
 QWEN3_30B_A3B = replace(
     QWEN3_8B, hidden_size=2048, blocks=(Block(_ATTENTION, Mlp(size=6144)), Block(_ATTENTION, _EXPERTS))
 )
+_GATED = Attention(num_heads=16, num_kv_heads=2, head_dim=256, qk_norm=True, gated=True)
+_DELTA = DeltaNet(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, conv_width=4)
+_WITH_SHARED = Experts(num_experts=256, per_token=8, size=512, normalize=True, shared_size=512)
+QWEN3_5_35B_A3B = replace(
+    QWEN3_30B_A3B,
+    vocab_size=248_320,
+    blocks=(Block(_DELTA, _WITH_SHARED), Block(_GATED, _WITH_SHARED)),
+    norm_offset=1.0,
+    rope_frequencies=(1.0,) * 32,
+)
 PLAIN = Sampling()
 
 
@@ -48,6 +58,8 @@ class MetaRunner:
 
     def step(self, plan: StepPlan) -> Activity:
         """What launching it does."""
+        if self.config.spec.num_state_heads:
+            plan.states = plan.slots
         with self.gpu.watch() as activity:
             self.runner.launch(plan)
         with self.gpu.watch():

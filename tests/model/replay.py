@@ -1,14 +1,16 @@
 """Graphs for a CPU. As on a GPU, a replay runs none of the captured Python, and reuses the capture's tensors."""
 
+from dataclasses import replace
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from pdray.model import linear
-from pdray.model.backend import Backend
-from pdray.model.kernels import torch_experts, torch_ops
-from pdray.model.kernels.interface import Kernels
+from pdray.model.backend import Backend, torch_kernels
+from pdray.model.kernels import torch_experts
 from pdray.model.kernels.torch_attention import TorchAttention
+from pdray.model.kernels.torch_delta import TorchDeltaRule
 from pdray.model.sampling import pick
 
 
@@ -52,6 +54,14 @@ class ReplayableAttention:
         return as_one_kernel(lambda: self._attend(queries, layer))()
 
 
+class ReplayableDeltaRule:
+    def __init__(self, *arguments):
+        as_one_kernel(lambda: setattr(self, "_run", TorchDeltaRule(*arguments)))()
+
+    def __call__(self, *arguments):
+        return as_one_kernel(lambda: self._run(*arguments))()
+
+
 def replaying_backend(monkeypatch, replayed: list) -> Backend:
     """Each replay adds its tape to `replayed`."""
     monkeypatch.setattr(linear, "_native_product", lambda dtype: None)  # it takes addresses, which no tape sees
@@ -63,5 +73,5 @@ def replaying_backend(monkeypatch, replayed: list) -> Backend:
             run()
         return lambda: (replayed.append(tape), tape.replay())
 
-    kernels = Kernels(torch_ops.add_rms_norm, torch_ops.rotate_and_store, torch_ops.silu_mul, ReplayableAttention)
+    kernels = replace(torch_kernels(), plan_attention=ReplayableAttention, plan_delta_rule=ReplayableDeltaRule)
     return Backend(kernels, capture)

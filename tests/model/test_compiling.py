@@ -11,7 +11,7 @@ from pdray.model.kernels import triton_experts
 from pdray.protocol.geometry import DTYPE_BYTES
 from tests.model.compiling import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
 from tests.model.driver import model_spec
-from tests.model.real_shapes import QWEN3_8B, QWEN3_30B_A3B, MetaRunner, in_fp8
+from tests.model.real_shapes import QWEN3_5_35B_A3B, QWEN3_8B, QWEN3_30B_A3B, MetaRunner, in_fp8
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 each_dtype = pytest.mark.parametrize("dtype", DTYPE_BYTES)
@@ -22,10 +22,9 @@ def variants(spec, dtype, max_sequences=8):
     return MetaRunner(spec, dtype=dtype, max_sequences=max_sequences, max_step_tokens=1024).gpu.variants.values()
 
 
-def with_and_without_fp8(dtype):
-    return [
-        *{each.key: each for spec in (QWEN3_30B_A3B, in_fp8(QWEN3_30B_A3B)) for each in variants(spec, dtype)}.values()
-    ]
+def of_every_kind(dtype):
+    specs = QWEN3_30B_A3B, in_fp8(QWEN3_30B_A3B), in_fp8(QWEN3_5_35B_A3B)
+    return [*{each.key: each for spec in specs for each in variants(spec, dtype)}.values()]
 
 
 def misfits(variants) -> list[tuple]:
@@ -42,10 +41,10 @@ def test_every_kernel_fits_every_target(dtype):
     """In each size of tile. Of variants that differ otherwise, the first to be launched is for the longest step."""
     launched = {
         (each.name, each.arguments.get("BLOCK_ROWS"), each.arguments.get("scales") is None): each
-        for each in reversed(with_and_without_fp8(dtype))
+        for each in reversed(of_every_kind(dtype))
     }.values()
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("triton_*.py"))
-    assert {variant.name for variant in launched} == set(re.findall(r"\b(_\w+)\[\(", source))
+    assert {variant.name for variant in launched} == set(re.findall(r"\b(_\w+)\[(?:\(|grid)", source))
     assert misfits(launched) == []
 
 
@@ -77,7 +76,7 @@ def test_search_for_shared_prefixes_fits_with_the_most_sequences():
 @each_dtype
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_every_variant_compiles_to_machine_code_with_the_memory_that_was_foreseen(dtype, target):
-    launched = with_and_without_fp8(dtype)
+    launched = of_every_kind(dtype)
     assert misfits(launched) == []
     for variant in launched:
         assert variant.needs_when_compiled_whole(target) == variant.needs(target), variant.key

@@ -9,15 +9,13 @@ from transformers import CONFIG_MAPPING
 
 from pdray.model.config_file import read_config
 from pdray.model.description import describe
-from pdray.model.families import registry
 from pdray.model.staging import Staging
 from pdray.protocol.errors import LaunchError, WeightUpdateError
 from pdray.protocol.weight_layout import WeightLayout
 from tests.model.driver import assert_matches_transformers, generate, load_runner, random_prompts
-from tests.models import Oracle, save_random_model
+from tests.models import FAMILIES, HYBRID, Oracle, save_random_model
 from tests.trained_tokenizers import save_tokenizer
 
-FAMILIES = [family.MODEL_TYPES[0] for family in registry.FAMILIES]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 PROMPTS = random_prompts(30)
@@ -27,7 +25,7 @@ HONOURED = {
     "vocab_size": 520,
     "hidden_size": 32,
     "intermediate_size": 96,
-    "num_hidden_layers": 1,
+    "num_hidden_layers": 4,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 8,
@@ -43,6 +41,12 @@ HONOURED = {
     "norm_topk_prob": False,
     "decoder_sparse_step": 2,
     "mlp_only_layers": [0],
+    "shared_expert_intermediate_size": 8,
+    "linear_conv_kernel_dim": 3,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
     "no_rope_layers": [0, 1],
     "no_rope_layer_interval": 1,
 }
@@ -78,6 +82,9 @@ REFUSED = {
         "layer_types": None,
     },
     "layer_types": {"layer_types": ["full_attention", "sliding_attention"]},
+    "linear_num_value_heads": {"linear_num_value_heads": 6},
+    "linear_conv_kernel_dim": {"linear_conv_kernel_dim": 1},
+    "no_rope_layers": {"no_rope_layers": [1]},
 }
 # transformers reads these too, though its classes do not declare them.
 UNDECLARED = {
@@ -87,7 +94,6 @@ UNDECLARED = {
     "transformers_weights": "other.safetensors",
     "configuration_files": ["config.5.0.0.json"],
     "is_causal": False,
-    "partial_rotary_factor": 0.5,
 }
 
 
@@ -135,7 +141,7 @@ def test_honoured_keys_match_transformers_and_cannot_change_in_an_update(family,
         value = not config[key] if HONOURED[key] is None else HONOURED[key]
         folder = save_random_model(tmp_path / key, family, **{key: value})
         assert_matches_transformers(generate(load_runner(folder), PROMPTS, new_tokens=2), folder)
-        if (family, key) == ("qwen3_moe", "intermediate_size"):  # it has no dense layer
+        if key == "intermediate_size" and family in ("qwen3_moe", "qwen3_next"):  # they have no dense layer
             update(original, folder)
             continue
         with pytest.raises(WeightUpdateError, match=key.replace("rope_parameters", "rope_theta")):
@@ -155,12 +161,35 @@ def test_other_keys_change_nothing_in_transformers_and_may_differ_in_an_update(f
 @pytest.mark.parametrize("family", FAMILIES)
 def test_refusals_name_their_key(family, originals, tmp_path):
     declared = {key: REFUSED[key] for key in REFUSED.keys() & keys_of(family)}
+    rope = {"rope_theta": 1e4, "partial_rotary_factor": 1.5 if "linear_key_head_dim" in keys_of(family) else 0.5}
+    declared["partial_rotary_factor"] = {"rope_parameters": rope}
     for key, changes in (declared | {key: {key: value} for key, value in UNDECLARED.items()}).items():
         folder = edited(originals[family], tmp_path / "model", **changes)
         with pytest.raises(LaunchError, match=key.removesuffix("s")):
             describe(str(folder))
         with pytest.raises(WeightUpdateError, match=key.removesuffix("s")):
             update(originals[family], folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "changes"),
+    [
+        ("layer_types", {"layer_types": ["full_attention", "linear_attention", "linear_attention"]}),
+        ("full_attention_interval", {"full_attention_interval": 3}),
+        ("partial_rotary_factor", {"partial_rotary_factor": 0.5}),
+        ("rope_scaling", {"rope_parameters": YARN | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}}),
+    ],
+)
+def test_other_keys_of_a_hybrid_model_are_honoured(key, changes, originals, tmp_path):
+    folder = save_random_model(tmp_path, HYBRID, **changes)
+    assert_matches_transformers(generate(load_runner(folder), PROMPTS, new_tokens=2), folder)
+    with pytest.raises(WeightUpdateError, match=key):
+        update(originals[HYBRID], folder)
+
+
+def test_model_without_any_attention_is_refused(originals, tmp_path):
+    with pytest.raises(LaunchError, match=r"no layer of full attention \(layer_types\)"):
+        describe(str(edited(originals[HYBRID], tmp_path, layer_types=["linear_attention"] * 3)))
 
 
 @pytest.mark.parametrize(

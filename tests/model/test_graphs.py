@@ -74,7 +74,7 @@ def test_replayed_steps_equal_eager_ones_under_any_mix_of_settings(tmp_path, dev
     eager = load_runner(folder, Backend(backend.kernels, None), device=device, **sizes)
     prompts = random_prompts(1, 5, 12, 15, 18, 30)
     for samplings in [GREEDY], [PLAIN], [CUT, PLAIN], [GREEDY, PLAIN], [CUT, GREEDY], [*ADJUSTED, PLAIN, GREEDY]:
-        steps = list(plans(prompts, 5, 6, runner.geometry.num_pages, ADJUSTED[0]))
+        steps = list(plans(prompts, 5, 6, runner.geometry, ADJUSTED[0]))
         for plan in steps:
             plan.setups = [replace(setup, sampling=samplings[setup.slot % len(samplings)]) for setup in plan.setups]
         replayed.clear()

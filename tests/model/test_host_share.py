@@ -9,7 +9,7 @@ from pdray.model.sizing import eager_bytes, graph_bytes
 from pdray.protocol.biases import pack_biases
 from pdray.protocol.plan import LogprobSpec, RouteRead, Sampling, ScoreRun, StepPlan
 from pdray.protocol.shard import Shard
-from tests.model.real_shapes import PLAIN, QWEN3_8B, QWEN3_30B_A3B, MetaRunner, step_plan
+from tests.model.real_shapes import PLAIN, QWEN3_5_35B_A3B, QWEN3_8B, QWEN3_30B_A3B, MetaRunner, step_plan
 
 GREEDY, CUT = Sampling(temperature=0), Sampling(temperature=0.7, top_k=20, top_p=0.9, min_p=0.05)
 EVERYTHING = Sampling(
@@ -33,6 +33,11 @@ def experts():
     return MetaRunner(QWEN3_30B_A3B, max_sequences=16)
 
 
+@pytest.fixture(scope="module")
+def hybrid():
+    return MetaRunner(QWEN3_5_35B_A3B, max_sequences=16)
+
+
 @pytest.mark.parametrize("samplings", [[PLAIN], [GREEDY], [CUT], [PLAIN, GREEDY], [GREEDY, CUT, PLAIN]])
 @pytest.mark.parametrize("rows", [1, 3, 100, 256])
 def test_decode_step_is_five_calls_with_its_two_replays(dense, rows, samplings):
@@ -46,8 +51,9 @@ def test_short_prefill_beside_decodes_costs_no_more(dense, rows):
     assert (step.num_calls, step.replays, step.waits) == (5, 2, [])
 
 
-def test_neither_do_experts(experts):
-    assert [experts.step(step_plan(*rows)).num_calls for rows in [(1,), (16,), (15, 700)]] == [5, 5, 5]
+def test_neither_do_experts_or_recurrent_layers(experts, hybrid):
+    for each in experts, hybrid:
+        assert [each.step(step_plan(*rows)).num_calls for rows in [(1,), (16,), (15, 700)]] == [5, 5, 5]
 
 
 def test_sequence_that_arrives_with_its_pages_costs_two_more_calls(dense):
@@ -72,8 +78,8 @@ def test_start_captures_about_a_hundred_graphs_of_which_a_third_hold_the_layers(
     assert (len(with_layers), len(dense.gpu.graphs)) == (35, 105)
 
 
-def test_sizing_leaves_room_for_the_graphs_and_for_the_fullest_eager_step(dense, experts):
-    for each in dense, experts:
+def test_sizing_leaves_room_for_the_graphs_and_for_the_fullest_eager_step(dense, experts, hybrid):
+    for each in dense, experts, hybrid:
         config, peaks = each.config, {False: 0, True: 0}
         for graph in each.gpu.graphs:
             is_head = "_rotate_and_store" not in graph.launches
@@ -96,14 +102,17 @@ def assert_serves_without_compiling_or_waiting(runner, max_rows, decodes, routes
         assert ([variant.key for variant in step.compiled], step.waits) == ([], [])
 
 
-def test_decode_node_neither_compiles_nor_waits_after_its_start(dense, experts):
+def test_decode_node_neither_compiles_nor_waits_after_its_start(dense, experts, hybrid):
     assert_serves_without_compiling_or_waiting(dense, 256, decodes=True)
     assert_serves_without_compiling_or_waiting(experts, 16, decodes=True, routes=True)
+    assert_serves_without_compiling_or_waiting(hybrid, 16, decodes=True, routes=True)
 
 
-@pytest.mark.parametrize("context_length", [40_960, 100])
-def test_prefill_node_neither_compiles_nor_waits_after_its_start(context_length):
-    runner = MetaRunner(QWEN3_30B_A3B, decodes=False, context_length=context_length)
+@pytest.mark.parametrize(
+    ("spec", "context_length"), [(QWEN3_30B_A3B, 40_960), (QWEN3_30B_A3B, 100), (QWEN3_5_35B_A3B, 40_960)]
+)
+def test_prefill_node_neither_compiles_nor_waits_after_its_start(spec, context_length):
+    runner = MetaRunner(spec, decodes=False, context_length=context_length)
     assert_serves_without_compiling_or_waiting(runner, 256, decodes=False, routes=True, longest=context_length)
     assert not runner.step(step_plan(0, *[50] * 20, samplings=())).compiled
 

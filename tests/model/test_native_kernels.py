@@ -18,8 +18,10 @@ from pdray.model.kernels.native_attention import cut
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import linear
 from pdray.protocol.geometry import PoolGeometry, pages_for
+from pdray.protocol.layers import DeltaNet
 from pdray.protocol.plan import PageGrant, StepPlan
 from tests.model import fp8_matrices
+from tests.model.delta import against_twin
 from tests.model.driver import leading_ones, model_spec, runner_config
 
 NATIVE, TWINS = native_kernels(), torch_kernels()
@@ -67,14 +69,14 @@ def assert_as_exact(actual, twin, exact) -> None:
     assert (actual - exact).norm() <= 1.1 * (twin - exact).norm()
 
 
-@pytest.mark.parametrize("size", [7, 576, 4100])
-def test_add_rms_norm(dtype, size):
+@pytest.mark.parametrize(("size", "offset"), [(7, 0), (576, 0), (577, 1), (4100, 0)])
+def test_add_rms_norm(dtype, size, offset):
     update, residual, weight = randn(dtype, 200, size), randn(dtype, 200, size), randn(dtype, size)
     residual[::2, 3] *= 10_000
-    normed, total = NATIVE.add_rms_norm(update, residual, weight, 0.1)
-    twin, twin_total = TWINS.add_rms_norm(update, residual, weight, 0.1)
+    normed, total = NATIVE.add_rms_norm(update, residual, weight, 0.1, offset)
+    twin, twin_total = TWINS.add_rms_norm(update, residual, weight, 0.1, offset)
     assert torch.equal(total, twin_total)
-    assert_as_exact(normed, twin, F.rms_norm(total.double(), [size], weight.double(), 0.1))
+    assert_as_exact(normed, twin, F.rms_norm(total.double(), [size], weight.double() + offset, 0.1))
 
 
 def every_value(dtype: torch.dtype) -> torch.Tensor:
@@ -102,10 +104,10 @@ def test_silu_mul_of_extremes(dtype):
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 4, 128), (9, 3, 20)])
-def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "rotary"), [(4, 4, 128, 128), (9, 3, 20, 20), (4, 2, 64, 6)])
+def test_rotate_and_store(dtype, heads, kv_heads, head_dim, rotary, normed):
     qkv, norms = randn(dtype, 40, heads + 2 * kv_heads, head_dim), randn(dtype, 2, head_dim)
-    angles, cells = randn(dtype, 40, 1, head_dim), torch.randperm(64)[:40]
+    angles, cells = randn(dtype, 40, 1, rotary), torch.randperm(64)[:40]
     pool = randn(dtype, 4, kv_heads, 3, 2, 16, head_dim)
 
     def run(kernels, precision):
@@ -116,6 +118,16 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
 
     for results in zip(run(NATIVE, dtype), run(TWINS, dtype), run(TWINS, torch.float64), strict=True):
         assert_as_exact(*results)
+
+
+@pytest.mark.parametrize(("group", "key_dim", "value_dim", "width"), [(1, 128, 128, 4), (3, 10, 70, 2)])
+def test_delta_rule(dtype, group, key_dim, value_dim, width):
+    spec = DeltaNet(num_key_heads=2, num_value_heads=2 * group, key_dim=key_dim, value_dim=value_dim, conv_width=width)
+    rows = [(9, 1), (0, 1), (1, 2), (0, 150), (40, 17)]
+    with two_threads():
+        (outputs, states), expected = against_twin(NATIVE, spec, rows, str(dtype).removeprefix("torch."))
+    torch.testing.assert_close(outputs, expected[0], atol=1e-4, rtol=max(1e-4, torch.finfo(dtype).eps))
+    torch.testing.assert_close(states, expected[1], atol=1e-5, rtol=1e-4)
 
 
 def test_tensors_with_gaps_are_refused():

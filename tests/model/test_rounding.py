@@ -1,5 +1,7 @@
 """A real model, whose outlier activations magnify careless rounding."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -39,7 +41,7 @@ def test_float32_holds_at_a_position_that_half_becomes_an_attention_sink(folder)
         assert own_logprob(runner.collect().prompt_scores[0][0]) == pytest.approx(expected, abs=TOLERANCE)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def logprobs_by_transformers(model, outputs) -> np.ndarray:
     picked = []
     for output in outputs:
@@ -49,15 +51,38 @@ def logprobs_by_transformers(model, outputs) -> np.ndarray:
     return torch.stack(picked).numpy()
 
 
+def computing_in_float32(model):
+    """Widens one module's weights at a time, which halves the memory. The checkpoints themselves are in bfloat16."""
+    for module in model.modules():
+        if list(module.parameters(recurse=False)):
+            module.register_forward_pre_hook(lambda module, _: module.float() and None)
+            module.register_forward_hook(lambda module, _, __: module.bfloat16() and None)
+    return model
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_bfloat16_error_is_at_most_one_and_a_half_times_that_of_transformers(folder, device):
+    assert_within_the_bfloat16_bound(folder, device)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_so_is_that_of_smollm3():
+    assert_within_the_bfloat16_bound(describe("HuggingFaceTB/SmolLM3-3B").folder, "cpu")
+
+
+def assert_within_the_bfloat16_bound(folder, device):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    runner = load_runner(folder, device=device, dtype="bfloat16")
+    runner = load_runner(folder, device=device, dtype="bfloat16", memory_bytes=16 << 30)
     outputs = generate(runner, prompts, new_tokens=40, chunk=32, sampling=Sampling(seed=1))
+    del runner
+    gc.collect()
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     theirs = logprobs_by_transformers(model, outputs)
-    exact = logprobs_by_transformers(model.float(), outputs)  # the checkpoint itself is in bfloat16
+    exact = logprobs_by_transformers(computing_in_float32(model), outputs)
     ours = np.array([output.logprobs for output in outputs])
-    assert np.abs(ours - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()
+    our_error, their_error = (np.abs(each - exact).mean() for each in (ours, theirs))
+    print(f"mean error of a logprob: {our_error:.4f} in pdray, {their_error:.4f} in transformers")
+    assert our_error <= 1.5 * their_error

@@ -18,7 +18,7 @@ from tests.model.driver import (
     plans,
     random_prompts,
 )
-from tests.models import FAMILIES, Oracle, save_random_model
+from tests.models import HYBRID, Oracle, save_random_model
 
 ROPE_SCALINGS = [
     {"rope_type": "linear", "factor": 4.0},
@@ -40,7 +40,7 @@ def device(request):
 
 
 @pytest.mark.parametrize("chunk", [512, 32, 7])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", HYBRID])
 def test_mixed_batches_match_transformers(tmp_path, device, family, chunk):
     folder = save_random_model(tmp_path, family)
     prompts = random_prompts(1, 15, 16, 17, 33, 70, 100, 200)
@@ -143,7 +143,7 @@ def test_launch_never_waits_for_the_gpu(tmp_path):
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for plan in plans(random_prompts(3, 40, 70), 4, 32, runner.geometry.num_pages, sampling):
+        for plan in plans(random_prompts(3, 40, 70), 4, 32, runner.geometry, sampling):
             runner.launch(plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")

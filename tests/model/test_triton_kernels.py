@@ -8,6 +8,8 @@ import torch
 from pdray.model.backend import Backend, torch_kernels, triton_kernels
 from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.triton_truncation import search_lowest_kept
+from pdray.protocol.layers import DeltaNet
+from tests.model.delta import against_twin
 from tests.model.driver import (
     assert_matches_transformers,
     generate,
@@ -16,7 +18,7 @@ from tests.model.driver import (
 )
 from tests.model.thresholds import by_sorting, hard_rows
 from tests.model.triton_support import DEVICE, DTYPES, INTERPRETED, MARKS, SLOW_IF_INTERPRETED, assert_close, randn
-from tests.models import save_random_model
+from tests.models import HYBRID, save_random_model
 
 pytestmark = MARKS
 
@@ -27,9 +29,9 @@ def dtype(request):
     return request.param
 
 
-@pytest.mark.parametrize("size", [64, 576, 4096])
-def test_add_rms_norm(dtype, size):
-    arguments = randn(dtype, 3, size), randn(dtype, 3, size), randn(dtype, size), 0.1
+@pytest.mark.parametrize(("size", "offset"), [(64, 0.0), (576, 1.0), (4096, 0.0)])
+def test_add_rms_norm(dtype, size, offset):
+    arguments = randn(dtype, 3, size), randn(dtype, 3, size), randn(dtype, size), 0.1, offset
     assert_close(triton_kernels().add_rms_norm(*arguments), torch_kernels().add_rms_norm(*arguments), dtype)
 
 
@@ -40,11 +42,13 @@ def test_silu_mul(dtype, size):
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 4, 128), (9, 3, 20)])
-def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "rotary", "offset"), [(4, 4, 128, 128, 0.0), (9, 3, 20, 6, 1.0)]
+)
+def test_rotate_and_store(dtype, heads, kv_heads, head_dim, rotary, offset, normed):
     qkv = randn(dtype, 3, heads + 2 * kv_heads, head_dim)
-    norm = HeadNorm(randn(dtype, head_dim), randn(dtype, head_dim), 0.1) if normed else None
-    angles = randn(dtype, 3, 1, head_dim)
+    norm = HeadNorm(randn(dtype, head_dim), randn(dtype, head_dim), 0.1, offset) if normed else None
+    angles = randn(dtype, 3, 1, rotary)
     pages, offsets = torch.tensor([[3, 0, 3], [15, 0, 2]], device=DEVICE)
     placement = TokenPlacement(angles.cos(), angles.sin(), pages, offsets)
     pool = randn(dtype, 4, kv_heads, 2, 2, 16, head_dim)
@@ -55,7 +59,16 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, normed):
     assert_close((queries, pool), (expected, expected_pool), dtype)
 
 
-@pytest.mark.parametrize("family", ["qwen3", pytest.param("llama", marks=SLOW_IF_INTERPRETED)])
+@pytest.mark.parametrize("as_decodes", [False, True], ids=["chunked", "recurrent"])
+def test_delta_rule(dtype, as_decodes):
+    spec = DeltaNet(num_key_heads=2, num_value_heads=4, key_dim=12, value_dim=36, conv_width=4)
+    rows = [(9, 1), (0, 1), (1, 2), (0, 5 if as_decodes else 70), (40, 4)]
+    assert_close(*against_twin(triton_kernels(), spec, rows, dtype, DEVICE, as_decodes), dtype)
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3", *(pytest.param(each, marks=SLOW_IF_INTERPRETED) for each in ("llama", HYBRID))]
+)
 def test_whole_gpu_path_matches_transformers(tmp_path, family, monkeypatch):
     monkeypatch.setattr("pdray.model.kernels.triton_decode._BUSY_PROGRAMS", 4)
     folder = save_random_model(tmp_path, family, num_key_value_heads=1)

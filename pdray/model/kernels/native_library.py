@@ -33,10 +33,11 @@ class Table(ctypes.Structure):
     """One dtype's kernels, as in `library.cpp`. `linear` is null unless it is the fastest product on this CPU."""
 
     _fields_ = (
-        ("add_rms_norm", _signature(5, 2, 1)),
-        ("rotate_and_store", _signature(9, 6, 1)),
+        ("add_rms_norm", _signature(5, 2, 2)),
+        ("rotate_and_store", _signature(9, 7, 2)),
         ("silu_mul", _signature(2, 2)),
         ("attend", _signature(4, 0)),
+        ("delta_rule", _signature(8, 1, 1)),
         ("linear", _signature(4, 3)),
         ("linear_fp8", _signature(6, 5)),
         ("expand_fp8", _signature(4, 4)),

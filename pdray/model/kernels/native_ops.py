@@ -7,9 +7,11 @@ from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.native_library import tables
 
 
-def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    update: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
     normed, total = torch.empty_like(update), torch.empty_like(update)
-    tables()[update.dtype].add_rms_norm(*addresses(update, residual, weight, normed, total), *update.shape, eps)
+    tables()[update.dtype].add_rms_norm(*addresses(update, residual, weight, normed, total), *update.shape, eps, offset)
     return normed, total
 
 
@@ -23,8 +25,8 @@ def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: TokenPlaceme
         *(addresses(norm.query_weight, norm.key_weight) if norm else (None, None)),
         layer_kv.data_ptr(),
         *layer_kv.stride()[:2],
-        *(tokens, heads, kv_heads, head_dim),
-        norm.eps if norm else 0,
+        *(tokens, heads, kv_heads, head_dim, placement.cos.shape[2]),
+        *((norm.eps, norm.offset) if norm else (0, 0)),
     )
     return queries
 

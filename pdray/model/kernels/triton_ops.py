@@ -12,7 +12,9 @@ from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 # No kernel here works in place: threads that hold copies of one element could see each other's stores.
 
 
-def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    update: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
     tokens, size = update.shape
     normed, total = torch.empty_like(update), torch.empty_like(update)
     block = triton.next_power_of_2(size)
@@ -23,6 +25,7 @@ def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -
         normed,
         total,
         eps,
+        OFFSET=offset,
         SIZE=size,
         BLOCK=block,
         num_warps=4 if block < 4096 else 8,
@@ -50,6 +53,8 @@ def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, placement: TokenPlaceme
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
+        ROTARY=placement.cos.shape[2],
+        OFFSET=norm.offset if norm else 0.0,
         BLOCK_GROUP=triton.next_power_of_2(group),
         BLOCK_DIM=triton.next_power_of_2(head_dim),
         num_warps=1,
@@ -65,7 +70,9 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
-def _add_rms_norm(update, residual, weight, normed, total, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _add_rms_norm(
+    update, residual, weight, normed, total, eps, OFFSET: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
     cells = tl.program_id(0).to(tl.int64) * SIZE + columns
@@ -73,7 +80,7 @@ def _add_rms_norm(update, residual, weight, normed, total, eps, SIZE: tl.constex
     tl.store(total + cells, values, inside)
     values = values.to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps)
-    tl.store(normed + cells, values * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    tl.store(normed + cells, values * (tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET), inside)
 
 
 @triton.jit
@@ -95,6 +102,8 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    OFFSET: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
@@ -102,32 +111,43 @@ def _rotate_and_store(
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     in_head = dims < HEAD_DIM
-    cosines = tl.load(cos + token * HEAD_DIM + dims, in_head, 0.0).to(tl.float32)
-    sines = tl.load(sin + token * HEAD_DIM + dims, in_head, 0.0).to(tl.float32)
+    cosines = tl.load(cos + token * ROTARY + dims, dims < ROTARY, 1.0).to(tl.float32)
+    sines = tl.load(sin + token * ROTARY + dims, dims < ROTARY, 0.0).to(tl.float32)
     source = qkv + token * (KV_HEADS * (GROUP + 2) * HEAD_DIM)
 
     members = tl.arange(0, BLOCK_GROUP)[:, None]
     heads = (kv_head * GROUP + members) * HEAD_DIM
     in_group = (members < GROUP) & in_head
-    rotated = _rotate(source + heads, dims, in_group, cosines, sines, query_weight, eps, HEAD_DIM)
+    rotated = _rotate(source + heads, dims, in_group, cosines, sines, query_weight, eps, HEAD_DIM, ROTARY, OFFSET)
     tl.store(queries + token * (KV_HEADS * GROUP * HEAD_DIM) + heads + dims, rotated, in_group)
 
     key = source + (KV_HEADS * GROUP + kv_head) * HEAD_DIM
     page = tl.load(pages + token).to(tl.int64)
     target = kv + page * page_stride + kv_head * head_stride + tl.load(offsets + token) * token_stride + dims
-    tl.store(target, _rotate(key, dims, in_head, cosines, sines, key_weight, eps, HEAD_DIM), in_head)
+    tl.store(target, _rotate(key, dims, in_head, cosines, sines, key_weight, eps, HEAD_DIM, ROTARY, OFFSET), in_head)
     tl.store(target + value_stride, tl.load(key + KV_HEADS * HEAD_DIM + dims, in_head), in_head)
 
 
 @triton.jit
-def _rotate(heads, dims, mask, cosines, sines, norm_weight, eps, HEAD_DIM: tl.constexpr):
-    partners = (dims + HEAD_DIM // 2) % HEAD_DIM
+def _rotate(
+    heads,
+    dims,
+    mask,
+    cosines,
+    sines,
+    norm_weight,
+    eps,
+    HEAD_DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    OFFSET: tl.constexpr,
+):
+    partners = (dims + ROTARY // 2) % ROTARY
     values = tl.load(heads + dims, mask, 0.0).to(tl.float32)
     swapped = tl.load(heads + partners, mask, 0.0).to(tl.float32)
     if norm_weight is not None:
         scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / HEAD_DIM + eps)
-        values *= scale * tl.load(norm_weight + dims, dims < HEAD_DIM, 0.0).to(tl.float32)
-        swapped *= scale * tl.load(norm_weight + partners).to(tl.float32)
+        values *= scale * (tl.load(norm_weight + dims, dims < HEAD_DIM, 0.0).to(tl.float32) + OFFSET)
+        swapped *= scale * (tl.load(norm_weight + partners).to(tl.float32) + OFFSET)
     return values * cosines + swapped * sines
 
 

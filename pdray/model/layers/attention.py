@@ -20,7 +20,7 @@ class AttentionLayer:
         self._norm = None
         if spec.qk_norm:
             query_weight, key_weight = (context.tensors[f"{module}.{part}_norm.weight"] for part in "qk")
-            self._norm = HeadNorm(query_weight, key_weight, model.rms_norm_eps)
+            self._norm = HeadNorm(query_weight, key_weight, model.rms_norm_eps, model.norm_offset)
 
     def __call__(self, hidden: Tensor, step: ForwardPass) -> Tensor:
         qkv = self._qkv(hidden).view(len(hidden), -1, self._spec.head_dim)

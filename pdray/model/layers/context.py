@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from pdray.model.config import RunnerConfig
-from pdray.model.kernels.interface import AttentionKernel, Kernels, TokenPlacement
+from pdray.model.kernels.interface import AttentionKernel, DeltaKernel, Kernels, TokenPlacement
 from pdray.model.ranks import RankGroup
 from pdray.model.weight_buffer import WeightTensors
 
@@ -25,5 +25,6 @@ class ForwardPass:
     rotated: TokenPlacement
     unrotated: TokenPlacement  # for layers without RoPE
     attention: AttentionKernel
+    delta_rule: DeltaKernel | None
     most_tokens: int  # of any data-parallel rank
     routes: list[Tensor] = field(default_factory=list)  # each expert layer adds its own, [token, choice]

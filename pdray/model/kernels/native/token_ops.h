@@ -12,7 +12,7 @@ template <class Body> void for_each_token(long tokens, long size, const Body& bo
 }
 
 // Totals in float64, because the square of one outlier can swamp all the others.
-template <class T> void rms_norm(const T* row, const T* weight, T* normed, long size, double eps) {
+template <class T> void rms_norm(const T* row, const T* weight, T* normed, long size, double eps, float offset) {
     Doubles squares{};
     for (long first = 0; first < size; first += 8 * LANES) {
         Floats some{};
@@ -26,17 +26,17 @@ template <class T> void rms_norm(const T* row, const T* weight, T* normed, long 
     for (long lane = 0; lane < LANES; lane++) total += squares[lane];
     float scale = 1 / __builtin_sqrt(total / size + eps);
     for (long i = 0; i < size; i += LANES)
-        store(normed + i, load(row + i, size - i) * scale * load(weight + i, size - i), size - i);
+        store(normed + i, load(row + i, size - i) * scale * (load(weight + i, size - i) + offset), size - i);
 }
 
 template <class T>
 void add_rms_norm(const T* update, const T* residual, const T* weight, T* normed, T* sum, long tokens, long size,
-                  double eps) {
+                  double eps, double offset) {
     for_each_token(tokens, size, [&](long token) {
         long start = token * size, end = start + size;
         for (long i = start; i < end; i += LANES)
             store(sum + i, load(update + i, end - i) + load(residual + i, end - i), end - i);
-        rms_norm(sum + start, weight, normed + start, size, eps);
+        rms_norm(sum + start, weight, normed + start, size, eps, offset);
     });
 }
 
@@ -63,15 +63,16 @@ template <class T> void rotate(const T* head, const T* cos, const T* sin, T* rot
 template <class T>
 void rotate_and_store(T* qkv, T* queries, const T* cos, const T* sin, const long* pages, const long* offsets,
                       const T* query_norm, const T* key_norm, T* layer_kv, long page_stride, long head_stride,
-                      long tokens, long heads, long kv_heads, long dim, double eps) {
+                      long tokens, long heads, long kv_heads, long dim, long rotary, double eps, double offset) {
     long size = (heads + 2 * kv_heads) * dim;
     for_each_token(tokens, size, [&](long token) {
         T* cell = layer_kv + pages[token] * page_stride + offsets[token] * dim;
         for (long h = 0; h < heads + kv_heads; h++) {
             T* head = qkv + token * size + h * dim;
             T* target = h < heads ? queries + (token * heads + h) * dim : cell + (h - heads) * head_stride;
-            if (query_norm) rms_norm(head, h < heads ? query_norm : key_norm, head, dim, eps);
-            rotate(head, cos + token * dim, sin + token * dim, target, dim / 2);
+            if (query_norm) rms_norm(head, h < heads ? query_norm : key_norm, head, dim, eps, offset);
+            rotate(head, cos + token * rotary, sin + token * rotary, target, rotary / 2);
+            std::memcpy(target + rotary, head + rotary, (dim - rotary) * sizeof(T));
             if (h >= heads) std::memcpy(target + PAGE_TOKENS * dim, head + kv_heads * dim, dim * sizeof(T));
         }
     });

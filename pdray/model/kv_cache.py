@@ -44,12 +44,14 @@ class KVCache:
     def __init__(self, config: RunnerConfig, geometry: PoolGeometry) -> None:
         spec = config.spec
         shape = (geometry.total_pages, *page_shape(config))
-        self.memory = torch.empty(geometry.total_bytes, dtype=torch.uint8, device=config.device)
-        self.pool = self.memory[: geometry.state_offset].view(getattr(torch, config.dtype)).view(shape)
+        pool_bytes = math.prod(shape) * DTYPE_BYTES[config.dtype]
+        state_bytes = geometry.total_bytes - geometry.state_offset
+        self.memory = torch.empty(pool_bytes + state_bytes, dtype=torch.uint8, device=config.device)
+        self.pool = self.memory[:pool_bytes].view(getattr(torch, config.dtype)).view(shape)
         self.states: Tensor | None = None  # [state, key head, delta layer, cell]
         self.padding_state: int | None = None
         if geometry.num_states:
-            cells = self.memory[geometry.state_offset :].view(torch.float32)
+            cells = self.memory[pool_bytes:].view(torch.float32)
             self.states, self.padding_state = cells.view(-1, *spec.state_shape(config.shard)), geometry.padding_state
         self.layers = self.pool.unbind(2)[: spec.num_attention_layers]
         if spec.expert_layers:

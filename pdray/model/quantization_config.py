@@ -46,7 +46,7 @@ def fp8_parameters(spec: ModelSpec, given: dict[str, Any]) -> tuple[str, ...]:
     names = []
     for parameter in (each for each in spec.parameters(WHOLE) if each.quantizable):
         modules = [matrix_of(tensor)[0].removesuffix(".weight") for tensor in parameter.tensors]
-        by_fate = {module in kept or parameter.name.removesuffix(".weight") in kept: module for module in modules}
+        by_fate = {module in kept: module for module in modules}
         if len(by_fate) == 2:
             raise LaunchError(
                 f"modules_to_not_convert lists {by_fate[True]!r} but not {by_fate[False]!r}, "

@@ -18,6 +18,7 @@ from tests.fp8 import CONFIG, FP8, Fp8Checkpoint, quantize_by_hand, save_fp8_mod
 from tests.model.driver import DEVICES, assert_matches_transformers, generate, load_runner, random_prompts
 from tests.model.node import Node
 from tests.model.test_sharded_weights import DP2, GRANT, TP1, TP2, TP4, Ranks, send
+from tests.models import HYBRID, save_random_model
 
 KEYS, EXPERTS = "model.layers.1.self_attn.k_proj.weight", "model.layers.1.mlp.experts"
 SCALES = f"{KEYS}_scale_inv"
@@ -111,6 +112,23 @@ def test_listed_modules_stay_as_they_are_and_scales_may_be_bfloat16(models, tmp_
     assert_matches_transformers(generate(runner, PROMPTS), model.twin)
     attention = [f"model.layers.{index}.self_attn.qkv_proj.weight" for index in range(2)]
     assert list(runner.weights.tensors.in_fp8) == [*attention, f"{EXPERTS}.gate_up_proj"]
+
+
+def test_qwen3_5_takes_its_exceptions_under_either_prefix_and_skips_what_text_does_not_need(tmp_path):
+    model = Fp8Checkpoint(save_random_model(tmp_path / "model", HYBRID), ["layers.0.mlp"])
+    tensors = {name.replace("model.", "model.language_model.", 1): each for name, each in model.tensors.items()}
+    unused = {"mtp.fc.weight": torch.ones(4, 4).to(FP8), "mtp.fc.weight_scale_inv": torch.ones(1, 1)}
+    save_file({name: each.clone() for name, each in (tensors | unused).items()}, model.folder / "model.safetensors")
+    kept = ["model.language_model.layers.0.mlp", "model.language_model.layers.1.mlp.gate", "model.visual", "in_proj_a"]
+    set_quantization(model.folder, CONFIG | {"modules_to_not_convert": kept})
+    assert_matches_transformers(Node(model.folder).generate(PROMPTS), model.twin)
+
+
+def test_a_slice_of_a_matrix_in_fp8_cannot_come_alone(tmp_path):
+    node = Ranks.load(save_fp8_model(tmp_path / "model", HYBRID).folder)
+    shapes, name = node.weights[0].layout.shapes, "model.layers.0.linear_attn.in_proj_qkv.weight[k]"
+    with pytest.raises(WeightUpdateError, match="must come whole"):
+        send({name: torch.ones(shapes[name])}, node)
 
 
 def test_the_setting_quantises_what_a_checkpoint_in_fp8_would_have(models):

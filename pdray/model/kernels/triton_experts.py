@@ -15,6 +15,7 @@ from pdray.protocol.quantization import FP8_BLOCK
 _FEW_TOKENS = 128
 _NARROW_TILES = {"BLOCK_ROWS": 16, "BLOCK_COLUMNS": 32, "BLOCK_DEPTH": 128, "num_warps": 4}
 _WIDE_TILES = {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 128, "BLOCK_DEPTH": 64, "num_warps": 8}
+_WIDE_FP8_TILES = _WIDE_TILES | {"BLOCK_COLUMNS": 64}  # wider ones spill registers on an H100
 
 
 def run_experts(
@@ -28,7 +29,8 @@ def run_experts(
     order, counts = (expert_ids.new_empty(length, dtype=torch.int32) for length in (choices, experts))
     _sort_choices[(experts,)](expert_ids, order, counts, choices, first_expert, BLOCK=1024)
 
-    tiling = _NARROW_TILES if tokens <= _FEW_TOKENS else _WIDE_TILES
+    wide = _WIDE_FP8_TILES if isinstance(gate_up, Fp8Matrix) else _WIDE_TILES
+    tiling = _NARROW_TILES if tokens <= _FEW_TOKENS else wide
     # The depths are for two-byte types. As deep a tile of float32 would overflow an L40S's shared memory.
     tiling = tiling | {"BLOCK_DEPTH": tiling["BLOCK_DEPTH"] * 2 // hidden.itemsize}
     most_tiles = min(choices, choices // tiling["BLOCK_ROWS"] + experts)

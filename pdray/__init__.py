@@ -45,13 +45,15 @@ def launch(
     model: str | os.PathLike[str] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
+    placement_group: object = None,
     **settings: object,
 ) -> Engine:
     """Starts an engine, and returns once every node serves. Keywords override the YAML file `config`.
 
     The settings are those of `pdray serve`, except that HTTP is served only if a `port` is given.
+    With a Ray `placement_group`, the nodes share its GPUs with the trainer's workers that hold them.
     """
     checked = _settings.make_settings({"model": model, **settings}, config)
     from pdray.launcher.starting import start  # brings in torch and transformers, which `connect` does not need
 
-    return start(checked)
+    return start(checked, placement_group=placement_group)

@@ -331,6 +331,33 @@ RL_LOOP = {
             {"{{outcome}}": engine("pdray_updates_total")},
         ),
     ],
+    "Sleep": [
+        panel(
+            "Asleep",
+            "bool_yes_no",
+            "What the trainer has been given. Requests wait while any tag sleeps, or the weights are dropped.",
+            {"{{tag}}": engine("pdray_asleep"), "weights dropped": engine("pdray_weights_dropped")},
+            stacked=True,
+        ),
+        panel(
+            "Share of time asleep",
+            "percentunit",
+            "The trainer's turn on the GPUs, with the update. It is not counted as a pause.",
+            {"asleep": rate(engine("pdray_asleep_seconds_total"))},
+        ),
+        panel(
+            "Time to sleep and wake",
+            "s",
+            "The mean of one call. A sleep includes its pause, and the first wake may compile kernels.",
+            {"{{call}}": mean("pdray_sleep_call_seconds", "call", engine)},
+        ),
+        panel(
+            "Failed sleeps and wakes",
+            "short",
+            "Since launch. A wake usually fails because the trainer has not given its memory back.",
+            {"{{call}}": engine("pdray_sleep_failures_total")},
+        ),
+    ],
     "Versions": [
         panel(
             "Weight epoch",

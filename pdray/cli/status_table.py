@@ -17,9 +17,9 @@ def show(status: dict[str, Any]) -> None:
     console = Console(width=None if sys.stdout.isatty() else _UNFOLDED, markup=False, emoji=False, highlight=False)
     table = Table(*(Column(heading, overflow="fold") for heading in _HEADINGS), box=None, pad_edge=False)
     for node in status["nodes"]:
-        table.add_row(*_row(node), style=None if node["state"] == "serving" else "yellow")
+        table.add_row(*_row(node), style=None if node["state"] in ("serving", "sleeping") else "yellow")
     health, style = ("healthy", "bold green") if status["healthy"] else ("UNHEALTHY", "bold red")
-    gate, version = describe_gate(status["gate"]), status["weight_version"]
+    gate, version = describe_gate(status), status["weight_version"]
     console.print(f"{status['name']}: {health}, {gate}, weight version {version!r}", style=style)
     types = describe_types(status["dtype"], status["quantization"])
     console.print(f"{types} on {status['device']}, with KV pools of {status['kv_tokens']:,} tokens")

@@ -1,10 +1,11 @@
-"""The async client, through which a program generates, pauses and updates weights."""
+"""The async client, through which a program generates, pauses, sleeps and updates weights."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from typing import Any, Self, Unpack
 
-from pdray.client.arguments import drain_seconds, node_counts, pause_mode
+from pdray.client.arguments import drain_seconds, node_counts, pause_mode, sleep_tags
+from pdray.client.control import ControllerClient
 from pdray.client.exporter import Exporter
 from pdray.client.metrics_server import serving_metrics
 from pdray.client.prompts import Params, Prompts
@@ -16,7 +17,8 @@ from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot
 from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
-from pdray.protocol.values import short_text
+from pdray.protocol.sleep import MEMORY, SCHEDULING, Dropping, Tags
+from pdray.protocol.values import integer, short_text
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
 from pdray.runtime.gateway_problems import gateway_problems
@@ -75,6 +77,8 @@ class AsyncEngine(WeightCalls):
             "problems": [*view.problems, *causes, *of_gateways],
             "warnings": list(info.deployment.warnings),
             "gate": view.gate,
+            "asleep": sorted(view.asleep),
+            "weights_dropped": view.weights_dropped,
             "weight_version": view.version.name,
             "device": info.deployment.device,
             "dtype": info.deployment.dtype,
@@ -137,6 +141,13 @@ class AsyncEngine(WeightCalls):
     async def pause_generation(self, mode: PauseMode = "retract", *, drain_timeout: float = DRAIN_TIMEOUT) -> None:
         """Returns when no node runs a step or writes KV. New requests then wait."""
         mode, drain_timeout = pause_mode(mode), drain_seconds(drain_timeout)
+        await (await self._before_pause(mode)).call(ControllerApi.pause, mode, drain_timeout)
+
+    async def flush_cache(self) -> None:
+        """Empties every prefix cache. Running requests keep their KV."""
+        await (await self._handle.connected()).controller.call(ControllerApi.flush_cache)
+
+    async def _before_pause(self, mode: PauseMode) -> ControllerClient:
         # Two of the modes must also reach the calls that are still being tokenised.
         if mode == "abort":
             self._handle.aborts.add(None, "aborted by a pause")
@@ -144,8 +155,30 @@ class AsyncEngine(WeightCalls):
             await self._handle.intake.catch_up()
         connection = await self._handle.connected()
         await connection.session.flush()
-        await connection.controller.call(ControllerApi.pause, mode, drain_timeout)
+        return connection.controller
 
-    async def flush_cache(self) -> None:
-        """Empties every prefix cache. Running requests keep their KV."""
-        await (await self._handle.connected()).controller.call(ControllerApi.flush_cache)
+    # Sleeping
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "retract") -> None:
+        """Pauses in `mode`, and frees the KV pool. Level 1 parks the weights in host memory, and level 2 drops them.
+
+        Level 0 frees nothing. It returns when every node has given its memory back.
+        """
+        level = integer("level", level, 0, 2)
+        await self._sleep(MEMORY if level else SCHEDULING, "yes" if level == 2 else "no", pause_mode(mode))
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Takes back the memory of `weights`, of `kv_cache`, or by default of both. A pause stays in force."""
+        woken = sleep_tags(tags)
+        await (await self._handle.connected()).controller.call(ControllerApi.wake, woken)
+
+    @property
+    def is_sleeping(self) -> Awaitable[bool]:
+        """It asks the controller, so write `await engine.aio.is_sleeping`."""
+        return self._is_sleeping()
+
+    async def _is_sleeping(self) -> bool:
+        return bool((await (await self._handle.connected()).controller.call(ControllerApi.view)).asleep)
+
+    async def _sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode) -> None:
+        await (await self._before_pause(mode)).call(ControllerApi.sleep, tags, dropping, mode)

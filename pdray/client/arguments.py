@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
 
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.foreign_names import PAUSE_MODE_HINTS
+from pdray.protocol.sleep import MEMORY, TAGS, Tags
 from pdray.protocol.updates import Broadcast, Commit, TrainerGroup
 from pdray.protocol.values import flag, integer, number, plain, short_text, valid_text
 
@@ -18,6 +19,17 @@ def pause_mode(mode: PauseMode) -> PauseMode:
     if mode not in PAUSE_MODES:
         raise InvalidRequestError(unknown_name("pause mode", mode, PAUSE_MODES, PAUSE_MODE_HINTS))
     return mode
+
+
+def sleep_tags(tags: Iterable[str] | None) -> Tags:
+    """None, or none at all, means all."""
+    if isinstance(tags, str) or not isinstance(tags, Iterable | None):
+        raise InvalidRequestError(f"tags must be a list, such as ['weights'], not {quote(tags)}")
+    given = list(tags or ())
+    for tag in given:
+        if tag not in TAGS:
+            raise InvalidRequestError(unknown_name("tag", tag, TAGS))
+    return frozenset(tag for tag in TAGS if tag in given) or MEMORY
 
 
 def drain_seconds(drain_timeout: float) -> float:

@@ -21,6 +21,8 @@ _POLL_SECONDS = 0.2  # Ray never answers a call that was under way when it shut 
 _AWAITED = {
     ControllerApi.info.__name__: "a node to serve",
     ControllerApi.pause.__name__: "the nodes to pause; a drain lasts as long as their requests",
+    ControllerApi.sleep.__name__: "the nodes to pause and free their memory, after any update that is being written",
+    ControllerApi.wake.__name__: "the nodes to take their memory; a first wake compiles kernels",
     ControllerApi.scale.__name__: "new nodes to load, or old ones to finish their requests",
     ControllerApi.join_group.__name__: "the trainer, and every other rank, to join the group",
     ControllerApi.receive_broadcast.__name__: "the trainer to broadcast the bucket",

@@ -73,6 +73,11 @@ class Engine:
     def weight_version(self) -> str:
         return self._weight_version()
 
+    @property
+    def is_sleeping(self) -> bool:
+        """True until every tag is awake."""
+        return self._is_sleeping()
+
     # These two read on the caller's own thread, as a hop through an event loop would be paid for every token.
 
     def generate(
@@ -95,6 +100,10 @@ class Engine:
     pause_generation = _blocking(AsyncEngine.pause_generation)
     continue_generation = _blocking(AsyncEngine.continue_generation)
     flush_cache = _blocking(AsyncEngine.flush_cache)
+
+    sleep = _blocking(AsyncEngine.sleep)
+    wake_up = _blocking(AsyncEngine.wake_up)
+    _is_sleeping = _blocking(AsyncEngine._is_sleeping)
 
     update_weights = _blocking(AsyncEngine.update_weights)
     update_weights_from_disk = _blocking(AsyncEngine.update_weights_from_disk)

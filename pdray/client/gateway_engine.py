@@ -18,6 +18,7 @@ from pdray.protocol.cluster import View
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result
+from pdray.protocol.sleep import Tags
 from pdray.protocol.updates import HTTP_OWNER, Broadcast
 from pdray.runtime.controller_api import ControllerApi
 
@@ -66,6 +67,10 @@ class GatewayEngine(AsyncEngine):
     def pieces(self, samples: list[Sample]) -> AsyncGenerator[list[Result], None]:
         """Unlike `stream`, it yields all that are ready at once, and the empty piece that says a sample is admitted."""
         return pieces_async(self._session, samples)
+
+    async def release_memory(self, tags: Tags) -> None:
+        """Puts some tags to sleep. As in SGLang, the weights are dropped unless a setting asks for a host copy."""
+        await self._sleep(tags, "no" if self.deployment.settings.park_weights else "unless_asleep", "retract")
 
     async def refuse_broadcast(self, group_name: str, broadcast: Broadcast, reason: str) -> None:
         """Receives a bucket only to fail its update, and raises `reason`."""

@@ -312,6 +312,10 @@ async def _cancel_others() -> None:
 
 def _obstacle(view: View) -> str | None:
     """What requests wait for, other than their turn."""
+    if view.asleep:
+        return f"wake_up: the engine's {' and '.join(sorted(view.asleep))} sleep, and it has requests of this handle's"
+    if view.weights_dropped:
+        return "a full weight update: the engine has no weights, and has requests of this handle's"
     if view.gate in PAUSE_MODES:
         return "continue_generation: the engine is paused, and has requests of this handle's"
     if not view.decode_nodes:

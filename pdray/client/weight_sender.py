@@ -24,6 +24,7 @@ from pdray.transfer.tensor_writer import Patch, TensorWriter
 logger = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
+_REST_SECONDS = 0.5
 _ROWS_AT_ONCE = 4096
 
 
@@ -38,13 +39,14 @@ class WeightSender:
         self._dtype: torch.dtype = getattr(torch, deployment.dtype)
         self._writer = TensorWriter(deployment.spec, deployment.dtype, loopback=deployment.loopback)
         self._lock = threading.Lock()
+        self._rest: threading.Timer | None = None
 
     def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
         """Writes the tensors into every rank's staging buffer. A failure discards the update."""
         parts: list[Part] = []
         tied_heads: list[bytes] = []
         partners: dict[str, str] = {}
-        with self._lock:
+        with self._lock, self._letting_go_after(bucket):
             grant = self._control.get(ControllerApi.open_write, bucket, Writer(this_machine(), os.getpid()))
             try:
                 with self._renewing(grant.id, parts):
@@ -92,6 +94,25 @@ class WeightSender:
     def _quantized(self, matrix: str, values: Tensor) -> Iterator[Patch]:
         whole = Window(*map(range, values.shape))
         return quantized_patches(self._layout, matrix, lambda window: values[window.within(whole)])
+
+    @contextlib.contextmanager
+    def _letting_go_after(self, bucket: Bucket) -> Iterator[None]:
+        """A connection can keep a node's GPU memory allocated through its sleep, so none outlasts a run of buckets."""
+
+        def let_go() -> None:
+            with self._lock:
+                self._writer.disconnect_gpus()
+
+        if self._rest:
+            self._rest.cancel()
+        try:
+            yield
+        finally:
+            if bucket.commit:
+                self._writer.disconnect_gpus()
+            elif self._writer.has_gpu_peers:
+                self._rest = threading.Timer(_REST_SECONDS, let_go)
+                self._rest.start()
 
     @contextlib.contextmanager
     def _renewing(self, grant: GrantId, sent: list[Part]) -> Iterator[None]:

@@ -43,7 +43,7 @@ def activity(status: dict[str, Any]) -> str | None:
         ", ".join(f"{depth} {queue}" for queue, depth in queues.items()) or "no samples",
         f"KV {used / (total or 1):.0%} full",
     ]
-    return "; ".join(parts if status["gate"] == "open" else [*parts, describe_gate(status["gate"])])
+    return "; ".join(parts if status["gate"] == "open" else [*parts, describe_gate(status)])
 
 
 def describe_rates(rates: dict[str, Any]) -> str:
@@ -58,5 +58,9 @@ def describe_types(dtype: str, quantization: str | None) -> str:
     return f"{dtype} with {quantization} weights" if quantization else dtype
 
 
-def describe_gate(gate: str) -> str:
+def describe_gate(status: dict[str, Any]) -> str:
+    waits = [f"asleep ({', '.join(status['asleep'])})"] if status["asleep"] else []
+    if waits := waits + ["waiting for a full update"] * status["weights_dropped"]:
+        return " and ".join(waits)
+    gate = status["gate"]
     return {"open": "generating", "draining": "draining"}.get(gate, f"paused ({gate})")

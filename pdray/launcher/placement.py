@@ -65,6 +65,10 @@ class PlacementGroups:
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._groups[reservation], 0),
         }
 
+    def gpus(self, node: str) -> list[str] | None:
+        """None, as Ray gives each rank its GPU."""
+        return None
+
     def remove(self, node: str) -> None:
         reservation = self._nodes.pop(node, None)
         if reservation and reservation not in self._nodes.values():

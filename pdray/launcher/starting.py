@@ -15,6 +15,7 @@ from pdray.client.control import ControllerClient
 from pdray.client.engine import Engine
 from pdray.client.handle import Handle
 from pdray.launcher.activity_log import describe_types
+from pdray.launcher.colocation import Colocation, colocation_for
 from pdray.launcher.progress import LaunchProgress
 from pdray.launcher.supervisor import Supervisor, started
 from pdray.model.hub import HUB_KEY, HubSource
@@ -51,7 +52,7 @@ class _Parts(contextlib.ExitStack):
             return super().__exit__(*details)
 
 
-def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> Engine:
+def start(settings: Settings, on_end: Callable[[], object] = lambda: None, placement_group: object = None) -> Engine:
     """The launching process owns every actor, so none outlives it, however it ends."""
     access = Access.of(settings)
     settings = replace(settings, api_key=None, admin_key=None)
@@ -72,7 +73,13 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         progress.begin("reading the model")
         from pdray.model.description import describe  # importing transformers is a good part of the wait
 
-        model = describe(settings.model, settings.revision, settings.context_length, settings.quantization)
+        model = describe(
+            settings.model,
+            settings.revision,
+            settings.context_length,
+            settings.quantization,
+            has_weights=settings.load_weights,
+        )
         require_fit(model.spec, settings)
         progress.begin("starting Ray")
         is_private = stack.enter_context(ray_cluster(settings.address))
@@ -89,12 +96,13 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
             directory.store(name, "tokenizer", model.tokenizer)
         if model.commit:
             directory.store(name, HUB_KEY, HubSource.with_own_token(settings.model, model.commit))
-        supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings, loopback=loopback)))
+        colocation = colocation_for(settings, placement_group)
+        supervisor = parts.enter_context(contextlib.closing(Supervisor(name, settings, colocation, loopback=loopback)))
         progress.begin("starting the nodes")
         here = on_this_host()
         gateways = [] if port is None else _start_gateways(supervisor, name, settings, access, port)
 
-        device = device_for(settings)
+        device = device_for(settings, colocation)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         roles = [role for role in counts for _ in range(counts[role])]
         node_resources, surveys = supervisor.add_nodes(roles, device, settings.gpus)
@@ -118,7 +126,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None) -> En
         )
         for warning in deployment.warnings:
             logger.warning(warning)
-        progress.begin("loading the weights")
+        progress.begin("loading the weights" if settings.load_weights else "starting the controller")
         supervisor.creator(ControllerActor, CONTROLLER, scheduling_strategy=here)(deployment)
         controller, names = ControllerClient(name), list(node_resources)
         while (fraction := started(controller.remote.send(ControllerApi.launch_progress, names))[0]) is not None:
@@ -155,10 +163,11 @@ def _await_end(supervisor: Supervisor, parts: _Parts, on_end: Callable[[], objec
     on_end()
 
 
-def device_for(settings: Settings) -> Device:
+def device_for(settings: Settings, colocation: Colocation | None = None) -> Device:
     if settings.device != "auto":
         return settings.device
-    return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    has_gpus = colocation.has_gpus if colocation else settings.gpu_ids or ray.cluster_resources().get("GPU")
+    return "cuda" if has_gpus else "cpu"
 
 
 def _warnings(surveys: list[Survey]) -> tuple[str, ...]:

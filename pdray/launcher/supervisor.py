@@ -13,6 +13,7 @@ from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskErr
 
 from pdray.actors.node.actor import DecodeActor, NodeActor, PrefillActor
 from pdray.client.control import ControllerClient
+from pdray.launcher.colocation import Colocation
 from pdray.launcher.placement import PlacementGroups
 from pdray.policies.resources import divide, ranks_by_host, redivide_cores
 from pdray.protocol.cluster import NodeResources, Role
@@ -34,7 +35,7 @@ _CONTROLLER_TIMEOUT = 30.0
 
 
 class Supervisor:
-    def __init__(self, engine: str, settings: Settings, *, loopback: bool) -> None:
+    def __init__(self, engine: str, settings: Settings, colocation: Colocation | None, *, loopback: bool) -> None:
         self._engine, self._settings = engine, settings
         self._actors: dict[str, Remote[Any]] = {}
         self._runtime_env = runtime_env(loopback=loopback)
@@ -45,7 +46,8 @@ class Supervisor:
         self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pdray-scale")  # apart, so that the watch goes on
         self._closed = threading.Event()
         only_host = ray.get_runtime_context().get_node_id() if loopback else None
-        self._placement = PlacementGroups(self._closed, may_grow=settings.address is not None, only_host=only_host)
+        may_grow = settings.address is not None
+        self._placement = colocation or PlacementGroups(self._closed, may_grow=may_grow, only_host=only_host)
         self._thread: threading.Thread | None = None
 
     def creator(self, actor_class: Callable[P, A], part: str, **options: object) -> Callable[P, Remote[A]]:
@@ -78,11 +80,11 @@ class Supervisor:
             actor_class: type[NodeActor] = PrefillActor if role == "prefill" else DecodeActor
             shards = self._settings.shards(role)
             create = self.creator(actor_class, name, **self._placement.options(name))
-            node = create(self._engine, name, shards)
+            node = create(self._engine, name, shards, self._placement.gpus(name))
             surveying.append(node.send(NodeActor.survey, device))
         surveys = dict(zip(names, started(*surveying), strict=True))
         self._surveys |= surveys
-        node_resources = divide(names, surveys)
+        node_resources = divide(names, surveys, self._settings.memory_fraction)
         self._node_resources |= node_resources
         return node_resources, list(surveys.values())
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdray.protocol.cluster import PAUSE_MODES, Role
+from pdray.protocol.sleep import TAGS
 
 Kind = Literal["counter", "gauge", "histogram"]
 
@@ -134,9 +135,18 @@ TRANSFER_ERRORS = _add(
 
 # The controller keeps the rest.
 GATE = _add("gate", "gauge", "1 for the state that the gate is in.", state=("open", "draining", *PAUSE_MODES))
-PAUSE_AGE = _add("pause_seconds", "gauge", "How long the gate has been shut, a drain included; 0 if it is open.")
-PAUSED_TIME = _add("paused_seconds_total", "counter", "Time for which the gate has been shut, drains included.")
+PAUSE_AGE = _add("pause_seconds", "gauge", "How long the gate has been shut, a drain included; 0 if open or asleep.")
+PAUSED_TIME = _add(
+    "paused_seconds_total", "counter", "Time for which the gate has been shut, with drains and without sleep."
+)
 PAUSES = _add("pauses_total", "counter", "Times that the gate has shut, for a caller or for an update.")
+ASLEEP = _add("asleep", "gauge", "1 for each part of the engine that sleeps.", tag=TAGS)
+ASLEEP_TIME = _add("asleep_seconds_total", "counter", "Time for which any part has slept.")
+WEIGHTS_DROPPED = _add("weights_dropped", "gauge", "1 while the engine has no weights, and waits for a full update.")
+SLEEP_CALL_TIME = _add(
+    "sleep_call_seconds", "histogram", "Time of one call to sleep or wake.", buckets=_SECONDS, call=("sleep", "wake")
+)
+SLEEP_FAILURES = _add("sleep_failures_total", "counter", "Calls to sleep or wake that failed.", call=("sleep", "wake"))
 UPDATES = _add(
     "updates_total", "counter", "Weight updates that have ended, by how.", outcome=("committed", "discarded")
 )

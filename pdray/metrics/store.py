@@ -29,7 +29,8 @@ class MetricsSnapshot(Struct):
     gauges: Readings = {}  # the controller's, by name
     lost: set[str] = set()  # names whose last report no longer describes a process
     last_batches: dict[str, int] = {}  # by recent client: the number of its last batch
-    paused_for: float | None = None  # None while the gate is open
+    paused_for: float | None = None  # None while the gate is open, and during sleep
+    is_asleep: bool = False
     as_of: float = 0.0  # by the wall clock
     history: list[Totals] = []  # one a second, for rates
 
@@ -85,13 +86,17 @@ class MetricsStore:
         if number > last:
             self._accumulate(readings)
 
-    def pass_time(self, now: float, *, gate_is_open: bool) -> None:
-        snapshot = self.snapshot
+    def pass_time(self, now: float, *, gate_is_open: bool, is_asleep: bool = False) -> None:
+        """Sleep does not count as a pause, so a long one fires no alert."""
+        snapshot, is_paused = self.snapshot, not (gate_is_open or is_asleep)
         elapsed, snapshot.as_of = max(0.0, now - snapshot.as_of), now
+        if snapshot.is_asleep:
+            self.tally.add(catalogue.ASLEEP_TIME, elapsed)
+        snapshot.is_asleep = is_asleep
         if snapshot.paused_for is not None:
             self.tally.add(catalogue.PAUSED_TIME, elapsed)
-            snapshot.paused_for = None if gate_is_open else snapshot.paused_for + elapsed
-        elif not gate_is_open:
+            snapshot.paused_for = snapshot.paused_for + elapsed if is_paused else None
+        elif is_paused:
             self.tally.add(catalogue.PAUSES)
             snapshot.paused_for = 0.0
         if not (snapshot.history and 0 <= now - snapshot.history[-1].at < 1):

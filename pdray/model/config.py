@@ -23,4 +23,5 @@ class RunnerConfig:
     recurrent_states: int | None = None  # None sizes these two from the pool and from the host cache
     host_cache_states: int | None = None
     host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
+    shares_device: bool = False  # with a trainer, so the pool gives up no room for staging
     shard: Shard = field(default_factory=Shard)

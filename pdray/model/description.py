@@ -34,7 +34,12 @@ class Description:
 
 
 def describe(
-    model: str, revision: str | None = None, context_length: int | None = None, quantization: str | None = None
+    model: str,
+    revision: str | None = None,
+    context_length: int | None = None,
+    quantization: str | None = None,
+    *,
+    has_weights: bool = True,
 ) -> Description:
     """Describes a folder or a Hub model. One whose config cannot be served is refused before its weights download."""
     folder, commit = _find_metadata(model, revision)
@@ -45,6 +50,8 @@ def describe(
         tokenizer, end_token = read_tokenizer(folder, config.model_type)
         if end_token is not None and end_token < spec.vocab_size:  # tuning for chat often changes only this one
             spec = replace(spec, eos_token_ids=tuple(sorted({*spec.eos_token_ids, end_token})))
+        if not has_weights:
+            return Description(folder, spec, tokenizer, commit)
         if commit:
             download_weights(model, commit)
         return Description(folder, _as_stored(spec, config, folder), tokenizer, commit)

@@ -14,15 +14,15 @@ from pdray.protocol.geometry import Device
 
 
 @contextmanager
-def taking(device: Device, wanted: Mapping[str, int], lazily: int = 0) -> Iterator[None]:
+def taking(device: Device, wanted: Mapping[str, int], spared: int = 0) -> Iterator[None]:
     """Raises with the sizes, in bytes by purpose, unless they are free and the block can allocate them.
 
-    `lazily` of them are taken only as they are used, so they need not be free now.
+    `spared` of those bytes need not be free now.
     """
     free = free_gpu_bytes() if device == "cuda" else psutil.virtual_memory().available
     sizes = ", ".join(f"{num_bytes / 2**30:.2f} GiB for {purpose}" for purpose, num_bytes in wanted.items())
     needs = f"it needs {sizes}, and its {'GPU' if device == 'cuda' else 'host'} has {free / 2**30:.2f} GiB free"
-    if sum(wanted.values()) - lazily > free:
+    if sum(wanted.values()) - spared > free:
         raise EngineUnavailableError(needs)
     try:
         yield

@@ -37,7 +37,7 @@ def pinned_in_pieces(numel: int, dtype: torch.dtype) -> Tensor:
 
 def copy_pinned(target: Tensor, source: Tensor) -> Tensor:
     """Starts a copy between contiguous tensors. CUDA refuses one that spans two pieces that were pinned apart."""
-    for piece in _pieces(source) if source.device != target.device else [slice(None)]:
+    for piece in _pieces(source if source.is_cpu else target) if source.device != target.device else [slice(None)]:
         target.view(-1)[piece].copy_(source.view(-1)[piece], non_blocking=True)
     return target
 

@@ -40,7 +40,9 @@ class Runner:
         else:
             limit_kernel_caches()
         layout, dtype = WeightLayout(config.spec, config.shard), getattr(torch, config.dtype)
-        self.weights = Weights(layout, dtype, torch.device(config.device), has_room_to_stage(config, self.geometry))
+        self.weights = Weights(
+            layout, dtype, torch.device(config.device), has_room_to_stage(config, self.geometry), asleep=asleep
+        )
         self._cache: KVCache | None = None
         self._host_tier: HostTier | None = None
         self._stepper: Stepper | None = None

@@ -86,7 +86,7 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
     # The room for that copy is given up only if keeping it would shorten the context, or leave few states.
     ample_pages = needed if config.kv_tokens else min(context_pages, most)
     ample_bytes = ample_pages * page_bytes + min(more_states, _AMPLE_STATES) * state_bytes
-    if needs_room_to_stage or room - weight_bytes >= ample_bytes:
+    if needs_room_to_stage or (room - weight_bytes >= ample_bytes and not config.shares_device):
         room -= weight_bytes
     if more_states:
         more_states = min(more_states, _share_of_states(config, room - needed * page_bytes) // state_bytes)

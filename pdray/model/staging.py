@@ -19,17 +19,27 @@ from pdray.protocol.weight_layout import EMBEDDING, Extent, WeightLayout
 class Staging:
     """One flat buffer in the layout's order. It may be built and filled on any one thread while steps run."""
 
-    def __init__(self, layout: WeightLayout, dtype: DType, device: Device, room_on_device: bool = True) -> None:
-        self._layout, self._dtype, self._device = layout, dtype, torch.device(device)
+    def __init__(
+        self,
+        layout: WeightLayout,
+        dtype: DType,
+        device: Device,
+        room_on_device: bool = True,
+        buffer: Tensor | None = None,
+    ) -> None:
+        self._layout, self._dtype = layout, dtype
         self.names: set[str] = set()  # with those of experts that other ranks hold
         self.tied_head: Tensor | None = None  # has no room here, so only the checksums of this rank's rows are kept
-        self._own_stream: AbstractContextManager[None]
+        if buffer is None and device == "cuda":
+            buffer = _allocate_for_gpu(layout.num_bytes(dtype), room_on_device)
+        self.relocate(torch.empty(layout.num_bytes(dtype), dtype=torch.uint8) if buffer is None else buffer, device)
+
+    def relocate(self, buffer: Tensor, device: Device) -> None:
+        """`buffer` holds what has been staged, and `device` is the one on which to check more."""
+        self.buffer, self._device = buffer, torch.device(device)
+        self._own_stream: AbstractContextManager[None] = nullcontext()
         if device == "cuda":
-            self.buffer = _allocate_for_gpu(layout.num_bytes(dtype), room_on_device)
             self._own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-        else:
-            self.buffer = torch.empty(layout.num_bytes(dtype), dtype=torch.uint8)
-            self._own_stream = nullcontext()
 
     def view(self, extent: Extent) -> Tensor:
         return view_of(self.buffer, self._layout, self._dtype, extent)

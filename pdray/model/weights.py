@@ -1,4 +1,4 @@
-"""The weights that a runner serves, in storage that never moves."""
+"""The weights that a runner serves, in storage that moves only in a sleep."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ from pdray.model.checkpoint import Checkpoint, open_checkpoint
 from pdray.model.checksum import checksum, row_checksums
 from pdray.model.fp8 import Fp8Matrix
 from pdray.model.linear import can_pack, pack
-from pdray.model.pinned import copy_pinned
+from pdray.model.pinned import copy_pinned, pinned_in_pieces
 from pdray.model.staging import Staging
 from pdray.model.weight_buffer import WeightTensors, view_of
 from pdray.protocol.digest import RankDigest
@@ -20,34 +20,65 @@ from pdray.protocol.geometry import DType
 from pdray.protocol.quantization import FP8_BLOCK
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, Blocks, Entry, Extent, Parameter, WeightLayout
 
+_HOST = torch.device("cpu")
+
 
 class Weights:
     """`tensors` holds the layout's parameters by name, and a head even if that is tied. All start at 0.
 
-    They lie in `buffer` as they do in a staging buffer, except for those that are packed for a CPU.
+    They lie in `buffer` as they do in a staging buffer, except for those that are packed for a CPU. Weights that are
+    parked lie in host memory, where they can be read and updated as ever, without touching a GPU.
     """
 
-    def __init__(self, layout: WeightLayout, dtype: torch.dtype, device: torch.device, room_to_stage: bool) -> None:
+    def __init__(
+        self,
+        layout: WeightLayout,
+        dtype: torch.dtype,
+        device: torch.device,
+        room_to_stage: bool,
+        *,
+        asleep: bool = False,
+    ) -> None:
         self.layout = layout
         self.room_to_stage = room_to_stage  # the device's memory was divided to leave room for a second copy
         self._dtype = cast(DType, str(dtype).removeprefix("torch."))
-        self._device = device
-        packs = can_pack(dtype, device)
-        # The room of a packed matrix is never touched, and so takes no memory.
-        self.buffer = torch.empty(layout.num_bytes(self._dtype), dtype=torch.uint8, device=device)
-        self.tensors = WeightTensors()
-        for name, parameter in layout.parameters.items():
-            values = self._view(parameter)
-            is_packed = packs and parameter.dtype is None and values.ndim == 2 and name != EMBEDDING
-            self.tensors[name] = pack(torch.zeros_like(values)) if is_packed else values.zero_()
-        self.tensors.in_fp8 = {name: self._in_fp8(name, blocks) for name, blocks in layout.blocks.items()}
-        # Rows cannot be looked up in a packed matrix, so a tied head that is packed has to be a copy.
-        self._head_is_copy = packs and LM_HEAD not in self.tensors
-        embedding = self.tensors[EMBEDDING]
-        self.tensors.setdefault(LM_HEAD, pack(embedding) if self._head_is_copy else embedding)
+        self._home, self._packs = device, can_pack(dtype, device)
+        self._device = _HOST if asleep else device
+        self._pinned: Tensor | None = None  # kept for the next sleep, as pinning takes far longer than copying
+        self.free()
+        if not asleep:
+            self.allocate()
+
+    @property
+    def is_allocated(self) -> bool:
+        return bool(self.tensors)
+
+    def allocate(self) -> Tensor:
+        """Gives them memory where they now belong, unless they have it, and returns that."""
+        if not self.is_allocated:
+            self._bind(self._new_buffer(self._device), is_blank=True)
+            self._synchronize()  # an update may be written into it from outside this stream
+        return self.buffer
+
+    def free(self, *, may_reuse: bool = True) -> None:
+        self.buffer, self.tensors = torch.empty(0, dtype=torch.uint8), WeightTensors()
+        self._pinned = self._pinned if may_reuse else None
+
+    def park(self) -> None:
+        self._move(_HOST)
+
+    def unpark(self) -> None:
+        """If it fails, they stay parked."""
+        self._move(self._home)
+        try:
+            self.allocate()
+        except RuntimeError:
+            self._device = _HOST
+            raise
 
     def load(self, folder: Path, on_progress: Callable[[float], None]) -> RankDigest:
         """Reads a whole checkpoint straight into place. A failure leaves weights that must not be served."""
+        self.allocate()
         with open_checkpoint(folder, self.layout) as checkpoint:
             checkpoint.require_complete()
             digest = checkpoint.digest(checksum(self.layout, self._load(checkpoint, on_progress), self._device))
@@ -93,13 +124,45 @@ class Weights:
             done += entry.numel
             on_progress(done / total)
 
+    def _move(self, device: torch.device) -> None:
+        if self.is_allocated and device != self._device:
+            buffer = copy_pinned(self._new_buffer(device), self.buffer)
+            torch.cuda.current_stream().synchronize()
+            self._bind(buffer, is_blank=False)
+        self._device = device
+
+    def _new_buffer(self, device: torch.device) -> Tensor:
+        num_bytes = self.layout.num_bytes(self._dtype)
+        if device == self._home:
+            # The room of a packed matrix is never touched, and so takes no memory.
+            return torch.empty(num_bytes, dtype=torch.uint8, device=device)
+        if self._pinned is None:
+            self._pinned = pinned_in_pieces(num_bytes, torch.uint8)
+        return self._pinned
+
+    def _bind(self, buffer: Tensor, *, is_blank: bool) -> None:
+        """Only weights on a CPU are packed, and those never move."""
+        tensors = WeightTensors()
+        for name, parameter in self.layout.parameters.items():
+            values = view_of(buffer, self.layout, self._dtype, parameter)
+            if self._packs and parameter.dtype is None and values.ndim == 2 and name != EMBEDDING:
+                tensors[name] = pack(torch.zeros_like(values))
+            else:
+                tensors[name] = values.zero_() if is_blank else values
+        tensors.in_fp8 = {name: self._in_fp8(buffer, tensors[name], each) for name, each in self.layout.blocks.items()}
+        # Rows cannot be looked up in a packed matrix, so a tied head that is packed has to be a copy.
+        self._head_is_copy = self._packs and LM_HEAD not in tensors
+        tensors.setdefault(LM_HEAD, pack(tensors[EMBEDDING]) if self._head_is_copy else tensors[EMBEDDING])
+        self.buffer, self.tensors = buffer, tensors
+
     def _view(self, extent: Extent) -> Tensor:
         return view_of(self.buffer, self.layout, self._dtype, extent)
 
-    def _in_fp8(self, name: str, blocks: Blocks) -> Fp8Matrix:
+    def _in_fp8(self, buffer: Tensor, values: Tensor, blocks: Blocks) -> Fp8Matrix:
         rows = torch.cat([torch.arange(run.start, run.stop, dtype=torch.int32) for run in blocks.rows])
-        block_rows = (rows // FP8_BLOCK).to(self._device)
-        return Fp8Matrix(self.tensors[name], self._view(blocks.scales), block_rows, blocks.first_column)
+        block_rows = (rows // FP8_BLOCK).to(buffer.device)
+        scales = view_of(buffer, self.layout, self._dtype, blocks.scales)
+        return Fp8Matrix(values, scales, block_rows, blocks.first_column)
 
     def _write(self, parameter: Parameter, piece: Extent, values: Tensor) -> None:
         target = self.tensors[parameter.name]

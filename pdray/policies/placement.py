@@ -18,6 +18,13 @@ class Host(Struct, frozen=True):
     free: dict[str, float]
 
 
+class Site(Struct, frozen=True):
+    """Where one rank may run, on hardware that is not the engine's own."""
+
+    host: str
+    gpu: str | None
+
+
 class Reservation(Struct, frozen=True):
     """Hardware on one host, for one node or for several that share a GPU.
 
@@ -94,6 +101,29 @@ def assign(
             free[host].subtract(reservation.resources)
             ranks[host] += reservation.demand.num_ranks
             chosen[reservation] = host
+    return chosen
+
+
+def spread(demands: Mapping[str, Demand], sites: Sequence[Site], taken: Sequence[Site]) -> dict[str, tuple[Site, ...]]:
+    """A site for each rank, as evenly as it can. A node has one host, and its ranks share no GPU.
+
+    `taken` are those of running ranks. Those have divided all of their GPUs' share, so no node is added there.
+    """
+    free = [site for site in dict.fromkeys(sites) if not (site.gpu and site in taken)]
+    load, chosen = Counter(taken), {}
+    for name in sorted(demands, key=lambda name: -demands[name].num_ranks):
+        num_ranks, offers = demands[name].num_ranks, []
+        for host in dict.fromkeys(site.host for site in free):
+            own = sorted((site for site in free if site.host == host), key=load.__getitem__)
+            if len(own := own if own[0].gpu else own * num_ranks) >= num_ranks:
+                offers.append(tuple(own[:num_ranks]))
+        if not offers:
+            raise LaunchError(
+                f"no room for {name}: it needs {num_ranks} of the given GPUs on one host, "
+                f"and {len(free)} in all are not yet in the engine's use"
+            )
+        chosen[name] = min(offers, key=lambda offer: sum(load[site] for site in offer))
+        load.update(chosen[name])
     return chosen
 
 

@@ -13,12 +13,19 @@ _USABLE_MEMORY = 0.9
 _WEIGHTS_PER_THREAD = 1 << 20
 
 
-def divide(roles: Mapping[str, Role], surveys: Mapping[str, Survey]) -> dict[str, NodeResources]:
-    """A share is that of each of the node's ranks, so it is the least that any of them has."""
+def divide(
+    roles: Mapping[str, Role], surveys: Mapping[str, Survey], fraction: float | None = None
+) -> dict[str, NodeResources]:
+    """A share is that of each of the node's ranks, so it is the least that any of them has.
+
+    A `fraction` is of all of a device's memory, since a trainer may be holding what the engine is to get.
+    """
     ranks = [rank for survey in surveys.values() for rank in survey.ranks]
 
     def memory_bytes(rank: Survey) -> int:
         sharers = [other for other in ranks if (other.ray_node, other.gpu) == (rank.ray_node, rank.gpu)]
+        if fraction:
+            return int(fraction * rank.total_memory_bytes / len(sharers))
         return int(_USABLE_MEMORY * min(other.memory_bytes for other in sharers) / len(sharers))
 
     on_host = ranks_by_host(surveys.values())

@@ -39,6 +39,7 @@ class Survey(Struct, frozen=True):
     native_bfloat16: bool
     followers: tuple["Survey", ...] = ()  # those of its further ranks
     added_niceness: int = 0  # what Ray added, and the node could not undo
+    total_memory_bytes: int = 0  # of its GPU, or of its host
 
     @property
     def ranks(self) -> tuple["Survey", ...]:

@@ -62,6 +62,8 @@ METHOD_HINTS = _ours(
         "flush_cache": "reset_prefix_cache",
         "update_weights": "update_weights_from_tensor load_weights",
         "rename_weights": "update_weight_version",
+        "sleep": "release_memory_occupation release_kv_cache_memory",
+        "wake_up": "resume_memory_occupation wake",
         "status": "get_server_info",
     }
 )

@@ -14,9 +14,12 @@ _EQUIVALENTS = {
     "dp_attention": ("enable_dp_attention enable_expert_parallel expert_parallel_size ep_size ep", "a number of ranks"),
     "prefill": ("disaggregation_mode kv_transfer_config", "the number of prefill nodes; one launch starts both kinds"),
     "kv_tokens": (
-        "gpu_memory_utilization mem_fraction_static max_total_tokens kv_cache_memory_bytes num_gpu_blocks_override",
+        "max_total_tokens kv_cache_memory_bytes num_gpu_blocks_override",
         "the size of each node's KV pool, in tokens",
     ),
+    "memory_fraction": ("gpu_memory_utilization mem_fraction_static", "of each GPU, for all that its nodes hold"),
+    "park_weights": ("enable_weights_cpu_backup", ""),
+    "gpu_ids": ("base_gpu_id gpu_id_step", "a list of the GPUs to use"),
     "host_cache_tokens": (
         "swap_space kv_offloading_size enable_hierarchical_cache hicache_ratio hicache_size",
         "the size of each pool's cache in host memory, in tokens",
@@ -35,12 +38,11 @@ _WITHOUT_EQUIVALENT = {
     "prefixes are always cached; a request's cache_salt keeps it apart": "enable_prefix_caching disable_radix_cache",
     "prefill is always chunked, by chunk_tokens": "enable_chunked_prefill enable_mixed_chunk",
     "it runs no code from a checkpoint": "trust_remote_code",
-    "it reads safetensors": "load_format",
+    "it reads safetensors; with load_weights off, it reads no weights": "load_format",
     "it uses the model's own tokenizer, and takes token ids too": "tokenizer tokenizer_path tokenizer_mode "
     "skip_tokenizer_init chat_template",
     "it reads the model's config.json as it is": "hf_overrides json_model_override_args rope_scaling",
     "set HF_HOME to choose where models are downloaded": "download_dir",
-    "set CUDA_VISIBLE_DEVICES to choose GPUs": "base_gpu_id gpu_id_step",
     "give each request a seed": "seed random_seed",
     "it chooses its kernels and CUDA graphs itself": "enforce_eager disable_cuda_graph cuda_graph_max_bs "
     "compilation_config enable_torch_compile attention_backend sampling_backend disable_custom_all_reduce",
@@ -52,7 +54,7 @@ _WITHOUT_EQUIVALENT = {
     "it has no pipeline parallelism; see tp": "pipeline_parallel_size pp_size pp",
     "it has no adapters; send merged weights": "enable_lora lora_paths lora_modules max_lora_rank max_loras",
     "it has no speculative decoding": "speculative_config speculative_algorithm speculative_draft_model_path",
-    "it cannot give up its memory while it runs": "enable_sleep_mode enable_memory_saver",
+    "it can always sleep": "enable_sleep_mode enable_memory_saver",
     "it does not parse what a model writes": "tool_call_parser reasoning_parser enable_auto_tool_choice",
 }
 _HINTS = {name: (ours, note) for ours, (theirs, note) in _EQUIVALENTS.items() for name in theirs.split()} | {

@@ -23,6 +23,8 @@ _Labels = Annotated[str, Meta(pattern=rf"\A{_LABEL}( *, *{_LABEL})*\Z")]
 _Amounts = Annotated[str, Meta(pattern=rf"\A{_AMOUNT}( *, *{_AMOUNT})*\Z")]
 _HOST = r"([\w.-]+|\[[0-9A-Fa-f:.]+\])"
 _Hosts = Annotated[str, Meta(pattern=rf"\A{_HOST}( *, *{_HOST})*\Z")]
+_GPU = r"([\w.:-]+:)?([0-9]{1,4}|GPU-[0-9A-Fa-f-]+)"
+_Gpus = Annotated[str, Meta(pattern=rf"\A{_GPU}( *, *{_GPU})*\Z")]
 _SECRETS = ("api_key", "admin_key")
 
 
@@ -83,6 +85,21 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
         Meta(description="the most GPUs that the launch takes, if nodes are to share them"),
     ] = None
+    gpu_ids: Annotated[
+        _Gpus | None,
+        Meta(description="GPUs to share with a trainer, unreserved, as 0,1 on this host or as address:0,address:1"),
+    ] = None
+    memory_fraction: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Meta(description="the share of each GPU's memory for the nodes on it; by default 90% of what is free"),
+    ] = None
+    start_asleep: Annotated[bool, Meta(description="take no memory for weights or KV until the first wake")] = False
+    load_weights: Annotated[
+        bool, Meta(description="read the checkpoint's weights; if false, requests wait for a full update")
+    ] = True
+    park_weights: Annotated[
+        bool, Meta(description="/release_memory_occupation keeps the weights in host memory, and does not drop them")
+    ] = False
     prefill_labels: Annotated[
         _Labels | None, Meta(description="Ray labels of the hosts for prefill nodes, as key=value,key=value")
     ] = None
@@ -210,6 +227,8 @@ def _plain(name: str, value: object) -> object:
         return os.fspath(value)
     if name in ("dtype", "device"):  # torch's objects, told by their text, as clients do not import torch
         return str(value).removeprefix("torch.")
+    if name == "gpu_ids":
+        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
     return str(value) if name == "weight_version" and type(value) is int else value
 
 

@@ -7,6 +7,7 @@ from pdray.protocol.aborts import AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeResources, PauseMode, Readings, Role, View
 from pdray.protocol.deployment import EngineInfo
 from pdray.protocol.errors import PdrayError
+from pdray.protocol.sleep import Dropping, Tags
 from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, TrainerGroup, Writer, Written
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -46,6 +47,12 @@ class ControllerApi(Protocol):
     async def resume(self, owners: list[str]) -> None: ...
 
     async def flush_cache(self) -> None: ...
+
+    # Sleeping
+
+    async def sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode) -> None: ...
+
+    async def wake(self, tags: Tags) -> None: ...
 
     # Updating weights
 

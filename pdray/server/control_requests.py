@@ -7,6 +7,7 @@ from msgspec import Meta
 from pdray.client.arguments import version_name
 from pdray.client.weight_calls import DEFAULT_GROUP
 from pdray.protocol.cluster import PauseMode
+from pdray.protocol.sleep import MEMORY, Tag, Tags
 from pdray.server.fields import Body
 
 _TENSORS = Meta(max_length=1 << 16)
@@ -39,6 +40,34 @@ class VllmPauseBody(Body):
         if self.mode == "keep":  # as vLLM clears its cache, it preempts the requests that it keeps
             return "retract" if self.clear_cache else "in_place"
         return "abort"
+
+
+class SleepBody(Body):
+    level: Annotated[int, Meta(ge=0, le=2)] = 1
+    mode: Literal["abort", "wait", "keep"] = "abort"
+
+    equivalents = {"tags": "/release_memory_occupation"}
+
+    @property
+    def our_mode(self) -> PauseMode:
+        return "abort" if self.mode == "abort" else "drain" if self.mode == "wait" else "in_place"
+
+
+class WakeBody(Body):
+    tags: list[Tag] = []
+
+    lists = ("tags",)
+
+
+class OccupationBody(Body):
+    tags: list[Literal["weights", "kv_cache", "cuda_graph"]] = []
+
+    lists = ("tags",)
+
+    @property
+    def our_tags(self) -> Tags:
+        """Graphs go with either of the other tags, and come back when a step needs them."""
+        return frozenset(tag for tag in MEMORY if tag in self.tags or not self.tags)
 
 
 class ContinueBody(Body):

@@ -1,4 +1,4 @@
-"""The routes by which a trainer pauses the engine and updates its weights, in SGLang's dialect and vLLM's."""
+"""The routes by which a trainer pauses the engine, has it sleep and updates its weights, as for SGLang or vLLM."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -21,11 +21,14 @@ from pdray.server.control_requests import (
     FromDiskBody,
     GroupBody,
     GroupNameBody,
+    OccupationBody,
     PauseBody,
     RenameBody,
+    SleepBody,
     VllmPauseBody,
+    WakeBody,
 )
-from pdray.server.fields import parse, read_fields
+from pdray.server.fields import Body, parse, read_fields
 from pdray.server.http import documented, engine_of, ignoring, reply
 
 router = APIRouter()
@@ -99,6 +102,36 @@ async def pause(engine: GatewayEngine, body: VllmPauseBody) -> dict[str, Any]:
 async def resume(engine: GatewayEngine, body: ContinueBody) -> dict[str, Any]:
     await engine.continue_generation()
     return {"status": "resumed"}
+
+
+@_route("/sleep", "The engine sleeps.")
+async def sleep(engine: GatewayEngine, body: SleepBody) -> dict[str, Any]:
+    await engine.sleep(body.level, body.our_mode)
+    return {"status": "sleeping", "level": body.level}
+
+
+@_route("/release_kv_cache_memory", "The KV pools are freed.")
+async def release_kv_cache_memory(engine: GatewayEngine, body: Body) -> dict[str, Any]:
+    await engine.release_memory(frozenset(["kv_cache"]))
+    return {"status": "kv_cache_released"}
+
+
+@_route("/wake_up", "The engine has this memory again.")
+async def wake_up(engine: GatewayEngine, body: WakeBody) -> dict[str, Any]:
+    await engine.wake_up(body.tags)
+    return {"status": "sleeping" if await engine.is_sleeping else "awake", "tags_woken": body.tags or None}
+
+
+@_route("/release_memory_occupation", "The memory is freed.", ("GET", "POST"))
+async def release_memory_occupation(engine: GatewayEngine, body: OccupationBody) -> None:
+    if body.our_tags:
+        await engine.release_memory(body.our_tags)
+
+
+@_route("/resume_memory_occupation", "The engine has this memory again.", ("GET", "POST"))
+async def resume_memory_occupation(engine: GatewayEngine, body: OccupationBody) -> None:
+    if body.our_tags:
+        await engine.wake_up(body.our_tags)
 
 
 @_route("/update_weights_from_disk", "Every node has the new weights.")

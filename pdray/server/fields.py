@@ -23,6 +23,8 @@ class Body(Struct, kw_only=True):
     """More features that we lack, each with the values that ask for what we do anyway."""
     equivalents: ClassVar[Mapping[str, str]] = {}
     """What to use in place of a field that is refused."""
+    lists: ClassVar[tuple[str, ...]] = ()
+    """In a query, these are given once for each item."""
 
 
 B = TypeVar("B", bound=Body)
@@ -35,7 +37,8 @@ async def read_body(request: Request, shape: type[B]) -> B:
 async def read_fields(request: Request, shape: type[Body]) -> dict[str, Any]:
     fields = await read_json(request)
     for name, value in request.query_params.multi_items():
-        if fields.setdefault(name, value) != value and name not in shape.hints:
+        given = request.query_params.getlist(name) if name in shape.lists else value
+        if fields.setdefault(name, given) != given and name not in shape.hints:
             raise InvalidRequestError(f"{quote(name)} is given twice; give it once, in the query or in the body")
     return fields
 

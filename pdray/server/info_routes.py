@@ -60,7 +60,13 @@ async def server_info(request: Request) -> Response:
         | {"quantization": deployment.spec.quantization}
         | {"port": request.scope["server"][1]}  # the setting may be 0
         | {"context_length": limits.context_length, "max_total_num_tokens": limits.pool_tokens}
-        | {"tp_size": 1, "pp_size": 1, "dp_size": 1, "disaggregation_mode": "null", "enable_memory_saver": False}
+        | {
+            "tp_size": 1,
+            "pp_size": 1,
+            "dp_size": 1,
+            "disaggregation_mode": "null",
+            "enable_memory_saver": deployment.settings.memory_fraction is not None,
+        }
         | {"ep_size": 1, "nnodes": 1, "node_rank": 0, "base_gpu_id": 0, "gpu_id_step": 1}  # miles demands these
     )
 
@@ -80,6 +86,11 @@ async def get_weight_version(request: Request) -> Response:
 async def is_paused(request: Request) -> Response:
     view = await engine_of(request).fresh_view()
     return reply({"is_paused": view.gate in PAUSE_MODES})
+
+
+@get(router, "/is_sleeping")
+async def is_sleeping(request: Request) -> Response:
+    return reply({"is_sleeping": bool((await engine_of(request).fresh_view()).asleep)})
 
 
 async def _model_info(request: Request) -> dict[str, Any]:

@@ -72,6 +72,13 @@ class TensorWriter:
         finally:
             self._keep_only([peer for peer in peers if peer.agent not in self.unreached])
 
+    @property
+    def has_gpu_peers(self) -> bool:
+        return any(peer.device == "cuda" for peer in self._peers.values())
+
+    def disconnect_gpus(self) -> None:
+        self._keep_only([peer for peer in self._peers.values() if peer.device != "cuda"])
+
     def close(self) -> None:
         """Frees the agent and the buffers. No write may be under way, or follow."""
         self._keep_only([])

@@ -10,7 +10,7 @@ NODE |= {"steps": 9, "pages_in_use": 64, "pages_total": 256, "queues": {"held": 
 RATES = {"output_tokens_per_second": 1234.5, "prefill_tokens_per_second": 60, "samples_per_second": 2}
 BUSY = {"name": "e", "healthy": True, "gate": "open", "weight_version": VERSION, "problems": [], "warnings": ["slow"]}
 BUSY |= {"dtype": "bfloat16", "device": "cuda", "kv_tokens": 4096, "rates": RATES | {"cache_hit_rate": 0.5}}
-BUSY |= {"nodes": [NODE], "quantization": "fp8"}
+BUSY |= {"nodes": [NODE], "quantization": "fp8", "asleep": [], "weights_dropped": False}
 THROUGHPUT = "1,234.5 output and 60.0 prefill tokens/s, 2.0 samples/s, 50% cache hits"
 
 
@@ -30,6 +30,8 @@ def test_an_engine_is_logged_while_it_has_work_even_if_it_is_paused():
     still = BUSY | {"rates": dict.fromkeys(RATES, 0) | {"cache_hit_rate": None}}
     assert activity(BUSY) == f"{THROUGHPUT}; 260 waiting, 8 running; KV 25% full"
     assert activity(still | {"gate": "retract"}).endswith("/s; 260 waiting, 8 running; KV 25% full; paused (retract)")
+    asleep = still | {"gate": "retract", "asleep": ["weights"], "weights_dropped": True}
+    assert activity(asleep).endswith("; asleep (weights) and waiting for a full update")
     assert activity(still | {"nodes": [NODE | {"queues": {"running": 0}}]}) is None
 
 

@@ -23,6 +23,6 @@ def test_both_clients_have_the_same_methods_and_signatures():
         }
 
     assert public(pdray.Engine) == public(pdray.AsyncEngine)
-    for name in public(pdray.Engine).keys() - {"name", "url", "weight_version", "stream"}:
+    for name in public(pdray.Engine).keys() - {"name", "url", "weight_version", "is_sleeping", "stream"}:
         assert inspect.iscoroutinefunction(getattr(pdray.AsyncEngine, name)), name
         assert not inspect.iscoroutinefunction(getattr(pdray.Engine, name)), name

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdray.policies.placement import Host, assign, describe_shortage, reserve
+from pdray.policies.placement import Host, Site, assign, describe_shortage, reserve, spread
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.settings import Demand
 
@@ -75,3 +75,19 @@ def test_a_resource_is_used_up():
 def test_a_shortage_names_what_is_missing(demand, message):
     hosts = [host("x", "slow", GPU=1), host("y", GPU=3)]
     assert describe_shortage(reserve(named(demand), 4), hosts) == f"no room for a: {message}"
+
+
+def sites(*hosts):
+    return [Site(f"host{index}", str(gpu)) for index, count in enumerate(hosts) for gpu in range(count)]
+
+
+def test_ranks_beside_a_trainer_are_spread_evenly_and_a_nodes_own_share_a_host_but_no_gpu():
+    chosen = spread({"a": Demand(1), "b": Demand(2), "c": Demand(1), "d": Demand(2)}, sites(1, 2), [])
+    assert chosen["b"] == chosen["d"] == tuple(sites(0, 2))
+    assert chosen["a"] == chosen["c"] == tuple(sites(1))
+
+
+@pytest.mark.parametrize(("num_ranks", "taken"), [(3, []), (1, sites(2, 2))])
+def test_node_that_the_given_gpus_cannot_take_is_refused(num_ranks, taken):
+    with pytest.raises(LaunchError, match=f"no room for a: it needs {num_ranks} of the given GPUs"):
+        spread({"a": Demand(num_ranks)}, sites(2, 2), taken)

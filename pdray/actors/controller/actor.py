@@ -15,6 +15,7 @@ from pdray.protocol.cluster import HEARTBEAT_SECONDS, Counters, NodeResources, P
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.sleep import Dropping, Tags
 from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, TrainerGroup, Writer, Written
 from pdray.runtime.controller_api import ControllerApi
 
@@ -79,7 +80,9 @@ class ControllerActor:
             {
                 "name": name,
                 "role": report.role,
-                "state": report.status.state,
+                "state": "sleeping"
+                if report.status.state == "serving" and report.status.released
+                else report.status.state,
                 "host": report.host,
                 "pid": report.pid,
                 "weight_version": report.status.version.name if report.status.version else None,
@@ -111,6 +114,14 @@ class ControllerActor:
 
     async def flush_cache(self) -> None:
         await self._driver.run(Controller.flush_cache)
+
+    async def sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode) -> None:
+        with self._driver.metrics_publisher.timing("sleep"):
+            await self._driver.run(lambda controller: controller.sleep(tags, dropping, mode))
+
+    async def wake(self, tags: Tags) -> None:
+        with self._driver.metrics_publisher.timing("wake"):
+            await self._driver.run(lambda controller: controller.wake(tags))
 
     async def rename(self, weight_version: str, owner: str | None) -> None:
         await self._driver.run(lambda controller: controller.rename(weight_version, owner))

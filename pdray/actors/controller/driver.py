@@ -15,7 +15,7 @@ from pdray.actors.node.actor import NodeActor
 from pdray.core.controller.context import ControllerEffect, Kill, RunTask, UpdateEnded
 from pdray.core.controller.controller import Controller
 from pdray.core.controller.operation import Steps
-from pdray.protocol.cluster import HEARTBEAT_SECONDS, ClusterState, Report, Role
+from pdray.protocol.cluster import HEARTBEAT_SECONDS, ClusterState, Report, Role, state_at_launch
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, WeightUpdateError
 from pdray.protocol.requests import Version
@@ -34,7 +34,12 @@ T = TypeVar("T")
 class ControllerDriver:
     def __init__(self, deployment: Deployment) -> None:
         settings, layout = deployment.settings, WeightLayout(deployment.spec)
-        at_launch = ClusterState(node_resources=deployment.node_resources, version=Version(0, settings.weight_version))
+        at_launch = state_at_launch(
+            deployment.node_resources,
+            Version(0, settings.weight_version),
+            start_asleep=settings.start_asleep,
+            load_weights=settings.load_weights,
+        )
         # Every node may have died with the last controller, so Ray's head keeps the state too.
         self._announced = load(deployment.name, _STATE_KEY, ClusterState) or at_launch
         self.controller = Controller(

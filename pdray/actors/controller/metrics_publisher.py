@@ -1,7 +1,9 @@
 """Publishes snapshots of the controller's `MetricsStore` to Ray's head, for scrapes and for a successor."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 
 from pdray.core.controller.context import UpdateEnded
 from pdray.core.controller.controller import Controller
@@ -10,6 +12,7 @@ from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot, MetricsStore, num
 from pdray.metrics.tally import Tally
 from pdray.protocol.cluster import ClusterState, Readings, Report, Status
 from pdray.protocol.deployment import Deployment
+from pdray.protocol.errors import PdrayError
 from pdray.runtime.directory import load, store
 
 _ROUTINE_SECONDS = 1.0  # between stores while there is no news: each takes processor time from CPU nodes
@@ -51,10 +54,24 @@ class MetricsPublisher:
             tally.observe(catalogue.UPDATE_TIME, seconds, label=phase)
         self._due_at = 0.0
 
+    @contextlib.contextmanager
+    def timing(self, call: str) -> Iterator[None]:
+        """For a sleep or a wake."""
+        tally, began = self.metrics_store.tally, time.monotonic()
+        try:
+            yield
+            tally.observe(catalogue.SLEEP_CALL_TIME, time.monotonic() - began, label=call)
+        except PdrayError:
+            tally.add(catalogue.SLEEP_FAILURES, label=call)
+            raise
+        finally:
+            self._due.set()
+
     def on_advance(self) -> None:
         if (controller := self._controller).recovered:
             self.metrics_store.set_nodes(controller.membership.records)
-            self.metrics_store.pass_time(time.time(), gate_is_open=controller.state.gate == "open")
+            state = controller.state
+            self.metrics_store.pass_time(time.time(), gate_is_open=state.gate == "open", is_asleep=bool(state.asleep))
             if time.monotonic() >= self._due_at or controller.state is not self._stored_state:
                 self._due.set()
 
@@ -75,6 +92,9 @@ class MetricsPublisher:
         controller, snapshot, gauges = self._controller, self.metrics_store.snapshot, Tally()
         cluster_state, records = controller.state, controller.membership.records
         gauges.add(catalogue.GATE, label=cluster_state.gate)
+        for tag in cluster_state.asleep:
+            gauges.add(catalogue.ASLEEP, label=tag)
+        gauges.add(catalogue.WEIGHTS_DROPPED, cluster_state.weights_dropped)
         gauges.add(catalogue.PAUSE_AGE, snapshot.paused_for or 0)
         gauges.add(catalogue.COMMITTED_EPOCH, cluster_state.version.epoch)
         gauges.add(catalogue.HEALTHY, controller.view({}).healthy)

@@ -33,9 +33,10 @@ R = TypeVar("R")
 class NodeActor:
     role: ClassVar[Role]
 
-    def __init__(self, engine: str, name: str, shards: Sequence[Shard] = ()) -> None:
-        self._followers = [Follower(shard) for shard in shards[1:]]
-        tune_for_torch()
+    def __init__(self, engine: str, name: str, shards: Sequence[Shard] = (), gpus: Sequence[str] | None = None) -> None:
+        """`gpus` has each rank's CUDA_VISIBLE_DEVICES, unless Ray sets those."""
+        self._followers = [Follower(shard, gpus[shard.rank] if gpus else None) for shard in shards[1:]]
+        tune_for_torch(gpus[0] if gpus else None)
         # Whoever looks this actor up imports this module, and only the node itself needs torch.
         from pdray.actors.node.driver import NodeDriver
 

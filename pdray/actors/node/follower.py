@@ -16,6 +16,7 @@ from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.events import LinkMoved
 from pdray.protocol.shard import Shard
+from pdray.runtime.environment import on_this_host
 from pdray.runtime.remote import creator
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ RankMethod = Callable[Concatenate["Rank", P], R]
 class Follower:
     """The leader owns the actor and it never restarts, so each incarnation of a node has ranks of its own."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, gpu: str | None) -> None:
         self.shard = shard
         self.pid = 0
         self.work = 0.0
@@ -39,15 +40,13 @@ class Follower:
         self.is_silent = False
         self._numbers = itertools.count()
         self._replies: dict[int, Future[Any]] = {}
-        group = ray.util.get_current_placement_group()
-        assert group is not None
-        self.remote = creator(
-            RankActor,
-            num_cpus=0,
-            num_gpus=group.bundle_specs[shard.rank].get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, shard.rank),
-            enable_task_events=False,
-        )()
+        place: dict[str, Any] = {"scheduling_strategy": on_this_host()}
+        if gpu is None:
+            group = ray.util.get_current_placement_group()
+            assert group is not None
+            place["num_gpus"] = group.bundle_specs[shard.rank].get("GPU", 0)
+            place["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, shard.rank)
+        self.remote = creator(RankActor, num_cpus=0, enable_task_events=False, **place)(gpu)
 
     def start(
         self,

@@ -69,7 +69,7 @@ class Rank:
         error = None
         try:
             self._release(effect)
-            self._allocate(self._released - effect.released, effect.open_update)
+            self._allocate(self._released - effect.released)
         except (EngineUnavailableError, TransferError) as failure:
             error = str(failure)
         give_back(self.runner.config.device)
@@ -89,6 +89,8 @@ class Rank:
 
     def commit(self) -> None:
         self.weights.commit()
+        if "weights" in self._released:
+            give_back("cpu")
 
     def connect(self, effect: Connect) -> Future[bool]:
         return self.transport.connect(effect)
@@ -104,6 +106,8 @@ class Rank:
 
     def _release(self, effect: SetMemory) -> None:
         tags = effect.released - self._released
+        if effect.drops_weights:
+            self.weights.drop()
         if tags:
             self.runner.release_graphs()
         if "kv_cache" in tags:
@@ -111,15 +115,22 @@ class Rank:
             self.runner.release_pool()
             self._released |= {"kv_cache"}
         if "weights" in tags:
+            try:
+                self.weights.park(effect.open_update)
+            except RuntimeError as error:
+                raise EngineUnavailableError(f"its host has no room for the weights; use level 2 ({error})") from None
             self._released |= {"weights"}
 
-    def _allocate(self, tags: Tags, open_update: str | None) -> None:
+    def _allocate(self, tags: Tags) -> None:
         if not tags:
             return
         runner, device = self.runner, self.runner.config.device
         wanted = bytes_to_wake(runner.config, runner.geometry, tags, is_last=tags == self._released)
-        with taking(device, wanted, lazily=wanted.get("KV cache", 0) if device == "cpu" else 0):
+        # On a CPU, parked weights are in place already, and the pool takes memory only as it fills.
+        parked = wanted.get("weights", 0) if runner.weights.is_allocated else 0
+        with taking(device, wanted, spared=parked + wanted.get("KV cache", 0) if device == "cpu" else 0):
             if "weights" in tags:
+                self.weights.unpark()
                 self._released -= {"weights"}
             if "kv_cache" in tags:
                 runner.allocate_pool()

@@ -45,8 +45,8 @@ class Beat(NamedTuple):
 class RankActor:
     """Ray starts it and brings it weight tasks. Steps and transfers come over the socket, in the loop's order."""
 
-    def __init__(self) -> None:
-        tune_for_torch()
+    def __init__(self, gpu: str | None) -> None:
+        tune_for_torch(gpu)
         from pdray.actors.node.rank import Rank  # imports torch, which whoever looks this actor up does not need
 
         self._rank_class = Rank

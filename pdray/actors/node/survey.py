@@ -5,7 +5,7 @@ import os
 import psutil
 import ray
 
-from pdray.model.hardware import free_gpu_bytes, has_native_bfloat16
+from pdray.model.hardware import free_gpu_bytes, has_native_bfloat16, total_gpu_bytes
 from pdray.protocol.deployment import Survey
 from pdray.protocol.geometry import Device
 from pdray.runtime.environment import added_niceness
@@ -29,4 +29,5 @@ def survey(device: Device) -> Survey:
         host_memory_bytes=host_bytes,
         native_bfloat16=has_native_bfloat16(),
         added_niceness=added_niceness(),
+        total_memory_bytes=total_gpu_bytes() if device == "cuda" else int(resources["memory"]),
     )

@@ -17,8 +17,10 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
 
 
-def tune_for_torch() -> None:
+def tune_for_torch(gpu: str | None = None) -> None:
     """Takes effect only before torch is imported."""
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # idle threads spin for under 1 ms, not 8, before they sleep
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # attention reads all over the pool, and misses the TLB
     # Otherwise each layer's activations go back to the kernel, and faulting them in again is a sixth of a prefill.

@@ -2,11 +2,13 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
+from torch import Tensor
 
 from pdray.model.checkpoint import download_weights, is_complete
 from pdray.model.hub import HUB_KEY, HubSource
@@ -16,6 +18,7 @@ from pdray.protocol.cluster import Endpoint
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import LaunchError, WeightUpdateError
+from pdray.protocol.geometry import Device
 from pdray.protocol.updates import GrantId, Writer
 from pdray.protocol.weight_tasks import CheckpointContent, WeightStore
 from pdray.runtime import directory
@@ -24,17 +27,47 @@ from pdray.transfer.agent import Agent, this_machine
 from pdray.transfer.tensor_writer import TensorWriter
 
 
+class _Quarantined(NamedTuple):
+    """Closing an agent does not stop a writer on this machine, so the memory must outlive its write."""
+
+    writer: psutil.Process
+    agent: str
+    buffer: Tensor
+
+
 class RankWeights(WeightStore):
-    """`commit` runs on the loop's thread. The other methods are slow, and run one at a time beside it."""
+    """`commit`, `drop`, `park` and `unpark` run on the loop's thread. The others run one at a time beside it."""
 
     def __init__(self, weights: Weights, deployment: Deployment, name: str) -> None:
         self.load_progress = 0.0
         self._weights, self._deployment, self._name = weights, deployment, name
-        self._staging: Staging | None = None  # kept between updates: its room is set aside anyway
+        self._staging: Staging | None = None  # kept between updates if it is where its room is set aside
+        self._is_displaced = False  # a sleep has put it somewhere else
+        self._is_parked, self._is_dropped = True, False
         self._exposed: tuple[Agent, Endpoint] | None = None
         self._update_id: str | None = None  # whose tensors the buffer holds
         self._writers: dict[GrantId, Writer] = {}  # those that may still reach it
-        self._quarantine: list[tuple[psutil.Process, Staging]] = []
+        self._quarantine: dict[GrantId, _Quarantined] = {}
+
+    def drop(self) -> None:
+        """There is then no old version to protect, so the next update goes straight into place."""
+        self._is_dropped = True
+
+    def park(self, open_update: str | None) -> None:
+        """Leaves nothing on the device. What `open_update` has staged goes to the host too."""
+        if self._update_id != open_update or self._writers:
+            self._end_update()
+        self._close_agent()
+        if self._staging and not self._update_id and (self._deployment.device == "cpu" or self._staging.buffer.is_cuda):
+            self._staging = None
+        if self._is_dropped and not self._is_in_place:
+            self._weights.free()
+        self._relocate(self._weights.park, "cpu")
+        self._is_parked = True
+
+    def unpark(self) -> None:
+        self._relocate(self._weights.unpark, self._deployment.device)
+        self._is_parked = False
 
     def load_checkpoint(self) -> RankDigest:
         folder = Path(self._deployment.checkpoint)
@@ -49,13 +82,8 @@ class RankWeights(WeightStore):
         pass
 
     def open(self, update_id: str) -> None:
+        self._end_update()
         self._update_id = update_id
-        writers, self._writers = self._writers, {}
-        if self._staging and writers:
-            self._shut_out(writers.values(), self._staging)
-        elif self._staging:
-            self._staging.clear()
-        self._quarantine = [(process, staging) for process, staging in self._quarantine if _runs(process)]
 
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
         staging = self._buffer_of(update_id)
@@ -78,14 +106,20 @@ class RankWeights(WeightStore):
     def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
         if self._exposed and self._exposed[1].agent not in unfinished:
             self._writers.pop(grant, None)
+        if (quarantined := self._quarantine.get(grant)) and quarantined.agent not in unfinished:
+            self._quarantine.pop(grant, None)
 
     def seal(self, update_id: str) -> None:
-        self._weights.require_tied(self._buffer_of(update_id))
+        staging = self._buffer_of(update_id)
+        with _finding_room():
+            self._weights.allocate()
+        self._weights.require_tied(staging)
 
     def commit(self) -> None:
-        staging = self._buffer()
-        self._weights.commit(staging)
-        staging.clear()
+        self._weights.allocate()
+        self._weights.commit(self._buffer())
+        self._is_dropped = False
+        self._end_update()
 
     def send_to(self, ranks: list[Endpoint]) -> None:
         """Writes what this rank is the first to hold, so a node's ranks together send everything once."""
@@ -115,21 +149,63 @@ class RankWeights(WeightStore):
 
     def _buffer(self) -> Staging:
         if self._staging is None:
-            try:
-                weights, deployment = self._weights, self._deployment
-                self._staging = Staging(weights.layout, deployment.dtype, deployment.device, weights.room_to_stage)
-            except RuntimeError as error:
-                raise WeightUpdateError(f"there is no room to stage the weights: {error}") from None
+            weights, dtype = self._weights, self._deployment.dtype
+            with _finding_room():
+                in_place = weights.allocate() if self._is_dropped else None
+                self._staging = Staging(weights.layout, dtype, self._device, weights.room_to_stage, in_place)
+            self._is_displaced = self._is_parked
         return self._staging
 
-    def _shut_out(self, writers: Iterable[Writer], staging: Staging) -> None:
+    @property
+    def _device(self) -> Device:
+        return "cpu" if self._is_parked else self._deployment.device
+
+    @property
+    def _is_in_place(self) -> bool:
+        return self._staging is not None and self._staging.buffer is self._weights.buffer
+
+    def _relocate(self, move_weights: Callable[[], None], device: Device) -> None:
+        staging, is_in_place = self._staging, self._is_in_place
+        if staging and staging.buffer.is_cuda and not is_in_place:
+            staging.relocate(staging.buffer.cpu(), device)
+            self._is_displaced = True
+        move_weights()
+        if staging and is_in_place and staging.buffer is not self._weights.buffer:
+            self._close_agent()
+        if staging:
+            staging.relocate(self._weights.buffer if is_in_place else staging.buffer, device)
+
+    def _end_update(self) -> None:
+        """Leaves an empty buffer that no earlier writer can reach, or none."""
+        writers, self._writers, self._update_id = self._writers, {}, None
+        if self._staging and self._exposed:
+            for grant, writer in writers.items():
+                if writer.machine == this_machine():
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process = psutil.Process(writer.pid)
+                        self._quarantine[grant] = _Quarantined(process, self._exposed[1].agent, self._staging.buffer)
+        self._quarantine = {grant: each for grant, each in self._quarantine.copy().items() if _runs(each.writer)}
+        is_in_place = self._is_in_place
+        if is_in_place and writers.keys() & self._quarantine.keys():
+            self._weights.free(may_reuse=False)
+        if writers or is_in_place or self._is_displaced or self._is_dropped:
+            self._close_agent()
+            self._staging = None
+        elif self._staging:
+            self._staging.clear()
+
+    def _close_agent(self) -> None:
         if self._exposed:
             self._exposed[0].close()
-        self._staging = self._exposed = None
-        # Closing the agent does not stop a writer on this machine, so the memory must outlive it.
-        for pid in {writer.pid for writer in writers if writer.machine == this_machine()}:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._quarantine.append((psutil.Process(pid), staging))
+        self._exposed = None
+
+
+@contextlib.contextmanager
+def _finding_room() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise WeightUpdateError(f"there is no room to stage the weights: {error}") from None
 
 
 def _runs(process: psutil.Process) -> bool:

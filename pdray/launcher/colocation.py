@@ -1,0 +1,109 @@
+"""Places nodes on hardware that a trainer holds, and reserves none of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray._private.state import state as ray_state
+from ray._private.worker import global_worker
+from ray.core.generated import gcs_pb2
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from pdray.policies.placement import Site, spread
+from pdray.protocol.errors import LaunchError, SettingsError, quote
+from pdray.protocol.geometry import Device
+from pdray.protocol.settings import Demand, Settings
+
+_TIMEOUT = 60.0
+
+
+class Colocation:
+    """The nodes ask Ray for no GPU, as the trainer may hold all of it, and each is told which one to use."""
+
+    def __init__(self, sites: list[Site]) -> None:
+        self._sites = sites
+        self._nodes: dict[str, tuple[Site, ...]] = {}
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(site.gpu for site in self._sites)
+
+    def add(self, demands: Mapping[str, Demand], device: Device, gpus: int | None, occupied: Mapping[str, int]) -> None:
+        if device == "cuda":
+            sites = [site for site in self._sites if site.gpu]
+        else:
+            sites = [Site(site.host, None) for site in self._sites]
+        self._nodes |= spread(demands, sites, [site for own in self._nodes.values() for site in own])
+
+    def options(self, node: str) -> dict[str, Any]:
+        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self._nodes[node][0].host, soft=False)}
+
+    def gpus(self, node: str) -> list[str] | None:
+        """Each rank's CUDA_VISIBLE_DEVICES."""
+        return [site.gpu or "" for site in self._nodes[node]]
+
+    def remove(self, node: str) -> None:
+        self._nodes.pop(node, None)
+
+    def nodes(self) -> list[str]:
+        return list(self._nodes)
+
+
+def colocation_for(settings: Settings, group: object) -> Colocation | None:
+    if group is None and settings.gpu_ids is None:
+        return None
+    given = "gpu_ids" if group is None else "placement_group"
+    for name in "gpu_ids", "gpus", "prefill_labels", "decode_labels", "prefill_resources", "decode_resources":
+        if name != given and getattr(settings, name) is not None:
+            raise SettingsError(f"{given} says where the nodes run, so it cannot be combined with {name}")
+    if settings.gpu_ids is not None:
+        if settings.device == "cpu":
+            raise SettingsError("gpu_ids cannot be combined with the device cpu")
+        return Colocation(_listed_sites(settings.gpu_ids))
+    if not isinstance(group, PlacementGroup):
+        raise SettingsError(f"placement_group must be what ray.util.placement_group returned, not {quote(group)}")
+    try:
+        return Colocation(_sites_of(group))
+    except RayError as error:
+        raise LaunchError(f"cannot find the GPUs of placement_group: {error}") from None
+
+
+def _listed_sites(gpu_ids: str) -> list[Site]:
+    hosts = {node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    sites = []
+    for address, _, gpu in (item.strip().rpartition(":") for item in gpu_ids.split(",")):
+        if address and address not in hosts:
+            raise SettingsError(f"gpu_ids names the host {quote(address)}, but Ray's are {', '.join(sorted(hosts))}")
+        sites.append(Site(hosts[address] if address else ray.get_runtime_context().get_node_id(), gpu))
+    return sites
+
+
+def _sites_of(group: PlacementGroup) -> list[Site]:
+    """Ray tells a bundle's GPUs only to what holds them: the trainer's actors, or else a task of ours."""
+    if not group.wait(_TIMEOUT):
+        raise LaunchError(f"Ray has not placed placement_group within {_TIMEOUT:g} s; see `ray status`")
+    hosts, own = ray.util.placement_group_table(group)["bundles_to_node_id"], group.id.hex()
+    held: dict[str, set[int]] = {}  # by the name of a bundle's GPUs: their places among the host's
+    for record in ray_state._connect_and_get_accessor().get_actor_table(None, "ALIVE"):
+        for resource in gcs_pb2.ActorTableData.FromString(record).resource_mapping:  # type: ignore[attr-defined]
+            held.setdefault(resource.name, set()).update(each.index for each in resource.resource_ids)
+    find: Any = ray.remote(_find_gpus)
+    calls = {}
+    for index, bundle in enumerate(group.bundle_specs):
+        if places := held.get(f"GPU_group_{index}_{own}"):
+            on_host = NodeAffinitySchedulingStrategy(hosts[index], soft=False)
+            calls[index] = find.options(num_cpus=0, scheduling_strategy=on_host).remote(sorted(places))
+        elif num_gpus := bundle.get("GPU"):
+            in_bundle = PlacementGroupSchedulingStrategy(group, index)
+            calls[index] = find.options(num_cpus=0, num_gpus=num_gpus, scheduling_strategy=in_bundle).remote(None)
+    found = dict(zip(calls, ray.get(list(calls.values()), timeout=_TIMEOUT), strict=True))
+    return [Site(hosts[index], gpu) for index in sorted(hosts) for gpu in found.get(index, [None])]
+
+
+def _find_gpus(places: list[int] | None) -> list[str]:
+    if places is None:
+        return list(map(str, ray.get_gpu_ids()))
+    visible = global_worker.original_visible_accelerator_ids.get("GPU")  # to Ray, as it started on this host
+    return [str(visible[place] if visible else place) for place in places]

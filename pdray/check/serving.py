@@ -85,6 +85,8 @@ def trial_settings(settings: Settings, model: RandomModel) -> Settings:
         max_queued_requests=own.max_queued_requests,
         kv_tokens=2 * CONTEXT,
         host_cache_tokens=min(settings.host_cache_tokens, CONTEXT),
+        recurrent_states=None,
+        host_cache_states=None,
         min_handoff_tokens=min(settings.min_handoff_tokens, own.min_handoff_tokens),
     )
 

@@ -23,6 +23,9 @@ def require_fit(spec: ModelSpec, settings: Settings) -> None:
         raise LaunchError(
             f"dp_attention needs a model with experts, and {spec.architecture} has none; add nodes instead"
         )
+    for name in ("recurrent_states", "host_cache_states"):
+        if getattr(settings, name) and not spec.num_state_heads:
+            raise LaunchError(f"{name} needs a model with recurrent layers, and {spec.architecture} has none")
     if spec.num_experts % settings.dp_attention:
         raise LaunchError(
             f"dp_attention cannot be {settings.dp_attention} for a model with {spec.num_experts} experts; "

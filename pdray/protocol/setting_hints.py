@@ -24,6 +24,7 @@ _EQUIVALENTS = {
         "swap_space kv_offloading_size enable_hierarchical_cache hicache_ratio hicache_size",
         "the size of each pool's cache in host memory, in tokens",
     ),
+    "recurrent_states": ("max_mamba_cache_size mamba_full_memory_ratio", "a number of states"),
     "chunk_tokens": ("max_num_batched_tokens chunked_prefill_size max_prefill_tokens", ""),
     "max_running_requests": ("max_num_seqs", ""),
     "dtype": ("torch_dtype", ""),

@@ -71,6 +71,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     host_cache_tokens: Annotated[
         int, Meta(ge=0, description="tokens of KV that each pool also keeps in host memory; 0 is off")
     ] = 0
+    recurrent_states: Annotated[
+        Annotated[int, Meta(ge=2, le=1 << 20)] | None,
+        Meta(description="states in each pool, for a model with recurrent layers; by default two for each sample"),
+    ] = None
+    host_cache_states: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 20)] | None,
+        Meta(description="such states that each pool keeps in host memory; by default half as many bytes as its KV"),
+    ] = None
     tp: Annotated[_Ranks, Meta(description="tensor-parallel ranks in each node")] = 1
     prefill_tp: Annotated[_Ranks | None, Meta(description="overrides tp for prefill nodes")] = None
     decode_tp: Annotated[_Ranks | None, Meta(description="overrides tp for decode nodes")] = None
@@ -233,6 +241,8 @@ def _plain(name: str, value: object) -> object:
 
 
 def _check_together(settings: Settings) -> None:
+    if settings.host_cache_states and not settings.host_cache_tokens:
+        raise SettingsError("host_cache_states needs host_cache_tokens: a state is of no use without its KV")
     for name in ("tp", "prefill_tp", "decode_tp"):
         if settings.dp_attention > 1 and (ranks := getattr(settings, name) or 1) > 1:
             raise SettingsError(

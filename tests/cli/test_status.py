@@ -7,6 +7,7 @@ from pdray.launcher.activity_log import activity, logging_activity
 VERSION = "[red]:smile:\x1b[2J" + "v" * 200
 NODE = {"name": "decode-0", "role": "decode", "state": "serving", "host": "h", "pid": 1, "weight_version": VERSION}
 NODE |= {"steps": 9, "pages_in_use": 64, "pages_total": 256, "queues": {"held": 0, "waiting": 260, "running": 8}}
+NODE |= {"states_in_use": 0, "states_total": 0}
 RATES = {"output_tokens_per_second": 1234.5, "prefill_tokens_per_second": 60, "samples_per_second": 2}
 BUSY = {"name": "e", "healthy": True, "gate": "open", "weight_version": VERSION, "problems": [], "warnings": ["slow"]}
 BUSY |= {"dtype": "bfloat16", "device": "cuda", "kv_tokens": 4096, "rates": RATES | {"cache_hit_rate": 0.5}}
@@ -24,6 +25,12 @@ def test_a_pipe_gets_whole_lines_in_which_a_users_text_stays_text(capsys):
         f"decode-0 serving h 1 {VERSION!r} 9 64/256 waiting=260 running=8",
         "warning: slow",
     ]
+
+
+def test_states_have_a_column_if_the_model_has_any(capsys):
+    show(BUSY | {"nodes": [NODE | {"states_in_use": 8, "states_total": 32}]})
+    table = " ".join(capsys.readouterr().out.split())
+    assert "PAGES STATES QUEUES" in table and "64/256 8/32 waiting" in table
 
 
 def test_an_engine_is_logged_while_it_has_work_even_if_it_is_paused():

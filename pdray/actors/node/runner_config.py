@@ -20,6 +20,8 @@ def runner_config(deployment: Deployment, resources: NodeResources, shard: Shard
         threads=resources.threads,
         decodes=resources.role == "decode",
         host_cache_tokens=settings.host_cache_tokens,
+        recurrent_states=settings.recurrent_states,
+        host_cache_states=settings.host_cache_states,
         host_memory_bytes=resources.host_memory_bytes,
         shard=shard,
     )

@@ -40,7 +40,7 @@ def test_a_client_that_holds_the_gil_loses_nothing_and_blames_no_node(engine, ch
         for count in 1, 2, 3:
             while not pieces or len(pieces[-1].kv_versions) < count:  # until it runs again
                 pieces.append(next(stream))
-            ctypes.PyDLL(None).sleep(lease + 2)
+            ctypes.PyDLL(None).sleep(int(lease) + 2)
     (result,) = JoinedPieces([*pieces, *stream]).results()
 
     assert len(result.token_ids) == 300

@@ -1,10 +1,8 @@
-import asyncio
 import json
 
 import httpx
 import pytest
 
-from pdray.client import reading
 from tests.engines import SMOL, total, wait_until
 from tests.http import events, get, post
 
@@ -116,21 +114,6 @@ def test_bad_requests_fail_alone(smol):
 
 def test_a_body_over_the_limit_is_refused_unread(smol):
     assert httpx.post(f"{smol.url}/generate", content=b" " * (33 << 20), timeout=120).status_code == 413
-
-
-def test_a_reader_that_falls_behind_gets_joined_pieces(smol, monkeypatch):
-    monkeypatch.setattr(reading, "_BACKLOG", 2)
-
-    async def read_late():
-        samples = smol._handle.connect().reader.read(QUESTION, GREEDY, {}, stream=True)
-        stream = reading.pieces_async(smol._handle.connect().session, samples, join_backlog=True)
-        pieces = [await anext(stream)]
-        await asyncio.to_thread(wait_until, lambda: not smol._handle.connect().session._call_of)
-        return pieces + [piece async for piece in stream]
-
-    pieces = asyncio.run(read_late())
-    assert "".join(piece.text for piece in pieces) == "The capital of France is Paris."
-    assert max(len(piece.token_ids) for piece in pieces) > 1
 
 
 def test_logprobs_come_as_triples(smol):

@@ -244,7 +244,7 @@ def test_a_long_gpu_step_is_healthy_until_its_layers_stop_ending(engine):
         def pass_marks():
             for _ in range(3 * SETTINGS["node_timeout"]):
                 time.sleep(1)
-                runner.num_marks_passed += 1
+                runner._stepper.num_marks_passed += 1
 
         runner.collect = lambda: (threading.Thread(target=pass_marks).start(), threading.Event().wait())
 

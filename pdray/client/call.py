@@ -33,11 +33,14 @@ class GenerateCall:
             arrived.wait()
         return self._take()
 
-    async def read_async(self) -> list[Result]:
-        if self._must_wait(arrived := asyncio.get_running_loop().create_future()):
-            await arrived
-        else:
+    async def read_async(self, after: asyncio.Event | None = None) -> list[Result]:
+        """Pieces gather until `after` is set."""
+        if after and not after.is_set():
+            await after.wait()
+        elif self._unread:
             await asyncio.sleep(0)  # or a reader that is behind would never give way
+        if not self._unread and self._must_wait(arrived := asyncio.get_running_loop().create_future()):
+            await arrived
         return self._take()
 
     def put(self, delivery: list[Result] | Exception) -> _Waiter | None:

@@ -1,16 +1,17 @@
 """All that the gateway may ask of an engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
 
 from msgspec.structs import replace
 
 from pdray.client.aborts import Mark
 from pdray.client.aio import AsyncEngine
 from pdray.client.arguments import Version, commit_for, version_name
+from pdray.client.call import GenerateCall
 from pdray.client.control import RESTART_PATIENCE
 from pdray.client.handle import Handle
-from pdray.client.reading import collect_async, pieces_async
+from pdray.client.reading import collect_async
 from pdray.client.sample import Sample
 from pdray.metrics.catalogue import Metric
 from pdray.protocol.budget import Budget
@@ -58,15 +59,15 @@ class GatewayEngine(AsyncEngine):
     async def prepare(
         self, prompts: object, params: object, options: Options, *, stream: bool, budget: Budget, began_at: Mark | None
     ) -> list[Sample]:
-        """Checks and tokenises a call. Nothing runs until its samples are given to `results` or `pieces`."""
+        """Checks and tokenises a call. Nothing runs until its samples are given to `results` or `running`."""
         return await self._handle.prepare(prompts, params, options, stream=stream, budget=budget, began_at=began_at)
 
     async def results(self, samples: list[Sample]) -> list[Result]:
         return await collect_async(self._session, samples)
 
-    def pieces(self, samples: list[Sample]) -> AsyncGenerator[list[Result], None]:
-        """Unlike `stream`, it yields all that are ready at once, and the empty piece that says a sample is admitted."""
-        return pieces_async(self._session, samples)
+    def running(self, samples: list[Sample]) -> AbstractContextManager[GenerateCall]:
+        """Unlike `stream`, the call gives the empty piece that says a sample is admitted too."""
+        return self._session.running(GenerateCall(samples))
 
     async def release_memory(self, tags: Tags) -> None:
         """Puts some tags to sleep. As in SGLang, the weights are dropped unless a setting asks for a host copy."""

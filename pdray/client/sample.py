@@ -17,6 +17,7 @@ class Sample:
     def __init__(self, request: Request, rules: TextRules, prompt_index: int, vocabulary: Vocabulary | None) -> None:
         self.request, self.rules, self.prompt_index = request, rules, prompt_index
         self._text = Detokenizer(vocabulary, rules) if vocabulary else None
+        self._min_new_tokens = request.sampling.min_new_tokens
         self._num_tokens = self._num_route_bytes = self._num_cached_tokens = self._num_retractions = 0
         self._version: Version | None = None  # of the last token
         self._versions: list[VersionSpan] = []
@@ -60,28 +61,28 @@ class Sample:
             self._version = version
             self._versions.append(VersionSpan(version.name, start, self._num_tokens))
         request = self.request
-        return Result(
-            rid=request.rid,
-            prompt_index=self.prompt_index,
-            sample_index=request.sample_index,
-            prompt_tokens=len(request.prompt),
-            text=self._text.take(final=finish is not None) if self._text else "",
-            token_ids=tokens,
-            logprobs=logprobs,
-            output_scores=NO_SCORES,
-            prompt_scores=NO_SCORES,
-            finish_reason=finish,
-            weight_version=(self._version or version).name,
-            weight_versions=self._versions.copy(),
-            prefill_weight_versions=self._prompt_versions,
-            kv_versions=self._kv_versions,
-            cached_tokens=self._num_cached_tokens,
-            num_retractions=self._num_retractions,
-            queue_time=self._queue_time,
-            time_to_first_token=self._time_to_first_token,
-            e2e_latency=time.monotonic() - self._began,
-            route_shape=self.rules.route_shape,
-        )
+        piece = object.__new__(Result)  # a call with this many keywords takes five times as long, for every token
+        piece.rid = request.rid
+        piece.prompt_index = self.prompt_index
+        piece.sample_index = request.sample_index
+        piece.prompt_tokens = len(request.prompt)
+        piece.text = self._text.take(final=finish is not None) if self._text else ""
+        piece.token_ids = tokens
+        piece.logprobs = logprobs
+        piece.output_scores = piece.prompt_scores = NO_SCORES
+        piece.finish_reason = finish
+        piece.weight_version = (self._version or version).name
+        piece.weight_versions = self._versions.copy()
+        piece.prefill_weight_versions = self._prompt_versions
+        piece.kv_versions = self._kv_versions
+        piece.cached_tokens = self._num_cached_tokens
+        piece.num_retractions = self._num_retractions
+        piece.queue_time = self._queue_time
+        piece.time_to_first_token = self._time_to_first_token
+        piece.e2e_latency = time.monotonic() - self._began
+        piece.route_bytes = bytearray()
+        piece.route_shape = self.rules.route_shape
+        return piece
 
     def _read(self, tokens: list[int], finish: FinishReason | None) -> tuple[int, FinishReason | None]:
         """How many of the tokens count, and why the sample ends there. The node runs on past a stop string."""
@@ -89,9 +90,8 @@ class Sample:
             return 0, FinishReason("length", length=0)
         trims_last = finish is not None and finish.type == "stop" and not self.rules.keep_stop
         if self._text:
-            for count, token in enumerate(tokens[:-1] if trims_last else tokens, start=1):
-                may_stop = self._num_tokens + count >= self.request.sampling.min_new_tokens
-                if stop := self._text.add(token, may_stop=may_stop):
+            for count, token in enumerate(tokens[:-1] if trims_last else tokens, 1):
+                if stop := self._text.add(token, may_stop=self._num_tokens + count >= self._min_new_tokens):
                     return count, FinishReason("stop", matched=stop)
         return len(tokens), finish
 

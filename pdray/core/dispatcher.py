@@ -85,7 +85,7 @@ class Dispatcher(Generic[T]):
         self._nodes: defaultdict[NodeId, _Node] = defaultdict(_Node)
         self._tickets: dict[T, _Ticket[T]] = {}
         self._by_rid: defaultdict[str, dict[_Ticket[T], None]] = defaultdict(dict)
-        self._placed: dict[RequestKey, _Ticket[T]] = {}
+        self._placed: dict[int, _Ticket[T]] = {}  # by their keys' numbers
         self._unplaced: dict[_Ticket[T], None] = {}  # these go as soon as any node serves
         self._backlog: OrderedDict[_Ticket[T], None] = OrderedDict()  # these wait for room
         self._deadlines: dict[_Ticket[T], float] = {}
@@ -150,7 +150,7 @@ class Dispatcher(Generic[T]):
             if isinstance(reply, StepTokens):
                 self._on_tokens(reply)
                 continue
-            ticket = self._placed.get(reply.key)
+            ticket = self._placed.get(reply.key.number)
             if ticket and isinstance(reply, Refused):
                 self._on_refusal(ticket)
             elif ticket and isinstance(reply, Output):
@@ -181,8 +181,8 @@ class Dispatcher(Generic[T]):
 
     def on_lease_expired(self, node: NodeId) -> None:
         """This client was too busy to poll, so the node dropped its requests. They go on, and no node is blamed."""
-        for key, ticket in list(self._placed.items()):
-            if ticket.placement == (node, key):
+        for number, ticket in list(self._placed.items()):
+            if ticket.placement == (node, key := RequestKey(self._client, number)):
                 self.mail.append((node, Abort(key, "cancelled")))  # it may have arrived after the others were dropped
                 self._unplace(ticket)
                 ticket.last_node = None
@@ -215,10 +215,11 @@ class Dispatcher(Generic[T]):
 
     def _on_tokens(self, tokens: StepTokens) -> None:
         owners: list[T | None] = []
-        for number, token in zip(tokens.numbers, tokens.token_ids, strict=True):
-            if ticket := self._placed.get(RequestKey(self._client, number)):
+        epoch = tokens.version.epoch
+        for ticket, token in zip(map(self._placed.get, tokens.numbers), tokens.token_ids, strict=True):
+            if ticket:
                 ticket.delivered.append(token)
-                ticket.delivered_epoch = tokens.version.epoch
+                ticket.delivered_epoch = epoch
             owners.append(ticket.owner if ticket else None)
         self.outputs.append(OwnedTokens(owners, tokens))
 
@@ -281,7 +282,7 @@ class Dispatcher(Generic[T]):
         self._dequeue(ticket)
         self._num_keys += 1
         key = RequestKey(self._client, self._num_keys)
-        ticket.placement, self._placed[key] = (node, key), ticket
+        ticket.placement, self._placed[key.number] = (node, key), ticket
         self._nodes[node].own_load += 1
         submit = Submit(key, ticket.request, tuple(ticket.delivered), ticket.was_moved, ticket.delivered_epoch)
         self.mail.append((node, submit))
@@ -301,7 +302,7 @@ class Dispatcher(Generic[T]):
     def _unplace(self, ticket: _Ticket[T]) -> NodeId:
         assert ticket.placement is not None
         (node, key), ticket.placement = ticket.placement, None
-        del self._placed[key]
+        del self._placed[key.number]
         self._nodes[node].own_load -= 1
         return node
 

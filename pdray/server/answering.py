@@ -1,8 +1,6 @@
 """Runs samples on behalf of one HTTP request, in either dialect."""
 
 import asyncio
-import contextlib
-import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -11,7 +9,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from pdray.client.sample import Sample
-from pdray.policies.pacing import WritePace
 from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.options import Options
@@ -19,9 +16,7 @@ from pdray.protocol.results import Result, has_news
 from pdray.server.event_writer import EventWriter
 from pdray.server.http import engine_of, error_body
 from pdray.server.json_body import turn_of
-
-_PACE = WritePace()
-_SHORTEST_REST = 0.001  # a timer costs too
+from pdray.server.rests import Rests
 
 T = TypeVar("T")
 LastEvents = Callable[[], Iterable[object]]
@@ -76,19 +71,19 @@ class EventStream(Response):
         await writer.end()
 
     async def _write_pieces(self, writer: EventWriter) -> None:
-        async with contextlib.aclosing(engine_of(self._request).pieces(self._samples)) as stream:
+        rests: Rests = self._request.app.state.rests
+        with engine_of(self._request).running(self._samples) as call:
             # The status line waits for the queue's answer, so that a refusal is a 503 for a stream too.
             unheard = {key for key, index in self._index_of.items() if not self._samples[index].request.wait_for_room}
             first: list[Result] = []
             while unheard and not writer.has_begun:
-                first += (arrived := await anext(stream))
+                first += (arrived := await call.read_async())
                 unheard -= {(piece.prompt_index, piece.sample_index) for piece in arrived}
             await writer.write(self._events(first))
-            async for arrived in stream:
-                await writer.write(self._events(arrived))
-                rest = _PACE.rest_after_write(time.monotonic())
-                if rest > _SHORTEST_REST and not arrived[-1].finish_reason:
-                    await asyncio.sleep(rest)
+            rested = None
+            while call.unfinished:
+                await writer.write(self._events(await call.read_async(after=rested)))
+                rested = rests.after_write()
         await writer.write(self._last_events())
 
     def _events(self, pieces: list[Result]) -> Iterator[object]:

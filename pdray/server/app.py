@@ -23,6 +23,7 @@ from pdray.server import (
 from pdray.server.answering import note_arrival
 from pdray.server.http import engine_of, error_body, reply
 from pdray.server.json_body import Turns
+from pdray.server.rests import Rests
 from pdray.server.retry_hint import RetryHint
 
 
@@ -37,7 +38,7 @@ def make_app(access: Access) -> FastAPI:
 
     handlers: dict[Any, Any] = dict.fromkeys((PdrayError, HTTPException, ClientDisconnect), _refuse)
     app = FastAPI(title="pdray", version=VERSION, docs_url=None, redoc_url=None, exception_handlers=handlers)
-    app.state.engine, app.state.turns = None, Turns()
+    app.state.engine, app.state.turns, app.state.rests = None, Turns(), Rests()
     app.state.probe, app.state.retry_hint = health_routes.Probe(), RetryHint()
     app.add_middleware(_OriginGuard, access)
     for routes in health_routes, docs_route:

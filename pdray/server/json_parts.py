@@ -67,7 +67,7 @@ def _gathered(parts: Iterator[bytes]) -> Iterator[bytes]:
 def _encode_around_gaps(value: object) -> tuple[bytes, list[LazyArray[Any]]]:
     lazy: list[LazyArray[Any]] = []
 
-    def leave_gap(array: LazyArray[Any]) -> msgspec.Raw:
+    def leave_gap(array: "LazyArray[Any]") -> msgspec.Raw:  # quoted, or it would be evaluated for every event
         lazy.append(array)
         return msgspec.Raw(_GAP)
 

@@ -3,6 +3,8 @@
 from functools import cache
 from typing import Any
 
+from msgspec import UNSET, Struct, UnsetType
+
 from pdray.client.prompts import is_batch
 from pdray.client.sample import Sample
 from pdray.client.text.spelling import IdSpelling, TextLayout, label
@@ -11,6 +13,35 @@ from pdray.protocol.results import Result
 from pdray.protocol.scores import TokenScore
 from pdray.server.json_parts import LazyArray
 from pdray.server.openai_requests import ChatCompletion, Completion, GenerationBody
+
+
+class Choice(Struct):
+    """A field that is UNSET is left out of the JSON."""
+
+    index: int
+    text: str | UnsetType = UNSET
+    message: dict[str, str] | UnsetType = UNSET
+    delta: dict[str, str] | UnsetType = UNSET
+    logprobs: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    weight_version: str = ""
+    weight_versions: list[dict[str, Any]] | UnsetType = UNSET
+    abort_message: str | UnsetType = UNSET
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+
+
+class Reply(Struct):
+    """A whole reply, or one event of a stream."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    prompt_token_ids: list[int] | UnsetType
+    choices: list[Choice] | LazyArray[int]
+    usage: dict[str, Any] | None
 
 
 class Usage:
@@ -40,25 +71,20 @@ class Choices:
         self._samples, self._spelling, self._with_ids = samples, vocabulary or IdSpelling(), body.return_token_ids
         self._begun: set[int] = set()
 
-    def write(self, index: int, piece: Result) -> dict[str, Any]:
-        first, finish = index not in self._begun, piece.finish_reason
-        self._begun.add(index)
-        choice = {
-            "index": index,
-            **self._content(index, piece, first),
-            "finish_reason": finish.type if finish else None,
-            "stop_reason": finish.matched if finish else None,
-            "weight_version": piece.weight_version,
-        }
-        if finish:
-            choice["weight_versions"] = [span._asdict() for span in piece.weight_versions]
-            if finish.message:
-                choice["abort_message"] = finish.message
+    def write(self, index: int, piece: Result) -> Choice:
+        if first := index not in self._begun:
+            self._begun.add(index)
+        choice = self._with_content(index, piece, first)
+        choice.weight_version = piece.weight_version
+        if finish := piece.finish_reason:
+            choice.finish_reason, choice.stop_reason = finish.type, finish.matched
+            choice.weight_versions = [span._asdict() for span in piece.weight_versions]
+            choice.abort_message = finish.message or UNSET
         if self._with_ids:
-            choice |= {"token_ids": piece.token_ids, "prompt_token_ids": self._prompt(index) if first else None}
+            choice.token_ids, choice.prompt_token_ids = piece.token_ids, self._prompt(index) if first else None
         return choice
 
-    def _content(self, index: int, piece: Result, first: bool) -> dict[str, Any]:
+    def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
         raise NotImplementedError
 
     def _prompt(self, index: int) -> list[int]:
@@ -71,10 +97,10 @@ class CompletionChoices(Choices):
         self._body = body
         self._layouts: dict[int, TextLayout] = {}
 
-    def _content(self, index: int, piece: Result, first: bool) -> dict[str, Any]:
-        echo = self._echo(index, piece) if self._body.echo and first else ""
+    def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
+        echo = self._echo(index, piece) if first and self._body.echo else ""
         logprobs = None if self._body.logprobs is None else self._logprobs(index, piece, first)
-        return {"text": echo + piece.text, "logprobs": logprobs}
+        return Choice(index, echo + piece.text, logprobs=logprobs)
 
     def _echo(self, index: int, piece: Result) -> str:
         """Text comes back as it was sent, unless logprobs need it to line up with tokens that were added."""
@@ -126,10 +152,12 @@ class ChatChoices(Choices):
         bytes_of = self._spelling.bytes_of
         self._spell = cache(lambda token: (bytes_of(token).decode(errors="replace"), list(bytes_of(token))))
 
-    def _content(self, index: int, piece: Result, first: bool) -> dict[str, Any]:
+    def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
         message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
         logprobs = self._logprobs(piece) if self._body.logprobs else None
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        if self._body.stream:
+            return Choice(index, delta=message, logprobs=logprobs)
+        return Choice(index, message=message, logprobs=logprobs)
 
     def _logprobs(self, piece: Result) -> dict[str, Any]:
         def position(index: int) -> dict[str, Any]:

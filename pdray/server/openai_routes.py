@@ -3,10 +3,9 @@
 import re
 import time
 import uuid
-from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.sample import Sample
@@ -19,7 +18,7 @@ from pdray.server.fields import read_body
 from pdray.server.http import documented, engine_of, get, reply
 from pdray.server.json_body import work_on_text
 from pdray.server.json_parts import LazyArray, reply_in_parts
-from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices, Usage
+from pdray.server.openai_replies import ChatChoices, Choices, CompletionChoices, Reply, Usage
 from pdray.server.openai_requests import (
     OUR_NAMES,
     ChatCompletion,
@@ -130,31 +129,27 @@ async def _samples(
 async def _answer(
     request: Request, body: GenerationBody, samples: list[Sample], choices: Choices, kind: str
 ) -> Response:
-    head: dict[str, Any] = {
-        "id": samples[0].request.rid,
-        "object": kind,
-        "created": int(time.time()),
-        "model": engine_of(request).deployment.served_name,
-    }
-    chat_ids = {"prompt_token_ids": samples[0].request.prompt} if body.return_token_ids and "chat" in kind else {}
+    rid, created, model = samples[0].request.rid, int(time.time()), engine_of(request).deployment.served_name
+    chat_ids = samples[0].request.prompt if body.return_token_ids and "chat" in kind else UNSET
     usage = Usage()
     if not body.stream:
         results = await whole_results(request, samples)
         for result in results:
             usage.add(result)
         written = LazyArray(range(len(results)), lambda index: choices.write(index, results[index]))
-        return reply_in_parts(head | chat_ids | {"choices": written, "usage": usage.write()})
+        return reply_in_parts(Reply(rid, kind, created, model, chat_ids, written, usage.write()))
 
     wanted = body.stream_options or StreamOptions()
 
     def render(index: int, piece: Result) -> object:
+        nonlocal chat_ids
         usage.add(piece)
         so_far = usage.write() if wanted.continuous_usage_stats else None
-        event = {**head, **chat_ids, "choices": [choices.write(index, piece)], "usage": so_far}
-        chat_ids.clear()  # only the first event carries them
+        event = Reply(rid, kind, created, model, chat_ids, [choices.write(index, piece)], so_far)
+        chat_ids = UNSET  # only the first event carries them
         return event
 
     def last_events() -> list[object]:
-        return [head | {"choices": [], "usage": usage.write()}] if wanted.include_usage else []
+        return [Reply(rid, kind, created, model, UNSET, [], usage.write())] if wanted.include_usage else []
 
     return EventStream(request, samples, render, last_events)

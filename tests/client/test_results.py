@@ -1,5 +1,7 @@
 """A result's scores, and the pieces that wait for a slow reader."""
 
+import asyncio
+import dataclasses
 import pickle
 import tracemalloc
 from functools import reduce
@@ -74,3 +76,23 @@ def test_an_error_follows_the_pieces_that_came_before_it():
     assert call.read()[0].token_ids == [7]
     with pytest.raises(EngineUnavailableError):
         call.read()
+
+
+def test_a_piece_has_every_field():
+    (sample,) = reader_for(None).read([5], None, {}, stream=True)
+    piece = sample.piece_for(output([7]))
+    assert [field.name for field in dataclasses.fields(piece) if not hasattr(piece, field.name)] == []
+
+
+def test_pieces_gather_while_their_reader_rests():
+    call = GenerateCall(samples := reader_for(None).read([5], None, {}, stream=True))
+
+    async def read_after_a_rest():
+        reading = asyncio.create_task(call.read_async(after=(rested := asyncio.Event())))
+        for token in range(5):
+            deliver({call: [samples[0].piece_for(output([token]))]})
+            await asyncio.sleep(0)
+        rested.set()
+        return await reading
+
+    assert [piece.token_ids for piece in asyncio.run(read_after_a_rest())] == [[token] for token in range(5)]

@@ -125,8 +125,8 @@ def test_a_choice_names_every_version_and_the_cause_of_an_abort():
     result = reduce(join, map(sample.piece_for, outputs), None)
     choice = CompletionChoices(Completion(prompt=[7]), samples, None).write(0, result)
     spans = [{"version": "default", "start": 0, "end": 2}, {"version": "new", "start": 2, "end": 3}]
-    assert (choice["weight_version"], choice["weight_versions"]) == ("new", spans)
-    assert (choice["finish_reason"], choice["abort_message"]) == ("abort", "not finite")
+    assert (choice.weight_version, choice.weight_versions) == ("new", spans)
+    assert (choice.finish_reason, choice.abort_message) == ("abort", "not finite")
 
 
 def test_many_scores_are_written_in_small_parts_and_little_memory():

@@ -43,14 +43,17 @@ class Soak:
             for _ in range(conversations):
                 tasks.create_task(self.converse())
             for version in range(1, num_updates + 1):
-                # Paced by work and not by time. One that follows at once falls within the last one's recomputes.
-                tokens_due = self.num_tokens + conversations * self.random.choice([0, 0, 1, 2, 4])
-                # An update empties the caches, so one waits for three turns: only then does the host tier restore.
-                streams_due = len(self.streams) + 6 * conversations * (version == num_updates // 2)
-                while self.num_tokens < tokens_due or len(self.streams) < streams_due:
-                    await asyncio.sleep(0.005)
+                await self.await_work(version, num_updates, conversations)
                 await asyncio.to_thread(self.update, version)
             self.running = False
+
+    async def await_work(self, version, num_updates, conversations):
+        # Paced by work and not by time. One that follows at once falls within the last one's recomputes.
+        tokens_due = self.num_tokens + conversations * self.random.choice([0, 0, 1, 2, 4])
+        # An update empties the caches, so one waits for three turns: only then does the host tier restore.
+        streams_due = len(self.streams) + 6 * conversations * (version == num_updates // 2)
+        while self.num_tokens < tokens_due or len(self.streams) < streams_due:
+            await asyncio.sleep(0.005)
 
     def update(self, version):
         checkpoint, mode = self.checkpoints[version % len(self.checkpoints)], self.random.choice(self.allowed_modes)
@@ -103,10 +106,10 @@ class Soak:
         )
 
 
-def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0):
+def soak(engine, checkpoints, num_updates, conversations=8, modes=MODES, seed=0, kind=Soak):
     """The engine must serve the first checkpoint, as version "default"."""
     pids, failures = [node["pid"] for node in engine.nodes()], total(engine, "failed_handoffs")
-    run, restored = Soak(engine, checkpoints, seed, modes), total(engine, "host_pages_loaded")
+    run, restored = kind(engine, checkpoints, seed, modes), total(engine, "host_pages_loaded")
     began = time.monotonic()
     asyncio.run(run.run(num_updates, conversations))
     run.counts["seconds of updates"] = round(time.monotonic() - began)

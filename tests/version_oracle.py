@@ -50,7 +50,7 @@ def _least_error(tokens, made_by, reported, models, swapped=()):
 def _replay(tokens, made_by, models, swapped):
     """The logprob of each token but the first, and each (position, expert layer) at which a router tied."""
     assert len(made_by) == len(tokens) - 1
-    cache, logits, ties, start = DynamicCache(), [], [], 0
+    cache, logits, ties, start = DynamicCache(config=models[made_by[0]].config), [], [], 0
     for version, group in groupby(made_by):
         end, model = start + len(list(group)), models[version]
         routers = [layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")]

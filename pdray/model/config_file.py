@@ -53,9 +53,9 @@ def read_config(folder: Path) -> FamilyConfig:
 
 
 def end_tokens(config: FamilyConfig, folder: Path) -> set[int]:
-    sources = [config.eos_token_id]
-    if (path := folder / "generation_config.json").is_file():
-        sources.append(read_json(path, _EndTokens).eos_token_id)
+    """`config` has only the inner level of a nested file, whereas trainers put their end token in the outer."""
+    paths = folder / CONFIG_FILE, folder / "generation_config.json"
+    sources = [config.eos_token_id, *(read_json(path, _EndTokens).eos_token_id for path in paths if path.is_file())]
     ids = {token for source in sources for token in ([source] if isinstance(source, int) else source or ())}
     return {token for token in ids if 0 <= token < config.vocab_size}
 

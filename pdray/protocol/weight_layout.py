@@ -21,6 +21,7 @@ __all__ = ["EMBEDDING", "LM_HEAD", "Entry", "Extent", "Index", "Parameter", "Sha
 ALIGNMENT = 128  # elements
 # Tables that older versions of transformers saved, and the value head that PPO trainers put beside the policy.
 _UNUSED = re.compile(r"(.+\.)?rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|v_head\..+")
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 class Window(NamedTuple):
@@ -129,8 +130,7 @@ class WeightLayout:
             is_in_fp8 = self.dtypes.get(next(iter(self.expand(matrix)))) == FP8_TYPE
             cut = f"the experts' size is no multiple of {FP8_BLOCK}, so each must come by itself, with its own"
             raise WeightUpdateError(f"tensor {name!r} holds scales, but {cut if is_in_fp8 else self.why_unquantized}")
-        (nearest,) = difflib.get_close_matches(own[:200], [*self.shapes, *self._sources], n=1, cutoff=0)
-        raise WeightUpdateError(f"the model has no tensor {quote(name)}; the nearest name is {nearest!r}")
+        raise WeightUpdateError(f"the model has no tensor {quote(name)}; the nearest name is {self._nearest(own)!r}")
 
     def locate(self, name: str, shape: Sequence[int]) -> dict[str, Index]:
         """Like `expand`, for a tensor whose shape must match too."""
@@ -168,6 +168,13 @@ class WeightLayout:
             if name.startswith(prefix):
                 return f"model.{name.removeprefix(prefix)}"
         return name
+
+    def _nearest(self, name: str) -> str:
+        """Of those that a trainer would send. Comparing every expert's would take seconds."""
+        experts = {"0", *_EXPERT.findall(name)[:1]}
+        whole = (each for each in (*self.shapes, *self._sources) if not each.endswith("]"))
+        names = [each for each in whole if experts.issuperset(_EXPERT.findall(each))]
+        return difflib.get_close_matches(name[:200], names, n=1, cutoff=0)[0]
 
     def _add_in_fp8(self, parameter: ParameterSpec) -> None:
         self._add(replace(parameter, dtype=FP8_TYPE))

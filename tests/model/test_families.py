@@ -12,6 +12,7 @@ from pdray.model.description import describe
 from pdray.model.staging import Staging
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.plan import RouteRead
+from pdray.protocol.weight_layout import WeightLayout
 from tests.fp8 import save_fp8_model
 from tests.model.driver import assert_matches_transformers, generate, load_runner, random_prompts
 from tests.model.node import Node
@@ -118,6 +119,31 @@ def test_published_and_text_only_forms_launch_and_update_each_other(family, tmp_
         assert_matches_transformers(generate(runner, PROMPTS[2:3]), same_as[0])
         update(runner, updated)
         assert_matches_transformers(generate(runner, PROMPTS[2:3]), same_as[1])
+
+
+def test_end_tokens_count_at_both_levels_of_a_nested_config(tmp_path):
+    flat = save_random_model(tmp_path / "flat", HYBRID)
+    nested = with_vision(flat, tmp_path / "nested")
+    (nested / "generation_config.json").unlink()
+    config = json.loads((nested / "config.json").read_text())
+    (nested / "config.json").write_text(json.dumps(config | {"eos_token_id": 7}))
+    assert describe(str(nested)).spec.eos_token_ids == (2, 7)
+    with pytest.raises(WeightUpdateError, match="eos_token_id has 7 there"):
+        update(load_runner(flat), nested)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "nearest"),
+    [
+        ("0.mlp.experts.5.gate_prj.weight", "0.mlp.experts.5.gate_proj.weight"),
+        ("0.mlp.experts.80.up_proj.weight", "0.mlp.experts.0.up_proj.weight"),
+        ("0.linear_attn.conv1d.weight_q", "0.linear_attn.conv1d.weight"),
+    ],
+)
+def test_unknown_name_is_answered_with_one_that_a_trainer_could_send(tmp_path, wrong, nearest):
+    layout = WeightLayout(describe(str(save_random_model(tmp_path, HYBRID))).spec)
+    with pytest.raises(WeightUpdateError, match=f"the nearest name is 'model.layers.{nearest}'"):
+        layout.expand(f"model.language_model.layers.{wrong}")
 
 
 def test_tensor_that_ranks_hold_in_slices_is_checked_under_its_own_name(tmp_path):

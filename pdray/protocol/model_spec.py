@@ -59,10 +59,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return "fp8" if self.fp8_parameters else None
 
     @property
-    def num_layers(self) -> int:
-        return len(self.blocks)
-
-    @property
     def num_attention_layers(self) -> int:
         return len(self.layers(Attention))
 

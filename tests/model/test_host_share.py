@@ -69,8 +69,8 @@ def test_unusual_settings_leave_only_the_head_eager(dense):
 
 def test_long_step_leaves_a_mark_after_each_layer(experts):
     before = experts.runner.num_marks_passed
-    assert experts.step(step_plan(0, 8192)).marks == QWEN3_30B_A3B.num_layers + 1
-    assert experts.runner.num_marks_passed == before + QWEN3_30B_A3B.num_layers + 1
+    assert experts.step(step_plan(0, 8192)).marks == len(QWEN3_30B_A3B.blocks) + 1
+    assert experts.runner.num_marks_passed == before + len(QWEN3_30B_A3B.blocks) + 1
 
 
 def test_start_captures_about_a_hundred_graphs_of_which_a_third_hold_the_layers(dense):

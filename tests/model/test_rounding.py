@@ -12,8 +12,8 @@ from pdray.model.description import describe
 from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, StepPlan
 from pdray.protocol.scores import own_logprob
 from tests.engines import SMOL, TOLERANCE
-from tests.model.driver import DEVICES, generate, load_runner
-from tests.models import Oracle
+from tests.model.driver import DEVICES, generate, load_runner, random_prompts
+from tests.models import Oracle, save_random_model
 
 QUESTIONS = [
     "Why is the sky blue?",
@@ -71,11 +71,25 @@ def test_so_is_that_of_smollm3():
     assert_within_the_bfloat16_bound(describe("HuggingFaceTB/SmolLM3-3B").folder, "cpu")
 
 
-def assert_within_the_bfloat16_bound(folder, device):
+@pytest.mark.parametrize("device", DEVICES)
+def test_so_is_that_of_the_delta_rule_with_heads_of_their_real_size(tmp_path, device):
+    """A run of one token makes a chunk's keys all alike, which is the hardest case for the chunked form."""
+    sizes = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    save_random_model(tmp_path / "wide", "qwen3_5_text", **sizes)
+    Oracle(tmp_path / "wide").model.bfloat16().save_pretrained(tmp_path / "rounded")
+    prompts = [*random_prompts(5, 90, 1000), [7] * 900]
+    assert_within_the_bfloat16_bound(tmp_path / "rounded", device, prompts, chunk=400)
+
+
+def chats_for(folder) -> list[list[int]]:
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    runner = load_runner(folder, device=device, dtype="bfloat16", memory_bytes=16 << 30)
-    outputs = generate(runner, prompts, new_tokens=40, chunk=32, sampling=Sampling(seed=1))
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+
+def assert_within_the_bfloat16_bound(folder, device, prompts=None, chunk=32):
+    room = {"memory_bytes": 16 << 30, "kv_tokens": 4096, "max_step_tokens": 1024}
+    runner = load_runner(folder, device=device, dtype="bfloat16", **room)
+    outputs = generate(runner, prompts or chats_for(folder), new_tokens=40, chunk=chunk, sampling=Sampling(seed=1))
     del runner
     gc.collect()
 

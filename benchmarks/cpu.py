@@ -25,6 +25,7 @@ from benchmarks.measuring import (
     run_workload,
     sampled,
     seconds,
+    sleep_stages,
     staged_update_gap,
 )
 from pdray.model.hardware import has_native_bfloat16
@@ -127,6 +128,17 @@ def update() -> Figures:
     }
 
 
+def sleep() -> Figures:
+    """Each stage of a colocated step at each level, and a handoff before the first sleep and after the last wake."""
+    weights, figures = dict(AutoModelForCausalLM.from_pretrained(SMOL, dtype=DTYPE).named_parameters()), {}
+    with pdray.launch(SMOL, device="cpu") as engine:
+        figures["handoff_before_ms"] = handoff(engine, 512)["handoff_ms"]
+        for level in 1, 2:
+            stages = sleep_stages(engine, weights, level, 128)
+            figures[f"level_{level}"] = stages | {"sleep_and_wake_ms": at_most(1000, stages["sleep_and_wake_ms"])}
+        return figures | {"handoff_after_ms": handoff(engine, 512)["handoff_ms"]}
+
+
 def memory() -> Figures:
     """A node's resident memory after the batch workload, beyond its libraries, its weights and its KV pool."""
     bare = "import psutil, pdray.actors.node.driver; print(psutil.Process().memory_info().rss)"
@@ -156,5 +168,8 @@ def idle() -> Figures:
 if __name__ == "__main__":
     main(
         __doc__,
-        {run.__name__: run for run in (throughput, hybrid, disaggregation, handoff_time, pause, update, memory, idle)},
+        {
+            run.__name__: run
+            for run in (throughput, hybrid, disaggregation, handoff_time, pause, update, sleep, memory, idle)
+        },
     )

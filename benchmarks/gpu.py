@@ -12,7 +12,15 @@ from benchmarks.gpu_figures import Figure, Target, rated, timed, with_goal
 from benchmarks.gpu_floor import copy_bytes_per_second, limits, matmul_flops_per_second
 from benchmarks.gpu_models import LARGE, SMALL, checkpoint
 from benchmarks.gpu_setup import DEVICE, main, scaled, without_shared_prefixes
-from benchmarks.measuring import handoff, median_after_warm_up, prompts, sampled, seconds, staged_update_gap
+from benchmarks.measuring import (
+    handoff,
+    median_after_warm_up,
+    prompts,
+    sampled,
+    seconds,
+    sleep_stages,
+    staged_update_gap,
+)
 
 LAYOUTS = {"": 0, ", prefill and decode nodes": 1}  # nodes that share a GPU take turns on it, so they have no target
 
@@ -122,5 +130,30 @@ def update() -> Iterator[Figure]:
             yield timed("Qwen3-8B, a whole update of an idle engine", taken, 3 * copy_floor)
 
 
+def sleep() -> Iterator[Figure]:
+    """Qwen3-8B: each stage of a colocated step, what a sleeping rank holds, and a handoff before and after."""
+
+    def used_bytes() -> int:
+        torch.cuda.empty_cache()
+        used = [total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count()))]
+        return sum(used)
+
+    with checkpoint(LARGE) as folder:
+        weights = dict(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE).named_parameters())
+        own_bytes = used_bytes()
+        with launch(folder, prefill=1, memory_fraction=0.7) as engine:
+            yield Figure("Qwen3-8B, a handoff before sleeping", handoff(engine, scaled(4096))["handoff_ms"], "ms")
+            engine.sleep(2)
+            held = (used_bytes() - own_bytes) / 2e9
+            yield with_goal(Figure("Qwen3-8B, held by a sleeping rank", held, "GB"), "under 1 GB", held < 1)
+            engine.wake_up()
+            engine.update_weights(weights)
+            for level in 2, 1:
+                for stage, taken in sleep_stages(engine, weights, level, scaled(2048)).items():
+                    figure = Figure(f"Qwen3-8B, level {level}, {stage[:-3].replace('_', ' ')}", taken, "ms")
+                    yield with_goal(figure, "under 1 s", taken < 1000) if stage == "sleep_and_wake_ms" else figure
+            yield Figure("Qwen3-8B, a handoff after waking", handoff(engine, scaled(4096))["handoff_ms"], "ms")
+
+
 if __name__ == "__main__":
-    main(__doc__, large, small, groups, update)
+    main(__doc__, large, small, groups, update, sleep)

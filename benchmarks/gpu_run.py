@@ -33,6 +33,8 @@ PARTS = {
     "attention": "benchmarks.gpu_attention",
     "update": "benchmarks.gpu update",
     "nccl": f"{_PYTEST} tests/gpu/test_nccl.py",
+    "sleep": f"{_PYTEST} tests/gpu/test_sleep.py",
+    "colocated": "benchmarks.gpu sleep",
     "soak": f"{_PYTEST} tests/gpu/test_soak.py",
     "runner": f"{_PYTEST} tests/model tests/cluster/test_updates.py -k 'not test_triton'",
     "kernels": f"{_PYTEST} tests/model -k test_triton",

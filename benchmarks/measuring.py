@@ -140,6 +140,25 @@ def staged_update_gap(engine: pdray.Engine, weights: Any) -> Figures:
     return median_ms(runs, "usual_gap_ms", "longest_gap_while_staging_ms", "longest_gap_at_commit_ms")
 
 
+def sleep_stages(engine: pdray.Engine, weights: Any, level: int, prompt_tokens: int) -> Figures:
+    """A colocated trainer's step, by stage. The same rollout follows twice, so the first shows what a wake costs it."""
+
+    def rollout() -> None:
+        engine.generate(prompts(4, prompt_tokens), sampled(8))
+
+    stages = {
+        "sleep_ms": lambda: engine.sleep(level),
+        "wake_weights_ms": lambda: engine.wake_up(["weights"]),
+        "update_ms": lambda: engine.update_weights(weights),
+        "wake_kv_cache_ms": lambda: engine.wake_up(["kv_cache"]),
+        "first_rollout_ms": rollout,
+        "second_rollout_ms": rollout,
+    }
+    rollout()
+    figures = median_ms([tuple(map(seconds, stages.values())) for _ in range(4)], *stages)
+    return figures | {"sleep_and_wake_ms": sum(figures[name] for name in stages if name.startswith(("sleep", "wake")))}
+
+
 def main(description: str, benchmarks: Mapping[str, Callable[[], Figures]]) -> None:
     """Runs the benchmarks that the command line names, or all, and prints a line of JSON for each."""
     parser = argparse.ArgumentParser(description=description)

@@ -4,9 +4,11 @@
     python examples/grpo.py --plot reward.png
 
 The model starts out little better than a guess among the four, which scores 0.25.
+With --colocated, the engine and the trainer take turns on one device, and each frees its memory for the other.
 """
 
 import argparse
+import os
 import random
 import re
 import time
@@ -72,12 +74,21 @@ def grpo_loss(logprobs: Tensor, rollout_logprobs: Tensor, rewards: Tensor) -> Te
     return -(ratios * advantages.view(-1, 1)).mean()
 
 
-def train(engine: pdray.Engine, batches: list[list[Problem]], rng: random.Random) -> list[float]:
+def move_trainer(model: PreTrainedModel, optimizer: torch.optim.Optimizer, device: str) -> None:
+    model.to(device)
+    optimizer.load_state_dict(optimizer.state_dict())  # which puts each parameter's state beside it
+    torch.cuda.empty_cache()
+
+
+def train(
+    engine: pdray.Engine, batches: list[list[Problem]], rng: random.Random, colocated: bool = False
+) -> list[float]:
     """Takes one step on each batch, and returns each step's mean reward."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, len(batches))
+    device = engine.status()["device"] if colocated else "cpu"
     history = []
     for step, problems in enumerate(batches, 1):
         started = time.perf_counter()
@@ -93,14 +104,24 @@ def train(engine: pdray.Engine, batches: list[list[Problem]], rng: random.Random
         rewards = torch.tensor([reward(problems[result.prompt_index], result.text) for result in results])
         rollout_logprobs = torch.tensor([result.logprobs for result in results])
 
-        logprobs = answer_logprobs(model, prompts, torch.tensor([result.token_ids for result in results]))
+        if colocated:
+            engine.sleep(level=2)
+            move_trainer(model, optimizer, device)
+
+        answers = torch.tensor([result.token_ids for result in results], device=device)
+        logprobs = answer_logprobs(model, prompts.to(device), answers).cpu()
         grpo_loss(logprobs, rollout_logprobs, rewards).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
 
+        if colocated:
+            engine.wake_up(["weights"])
         engine.update_weights(model.named_parameters(), weight_version=step)
+        if colocated:
+            move_trainer(model, optimizer, "cpu")
+            engine.wake_up(["kv_cache"])
 
         history.append(rewards.mean().item())
         gap = (logprobs.detach() - rollout_logprobs).abs()
@@ -141,6 +162,7 @@ def main() -> None:
     parser.add_argument("--held-out", type=positive, default=200, help="prompts kept for evaluation")
     parser.add_argument("--plot", type=Path, default="grpo-reward.png", help="where to save the reward plot")
     parser.add_argument("--seed", type=int, default=0, help="seeds the problems and the sampling")
+    parser.add_argument("--colocated", action="store_true", help="train on the engine's device, while it sleeps")
     args = parser.parse_args()
 
     rng = random.Random(args.seed)
@@ -148,10 +170,14 @@ def main() -> None:
     held_out, training = problems[: args.held_out], problems[args.held_out :]
     batches = [training[start : start + args.prompts] for start in range(0, len(training), args.prompts)]
 
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # the one that torch calls "cuda"
+    place = {"gpu_ids": [first_gpu]} if args.colocated and torch.cuda.is_available() else {}
     # By default, prompts as short as these would skip the prefill node.
-    with pdray.launch(MODEL, prefill=1, decode=1, dtype="float32", kv_tokens=8192, min_handoff_tokens=1) as engine:
+    with pdray.launch(
+        MODEL, prefill=1, decode=1, dtype="float32", kv_tokens=8192, min_handoff_tokens=1, **place
+    ) as engine:
         before = evaluate(engine, held_out)
-        history = train(engine, batches, rng)
+        history = train(engine, batches, rng, args.colocated)
         after = evaluate(engine, held_out)
     save_plot(args.plot, history, before, after)
     print(f"held-out reward changed by {after - before:+.3f}; saved {args.plot}")

@@ -106,7 +106,8 @@ class Graphs:
         """A capture runs the function, so it must come while that size's input is still all padding."""
         for each in self._sizes[-1], size:  # the largest first, so that the others fit into the memory that it took
             if each not in self._replays:
-                self._replays[each] = self._capture(partial(self._step, each))
+                with torch.inference_mode(False):  # so that it is the same within a step as before any
+                    self._replays[each] = self._capture(partial(self._step, each))
         return self._replays[size]
 
     def _step(self, size: int) -> None:

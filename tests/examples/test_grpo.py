@@ -16,9 +16,11 @@ def plot(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return tmp_path_factory.mktemp("grpo") / "plots" / "reward.png"
 
 
-@pytest.fixture(scope="module")
-def output(plot: Path) -> str:
-    flags = ["--steps", "2", "--prompts", "3", "--held-out", "8", "--plot", str(plot)]
+@pytest.fixture(
+    scope="module", params=[["--colocated"], pytest.param([], marks=pytest.mark.long)], ids=["colocated", "apart"]
+)
+def output(request: pytest.FixtureRequest, plot: Path) -> str:
+    flags = ["--steps", "2", "--prompts", "3", "--held-out", "8", "--plot", str(plot), *request.param]
     run = subprocess.run([sys.executable, EXAMPLE, *flags], capture_output=True, text=True, timeout=240)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout

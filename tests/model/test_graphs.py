@@ -18,9 +18,10 @@ from tests.model.driver import (
     plans,
     random_prompts,
     runner_config,
+    spoil,
 )
 from tests.model.replay import replaying_backend
-from tests.models import save_random_model
+from tests.models import HYBRID, save_random_model
 
 GREEDY, PLAIN, CUT = Sampling(temperature=0), Sampling(seed=1, temperature=0.8), Sampling(seed=2, top_k=9, top_p=0.8)
 ADJUSTED = [
@@ -81,6 +82,18 @@ def test_replayed_steps_equal_eager_ones_under_any_mix_of_settings(tmp_path, dev
         assert_same(run_ahead(runner, steps), run_ahead(eager, steps))
         if ADJUSTED[0] not in samplings:
             assert len(replayed) == 2 * len(steps)
+
+
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_graphs_that_are_captured_between_steps_after_a_wake_disturb_none(tmp_path, device, backend, replayed, family):
+    folder = save_random_model(tmp_path, family)
+    runner = load_runner(folder, backend, device=device, max_sequences=7, max_step_tokens=24)
+    runner.release_pool()
+    runner.allocate_pool()
+    spoil(runner)
+    replayed.clear()
+    assert_matches_transformers(generate(runner, random_prompts(1, 5, 12, 18, 30), new_tokens=8, chunk=6), folder)
+    assert len(set(replayed)) > 4
 
 
 def test_steps_within_and_beyond_the_graphs_match_transformers(tmp_path, device, backend, replayed):

@@ -39,6 +39,7 @@ def pool(gib: float, **overrides):
     ("share", "overrides", "expected"),
     [
         pytest.param(72, {}, 72 - 2 * 15.26 - 5.39, id="keeps room for staging"),
+        pytest.param(72, {"shares_device": True}, 72 - 15.26 - 5.39, id="but not beside a trainer"),
         pytest.param(38, {}, 38 - 15.26 - 5.39, id="gives that up to hold a whole context"),
         pytest.param(22, {}, 22 - 15.26 - 5.39, id="holds less than a context"),
         pytest.param(72, {"decodes": False}, 72 - 2 * 15.26 - 2.94, id="prefill needs no sampler"),

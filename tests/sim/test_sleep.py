@@ -4,13 +4,19 @@ from itertools import permutations
 
 import pytest
 
+from pdray.core.controller.sleep import Sleep
+from pdray.core.node.handoff_sender import HandoffSender
+from pdray.core.node.node import Node
 from pdray.protocol.aborts import BY_A_PAUSE
-from pdray.protocol.cluster import PAUSE_MODES
+from pdray.protocol.cluster import PAUSE_MODES, ClusterState
+from pdray.protocol.events import SetMemory
 from pdray.protocol.sleep import MEMORY, SCHEDULING
+from pdray.sim import node_process
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS
 from tests.sim.stories import (
+    assert_random_runs_find,
     cluster_with_every_queue_filled,
     finish_exactly,
     on_both_transports,
@@ -253,3 +259,29 @@ def test_host_tier_outlasts_a_sleep(mode):
     succeed(cluster, cluster.wake())
     finish_exactly(cluster, *submit_many(cluster, [1], 70, rank_hint=0))
     assert cluster.nodes["d0"].counters.host_pages_loaded == 4
+
+
+def _keep_the_cache(self, event, on_memory_set=Node._on_memory_set):
+    self._context.endpoint = event.endpoint  # so that it takes the pool for the same
+    on_memory_set(self, event)
+
+
+SLEEP_FAULTS = {
+    "is wrong": (Node, "_on_memory_set", _keep_the_cache),
+    "took the trainer's memory": (node_process, "memory_at_start", lambda state: SetMemory(frozenset(), False)),
+    "holds memory that the trainer was given": (Sleep, "_until_applied", lambda self, action: iter(())),
+    "wrong weights": (ClusterState, "holds_gate", property(lambda self: self.caller_paused or bool(self.asleep))),
+}
+
+
+@pytest.mark.parametrize("symptom", SLEEP_FAULTS)
+def test_random_runs_find_a_sleep_that_goes_astray(monkeypatch, symptom):
+    monkeypatch.setattr(*SLEEP_FAULTS[symptom])
+    assert_random_runs_find(symptom, monkeypatch, 200)
+
+
+def test_link_that_is_left_open_through_a_sleep_is_caught(monkeypatch):
+    monkeypatch.setattr(HandoffSender, "_pools_sleep", False)
+    monkeypatch.setattr(HandoffSender, "has_links", False)
+    with pytest.raises(AssertionError, match="with links open"):
+        test_requests_in_every_queue_finish_exactly_after_a_sleep("direct", "retract")

@@ -23,5 +23,6 @@ def runner_config(deployment: Deployment, resources: NodeResources, shard: Shard
         recurrent_states=settings.recurrent_states,
         host_cache_states=settings.host_cache_states,
         host_memory_bytes=resources.host_memory_bytes,
+        shares_device=settings.memory_fraction is not None,
         shard=shard,
     )

@@ -37,6 +37,7 @@ def _picks(folder: Path, config: RunnerConfig, backend: Backend) -> list[tuple[i
         token_ids = rng.choices(range(config.spec.vocab_size), k=sum(counts))
         plan = StepPlan(slots=slots, starts=starts, counts=counts, token_ids=token_ids, sampled_rows=slots)
         plan.kinds = [RowKind.DECODE if step else RowKind.PREFILL] * len(slots)
+        plan.states = slots if runner.geometry.num_states else []
         if not step:
             samplings = Sampling(temperature=0), Sampling(seed=1), Sampling(seed=2, top_k=40)
             plan.setups = [SlotSetup(slot, samplings[slot], 0, counts[slot], []) for slot in slots]

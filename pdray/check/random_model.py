@@ -20,12 +20,16 @@ CONTEXT = 2048
 
 
 def config_for(settings: Settings, model: ModelSpec | None) -> Any:
-    """One that the settings' ranks can divide, with experts if the user's model or settings have them."""
+    """One that the settings' ranks can divide, with experts and recurrent layers if the user's model has them."""
     ranks = math.lcm(2, *(len(settings.shards(role)) for role in ("prefill", "decode")))
     has_experts = settings.dp_attention > 1 or bool(model and model.num_experts)
     experts = {"num_experts": 2 * ranks, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    family, sizes = ("qwen3_moe", experts) if has_experts else ("qwen3", {})
+    if model and model.num_state_heads:
+        family = "qwen3_5_moe_text" if has_experts else "qwen3_5_text"
+        sizes |= {"full_attention_interval": 2, "linear_num_key_heads": ranks, "linear_num_value_heads": 2 * ranks}
     return AutoConfig.for_model(
-        "qwen3_moe" if has_experts else "qwen3",
+        family,
         vocab_size=VOCABULARY,
         max_position_embeddings=CONTEXT,
         num_hidden_layers=2,
@@ -35,7 +39,7 @@ def config_for(settings: Settings, model: ModelSpec | None) -> Any:
         num_key_value_heads=ranks,
         head_dim=64,
         tie_word_embeddings=False,
-        **(experts if has_experts else {}),
+        **sizes,
     )
 
 
@@ -47,9 +51,11 @@ class RandomModel:
         self.folder = folder
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
         generator = torch.Generator().manual_seed(seed)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            values = noise * 1.5 / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 1 + 0.2 * noise
+            # With the usual rates of decay, a recurrent state would fade too soon for its loss to show.
+            mean = -3 if name.endswith("A_log") else parameter.data
+            values = noise * 1.5 / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else mean + 0.2 * noise
             if for_fp8 and parameter.ndim > 1:
                 values = _exact_in_fp8(values)
             parameter.data = values.bfloat16().float()  # so that every type holds the same weights

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.models import HYBRID, save_random_model
+
 SKIPPED_ON_A_CPU = {"graph replay", "update from GPU memory", "update over NCCL"}
 
 
@@ -44,3 +46,10 @@ def test_a_pool_that_does_not_fit_fails_alone(checkpoints):
     assert "lower kv_tokens" in lines["memory"]["advice"]
     assert "unset UCX_TLS" in lines["link within 127.0.0.1"]["advice"]
     assert named(lines, "skipped") == SKIPPED_ON_A_CPU | {"handoff"}
+
+
+@pytest.mark.long
+def test_it_passes_for_a_model_with_recurrent_layers_in_fp8(tmp_path):
+    status, _, lines = check(str(save_random_model(tmp_path, HYBRID)), "--quantization", "fp8")
+    assert ([lines[name] for name in named(lines, "failed")], status) == ([], 0)
+    assert named(lines, "passed") >= {"kernel chunked delta rule", "kernel recurrent delta rule", "handoff", "logprobs"}

@@ -84,8 +84,6 @@ def trial_settings(settings: Settings, model: RandomModel) -> Settings:
         weight_version=own.weight_version,
         max_queued_requests=own.max_queued_requests,
         kv_tokens=2 * CONTEXT,
-        recurrent_states=None,
-        host_cache_states=None,
         host_cache_tokens=min(settings.host_cache_tokens, CONTEXT),
         recurrent_states=None,
         host_cache_states=None,

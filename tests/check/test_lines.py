@@ -69,6 +69,11 @@ def blind_to_one_page(batch, cache):
     return attention
 
 
+def forgetful(batch, spec, pool):
+    """It reads the states, but leaves them as they were."""
+    return torch_kernels().plan_delta_rule(batch, spec, pool.clone())
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("planted", "expected"),
@@ -78,15 +83,16 @@ def blind_to_one_page(batch, cache):
         ({"add_rms_norm": lambda update, *_: (update * torch.nan, update)}, ["add_rms_norm"]),
         ({"rotate_and_store": mock.Mock(side_effect=RuntimeError("illegal access"))}, ["rotate_and_store"]),
         ({"plan_attention": blind_to_one_page}, ["prefill attention", "decode attention", "shared-prefix attention"]),
+        ({"plan_delta_rule": forgetful}, ["chunked delta rule", "recurrent delta rule"]),
     ],
-    ids=["none", "scaled", "nan", "raises", "blind"],
+    ids=["none", "scaled", "nan", "raises", "blind", "forgetful"],
 )
 def test_a_wrong_kernel_fails_its_own_line_and_no_other(folder, dtype, planted, expected):
     findings = kernel_findings(folder, dtype, **planted)
     failures = [finding for finding in findings.all if finding.outcome == "failed"]
     assert [finding.name for finding in failures] == [f"kernel {name}" for name in expected]
     assert all("set CXX to another compiler" in finding.advice for finding in failures)
-    assert sum(finding.outcome == "passed" for finding in findings.all) == 8 - len(expected)
+    assert sum(finding.outcome == "passed" for finding in findings.all) == 10 - len(expected)
     assert findings.passed == (not expected)
 
 

@@ -123,7 +123,7 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, rotary, normed):
 @pytest.mark.parametrize(("group", "key_dim", "value_dim", "width"), [(1, 128, 128, 4), (3, 10, 70, 2)])
 def test_delta_rule(dtype, group, key_dim, value_dim, width):
     spec = DeltaNet(num_key_heads=2, num_value_heads=2 * group, key_dim=key_dim, value_dim=value_dim, conv_width=width)
-    rows = [(9, 1), (0, 1), (1, 2), (0, 150), (40, 17)]
+    rows = [(9, 1), (0, 1), (1, 1), (1, 2), (0, 150), (40, 17)]
     with two_threads():
         (outputs, states), expected = against_twin(NATIVE, spec, rows, str(dtype).removeprefix("torch."))
     torch.testing.assert_close(outputs, expected[0], atol=1e-4, rtol=max(1e-4, torch.finfo(dtype).eps))

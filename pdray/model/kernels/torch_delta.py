@@ -73,9 +73,9 @@ def _convolve(inputs: Tensor, taps: Tensor, ring: Tensor, starts: Tensor) -> Ten
     (num_rows, length, *_), kept = inputs.shape, ring.shape[1]
     rows = torch.arange(num_rows, device=ring.device)[:, None]
     positions = starts[:, None] + torch.arange(-kept, 0, device=ring.device)
-    earlier = ring[rows, positions % kept].masked_fill_((positions < 0)[..., None, None], 0)
-    joined = torch.cat([earlier, inputs], 1)
+    joined = torch.cat([ring[rows, positions % kept], inputs], 1)
     ring[rows, (positions + length) % kept] = joined[:, length:]
+    joined[:, :kept].masked_fill_((positions < 0)[..., None, None], 0)
     return F.silu(torch.stack([joined[:, tap : tap + length] * taps[tap] for tap in range(kept + 1)]).sum(0))
 
 

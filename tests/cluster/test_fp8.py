@@ -4,11 +4,13 @@ import os
 import signal
 
 import pytest
+import torch
 
 from pdray import WeightUpdateError
-from tests.engines import Checkpoint, assert_sound, launch, node_named
+from tests.engines import Checkpoint, assert_matches, assert_sound, fresh_prompt, launch, node_named, params, total
 from tests.faults import wait_for_successor
 from tests.fp8 import save_fp8_model
+from tests.models import HYBRID
 from tests.trainer import Trainer, ok, refused
 
 KEYS = "model.layers.1.self_attn.k_proj.weight"
@@ -91,3 +93,38 @@ def test_a_restarted_node_copies_the_weights_in_fp8(engine, models):
     os.kill(pid := node_named(engine, "decode-0")["pid"], signal.SIGKILL)
     wait_for_successor(engine, "decode-0", pid)
     assert_serves(engine, models[1])
+
+
+def as_published(tensors):
+    """With the long prefix, between tensors that text has no use for."""
+    text = [(name.replace("model.", "model.language_model.", 1), tensor) for name, tensor in tensors.items()]
+    draft = "mtp.layers.0.self_attn.q_proj.weight"
+    extras = {draft: torch.ones(3, 3).to(torch.float8_e4m3fn), f"{draft}_scale_inv": torch.ones(1, 1)}
+    return [("model.visual.pos_embed.weight", torch.ones(3, 3)), *text, *extras.items()]
+
+
+@pytest.mark.long
+def test_qwen3_5_on_data_parallel_ranks_sleeps_and_takes_tensors_as_published(shared_ray, tmp_path):
+    old, new = (save_fp8_model(tmp_path / str(seed), HYBRID, seed) for seed in range(2))
+    settings = {"prefill": 0, "dp_attention": 2, "kv_tokens": 2048, "host_cache_tokens": 8192, "port": 0}
+    with launch(old.folder, **settings) as engine:
+        prompt = fresh_prompt(100)
+        engine.generate(prompt, params(8))
+        engine.sleep(level=1)
+        engine.wake_up()
+        (result,) = engine.generate(prompt, params(8))
+        assert (result.cached_tokens, total(engine, "host_states_loaded")) == (99, 1)
+        assert_matches(Checkpoint(old.twin).oracle, prompt, result)
+
+        for model, tensors in (new, new.tensors), (old, old.floats):
+            engine.sleep(level=2)
+            engine.wake_up(["weights"])
+            engine.update_weights(as_published(tensors))
+            engine.wake_up(["kv_cache"])
+            assert_matches(Checkpoint(model.twin).oracle, prompt, *engine.generate(prompt, params(8)))
+
+        trainer, tensors = Trainer(engine), as_published(new.tensors)
+        for bucket in tensors[:1], tensors[1:-2], tensors[-2:]:  # the second commits
+            ok(trainer.send(bucket))
+        engine.continue_generation()
+        assert_serves(engine, new)

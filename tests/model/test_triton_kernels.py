@@ -59,9 +59,10 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, rotary, offset, norm
     assert_close((queries, pool), (expected, expected_pool), dtype)
 
 
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(12, 36), pytest.param(128, 128, marks=SLOW_IF_INTERPRETED)])
 @pytest.mark.parametrize("as_decodes", [False, True], ids=["chunked", "recurrent"])
-def test_delta_rule(dtype, as_decodes):
-    spec = DeltaNet(num_key_heads=2, num_value_heads=4, key_dim=12, value_dim=36, conv_width=4)
+def test_delta_rule(dtype, as_decodes, key_dim, value_dim):
+    spec = DeltaNet(num_key_heads=2, num_value_heads=4, key_dim=key_dim, value_dim=value_dim, conv_width=4)
     rows = [(9, 1), (0, 1), (1, 2), (0, 5 if as_decodes else 70), (40, 4)]
     assert_close(*against_twin(triton_kernels(), spec, rows, dtype, DEVICE, as_decodes), dtype)
 

@@ -130,6 +130,7 @@ class Chaos:
                 cluster.run_until(lambda: all(call.done for call in cluster.calls))
                 if cluster.controller.view.gate == "open":
                     return
+            cluster.run_for(1)  # a refusal may come at once, while its cause has yet to pass
 
     def _was_fair(self, stream: Stream) -> bool:
         if not isinstance(stream.ending, FinishReason):

@@ -141,7 +141,7 @@ def test_a_launch_that_fails_says_why_and_leaves_no_actor(shared_ray, checkpoint
     cases = [
         (checkpoints[0], {"tp": 3}, "tp cannot be 3"),
         (tmp_path / "absent", {}, "absent.* is not a folder"),
-        (truncated, {"prefill": 0}, "decode-0 could not start: cannot read .*model.safetensors"),
+        (truncated, {"prefill": 0}, "cannot read .*model.safetensors: it has 10,000 bytes"),
         (checkpoints[0], {"prefill": 0, "kv_tokens": 10**12}, "kv_tokens"),
     ]
     if not ray.cluster_resources().get("GPU"):

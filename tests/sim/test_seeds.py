@@ -18,6 +18,17 @@ def test_promises_hold_under_random_faults(first):
     command.main(["--first", str(first), "--seeds", "100"])
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(894, id="the last holder is silent as the engine wakes"),
+        pytest.param(10598, id="a group waits for a snapshot behind a later handoff"),
+    ],
+)
+def test_promises_hold_in_rare_cases(seed):
+    command.main(["--first", str(seed), "--seeds", "1"])
+
+
 def test_promises_hold_with_64_nodes_of_each_role():
     cluster = Cluster(Setup(prefill=64, decode=64, transport="mixed", steps_in_flight=2, duplication=0.1))
     streams = [stall_a_write(cluster, 0)[0], *submit_many(cluster, range(256), 70, 20)]

@@ -20,9 +20,10 @@ class Admitter:
             if is_remote and not self._remote.has_credit:
                 break
             self._start(generation, is_remote=is_remote)
-        for stage in (Stage.PREALLOC, Stage.WAITING):
-            queue = self._stages.queues[stage]
+        queues = [self._stages.queues[stage] for stage in (Stage.PREALLOC, Stage.WAITING)]
+        for queue in queues:  # both first, as those parked in one hold back the other
             queue.wake(self._scheduler.is_claimed)
+        for queue in queues:
             while (generation := queue.head) and self._place(generation):
                 pass
             # Short prompts may pass one that lacks only a credit, but not one that lacks pages.

@@ -1,10 +1,10 @@
 """Small models, mostly SmolLM2-135M, on this machine's cores, through the Python client, beside the targets."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 
 import psutil
 import torch
@@ -44,7 +44,7 @@ QWEN3_5_SMALL = Qwen3_5TextConfig(
 
 def throughput() -> Figures:
     """Output tokens a second beside transformers. `benchmarks.peer` has the ratios to vLLM."""
-    return _beside_transformers(SMOL, least_ratio=1.5)
+    return _beside_transformers(SMOL, least_ratio=1.5, repeats=3)
 
 
 def hybrid() -> Figures:
@@ -52,10 +52,10 @@ def hybrid() -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(QWEN3_5_SMALL, dtype=DTYPE).save_pretrained(folder)
-        return _beside_transformers(folder, least_ratio=2)
+        return _beside_transformers(folder, least_ratio=2, repeats=1)  # transformers takes minutes over the batch
 
 
-def _beside_transformers(model: str, least_ratio: float) -> Figures:
+def _beside_transformers(model: str, least_ratio: float, repeats: int) -> Figures:
     peer, figures = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE), {"dtype": str(DTYPE)}
 
     def peers_rate(sizes: dict[str, int]) -> float:
@@ -65,8 +65,9 @@ def _beside_transformers(model: str, least_ratio: float) -> Figures:
 
     with pdray.launch(model, prefill=0, device="cpu") as engine:
         for name in "single", "batch":
-            ours = run_workload(engine, name)
-            theirs = median_after_warm_up(partial(peers_rate, ours.sizes))
+            ours = run_workload(engine, name, repeats=repeats)
+            peers_rate(ours.sizes | {"prompt_tokens": 16, "new_tokens": 2})  # a warm-up
+            theirs = statistics.median(peers_rate(ours.sizes) for _ in range(repeats))
             ratio = at_least(least_ratio, ours.tokens_per_second / theirs)
             figures[name] = {"pdray": ours.tokens_per_second, "transformers": theirs, "ratio": ratio}
     return figures

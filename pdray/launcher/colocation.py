@@ -1,5 +1,8 @@
 """Places nodes on hardware that a trainer holds, and reserves none of it."""
 
+import contextlib
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +10,7 @@ import ray
 from ray._private.state import state as ray_state
 from ray._private.worker import global_worker
 from ray.core.generated import gcs_pb2
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
@@ -17,6 +20,7 @@ from pdray.protocol.geometry import Device
 from pdray.protocol.settings import Demand, Settings
 
 _TIMEOUT = 60.0
+_POLL_SECONDS = 1.0
 
 
 class Colocation:
@@ -81,29 +85,54 @@ def _listed_sites(gpu_ids: str) -> list[Site]:
 
 
 def _sites_of(group: PlacementGroup) -> list[Site]:
-    """Ray tells a bundle's GPUs only to what holds them: the trainer's actors, or else a task of ours."""
+    """Ray tells a bundle's GPUs only to what holds them: the trainer's actors, and a task of ours for the rest.
+
+    An actor that is starting may take a GPU that such a task waits for, so the task is then replaced.
+    """
     if not group.wait(_TIMEOUT):
         raise LaunchError(f"Ray has not placed placement_group within {_TIMEOUT:g} s; see `ray status`")
-    hosts, own = ray.util.placement_group_table(group)["bundles_to_node_id"], group.id.hex()
-    held: dict[str, set[int]] = {}  # by the name of a bundle's GPUs: their places among the host's
-    for record in ray_state._connect_and_get_accessor().get_actor_table(None, "ALIVE"):
-        for resource in gcs_pb2.ActorTableData.FromString(record).resource_mapping:  # type: ignore[attr-defined]
-            held.setdefault(resource.name, set()).update(each.index for each in resource.resource_ids)
+    hosts, deadline = ray.util.placement_group_table(group)["bundles_to_node_id"], time.monotonic() + _TIMEOUT
+    held: dict[int, list[int]] = {}
+    calls: dict[int, ray.ObjectRef[list[str]]] = {}
+    try:
+        while True:
+            for index, places in _held_gpus(group).items():
+                if held.get(index) != places:
+                    if index in calls:
+                        ray.cancel(calls[index])
+                    held[index], calls[index] = places, _ask_for_gpus(group, index, hosts[index], places)
+            with contextlib.suppress(GetTimeoutError):
+                found = dict(zip(calls, ray.get(list(calls.values()), timeout=_POLL_SECONDS), strict=True))
+                return [Site(hosts[index], gpu) for index in sorted(hosts) for gpu in found.get(index, [None])]
+            if time.monotonic() > deadline:
+                raise LaunchError(
+                    f"cannot find the GPUs of placement_group within {_TIMEOUT:g} s, as something other than an "
+                    "actor holds some; launch when it has ended, or give gpu_ids"
+                )
+    finally:
+        for call in calls.values():
+            ray.cancel(call)
+
+
+def _held_gpus(group: PlacementGroup) -> dict[int, list[int]]:
+    """By bundle that has GPUs: the places, among its host's, of those that actors hold, even in their constructors."""
+    by_resource = defaultdict[str, set[int]](set)
+    records: Any = gcs_pb2.ActorTableData  # type: ignore[attr-defined]
+    for actor in map(records.FromString, ray_state._connect_and_get_accessor().get_actor_table(None, None)):
+        for resource in actor.resource_mapping if actor.state != records.DEAD else ():
+            by_resource[resource.name].update(each.index for each in resource.resource_ids)
+    with_gpus = (index for index, bundle in enumerate(group.bundle_specs) if bundle.get("GPU"))
+    return {index: sorted(by_resource[f"GPU_group_{index}_{group.id.hex()}"]) for index in with_gpus}
+
+
+def _ask_for_gpus(group: PlacementGroup, index: int, host: str, held: list[int]) -> "ray.ObjectRef[list[str]]":
+    num_free = max(0, group.bundle_specs[index]["GPU"] - len(held))
+    place = PlacementGroupSchedulingStrategy(group, index) if num_free else NodeAffinitySchedulingStrategy(host, False)
     find: Any = ray.remote(_find_gpus)
-    calls = {}
-    for index, bundle in enumerate(group.bundle_specs):
-        if places := held.get(f"GPU_group_{index}_{own}"):
-            on_host = NodeAffinitySchedulingStrategy(hosts[index], soft=False)
-            calls[index] = find.options(num_cpus=0, scheduling_strategy=on_host).remote(sorted(places))
-        elif num_gpus := bundle.get("GPU"):
-            in_bundle = PlacementGroupSchedulingStrategy(group, index)
-            calls[index] = find.options(num_cpus=0, num_gpus=num_gpus, scheduling_strategy=in_bundle).remote(None)
-    found = dict(zip(calls, ray.get(list(calls.values()), timeout=_TIMEOUT), strict=True))
-    return [Site(hosts[index], gpu) for index in sorted(hosts) for gpu in found.get(index, [None])]
+    call: ray.ObjectRef[list[str]] = find.options(num_cpus=0, num_gpus=num_free, scheduling_strategy=place).remote(held)
+    return call
 
 
-def _find_gpus(places: list[int] | None) -> list[str]:
-    if places is None:
-        return list(map(str, ray.get_gpu_ids()))
+def _find_gpus(held: list[int]) -> list[str]:
     visible = global_worker.original_visible_accelerator_ids.get("GPU")  # to Ray, as it started on this host
-    return [str(visible[place] if visible else place) for place in places]
+    return [*(str(visible[place] if visible else place) for place in held), *map(str, ray.get_gpu_ids())]

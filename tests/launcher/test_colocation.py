@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import ray
@@ -65,6 +66,17 @@ def main():
     listed = colocation_for(make_settings({"model": "m", "gpu_ids": [7, f"{address}:5"]}), None)
     listed.add({"prefill-0": Demand(), "decode-0": Demand()}, "cuda", None, {})
     assert (listed.gpus("prefill-0"), listed.gpus("decode-0")) == (["7"], ["5"])
+
+    # A worker that has only just been asked for, in any bundle, never leaves its constructor, and holds one GPU of two.
+    ray.util.remove_placement_group(group)
+    group = ray.util.placement_group([{"GPU": 2}])
+    assert group.wait(30)
+    loading = ray.remote(type("Loading", (), {"__init__": lambda self: threading.Event().wait()}))
+    anywhere = PlacementGroupSchedulingStrategy(group)
+    workers = [loading.options(num_gpus=1, num_cpus=0, scheduling_strategy=anywhere).remote()]
+    colocation = colocation_for(settings, group)
+    colocation.add({"decode-0": Demand(2)}, "cuda", None, {})
+    assert len(set(colocation.gpus("decode-0")) & {"5", "6", "7"}) == 2
 
 
 if __name__ == "__main__":

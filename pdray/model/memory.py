@@ -19,6 +19,8 @@ def taking(device: Device, wanted: Mapping[str, int], spared: int = 0) -> Iterat
 
     `spared` of those bytes need not be free now.
     """
+    if device == "cuda":
+        torch.cuda.empty_cache()  # or what an update between two wakes has left there would count as taken
     free = free_gpu_bytes() if device == "cuda" else psutil.virtual_memory().available
     sizes = ", ".join(f"{num_bytes / 2**30:.2f} GiB for {purpose}" for purpose, num_bytes in wanted.items())
     needs = f"it needs {sizes}, and its {'GPU' if device == 'cuda' else 'host'} has {free / 2**30:.2f} GiB free"

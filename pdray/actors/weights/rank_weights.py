@@ -52,6 +52,8 @@ class RankWeights(WeightStore):
     def drop(self) -> None:
         """There is then no old version to protect, so the next update goes straight into place."""
         self._is_dropped = True
+        if self._is_parked and not self._is_in_place:
+            self._weights.free()
 
     def park(self, open_update: str | None) -> None:
         """Leaves nothing on the device. What `open_update` has staged goes to the host too."""
@@ -66,6 +68,8 @@ class RankWeights(WeightStore):
         self._is_parked = True
 
     def unpark(self) -> None:
+        if self._writers:  # or the next sleep would park the weights in a buffer that they can still reach
+            self._end_update()
         self._relocate(self._weights.unpark, self._deployment.device)
         self._is_parked = False
 

@@ -50,6 +50,7 @@ _GROUP_PATIENCE = 100.0
 _PROMPT_TOKENS = 150
 _LONG_OUTPUT = {"cpu": 100, "cuda": 1000}  # enough to be under way still when a pause arrives
 _QUIET_SECONDS = 0.3
+_MOST_HELD_ASLEEP = 32 << 20
 _LEAST_TOLERANCE = 2e-4
 
 _LAUNCH_ADVICE = (
@@ -66,6 +67,7 @@ _GLOO_ADVICE = (
 _NCCL_ADVICE = (
     "run again with NCCL_DEBUG=INFO; check NCCL_SOCKET_IFNAME, and that /dev/shm is large enough in containers"
 )
+_SLEEP_ADVICE = "level 1 needs host memory for every rank's weights, and a wake needs the GPUs free of other programs"
 _REPLACE_ADVICE = "a killed node's memory must come free, and Ray must be able to restart it; see `ray status`"
 
 
@@ -83,6 +85,8 @@ def trial_settings(settings: Settings, model: RandomModel) -> Settings:
         gateways=own.gateways,
         weight_version=own.weight_version,
         max_queued_requests=own.max_queued_requests,
+        start_asleep=False,
+        load_weights=True,
         kv_tokens=2 * CONTEXT,
         host_cache_tokens=min(settings.host_cache_tokens, CONTEXT),
         recurrent_states=None,
@@ -123,6 +127,8 @@ class ServingChecks:
         self._run("update from GPU memory", partial(self._from_tensors, "cuda"), _WRITE_ADVICE)
         self._run("update over gloo", partial(self._from_group, "gloo"), _GLOO_ADVICE, _GROUP_PATIENCE)
         self._run("update over NCCL", partial(self._from_group, "nccl"), _NCCL_ADVICE, _GROUP_PATIENCE)
+        for level in 1, 2:
+            self._run(f"sleep: level {level}", partial(self._sleep, level), _SLEEP_ADVICE)
         if not is_lone:
             self._run("killed node", self._replacement, _REPLACE_ADVICE, _START_PATIENCE)
 
@@ -147,8 +153,9 @@ class ServingChecks:
 
         def restore(engine: Engine) -> None:
             engine.abort_all()
+            engine.wake_up()
             engine.continue_generation()
-            if engine.weight_version != self._settings.weight_version:
+            if engine.weight_version != self._settings.weight_version or engine.status()["weights_dropped"]:
                 engine.update_weights_from_disk(self._serving.folder)
             self._generate(engine, [self._prompt()], 1)
 
@@ -230,6 +237,27 @@ class ServingChecks:
         send, loopback = partial(trainer.send, TrainerActor.broadcast, engine), self._deployment.loopback
         return self._update(engine, lambda model, version: ray.get(send(model.folder, version, backend, loopback)))
 
+    def _sleep(self, level: int, engine: Engine) -> Finding:
+        prompt, lost = self._prompt(), _total(engine, "failed_handoffs")
+        began = time.monotonic()
+        engine.sleep(level)
+        slept, held = time.monotonic() - began, _gpu_bytes_held(engine) if self._deployment.device == "cuda" else 0
+        waiting = in_background(partial(self._generate, engine, [prompt], 24))
+        engine.wake_up(["weights"])
+        if level == 2:
+            engine.update_weights_from_disk(self._serving.folder)
+        time.sleep(_QUIET_SECONDS)
+        ran_early = waiting.done()
+        engine.wake_up()
+        (result,) = waiting.result()
+        if held > _MOST_HELD_ASLEEP:
+            return failed(f"torch still holds {held / 2**20:.0f} MiB of a sleeping node's GPU", REPORT_IT)
+        if ran_early or _total(engine, "failed_handoffs") != lost:
+            return failed("a request ran during sleep" if ran_early else "a handoff failed after the wake", REPORT_IT)
+        return self._judged(
+            f"it slept in {slept:.2f} s, and served the request that waited for the wake", prompt, result
+        )
+
     def _replacement(self, engine: Engine) -> Finding:
         prompt, length = self._prompt(), _LONG_OUTPUT[self._deployment.device]
         checksums = engine.weights_checksums()
@@ -301,6 +329,13 @@ def _receivers_gpu(deployment: Deployment) -> Gpu:
     """The engine joins a trainer's group from the GPU of the node whose name comes first."""
     resources = deployment.node_resources[min(deployment.node_resources)]
     return resources.ray_node, resources.gpu or ""
+
+
+def _gpu_bytes_held(engine: Engine) -> int:
+    """The most that torch has reserved in any node's first rank."""
+    nodes = [find_actor(engine.name, node["name"]) for node in engine.nodes()]
+    held: list[int] = ray.get([node.__ray_call__.remote(lambda _: torch.cuda.memory_reserved()) for node in nodes])
+    return max(held)
 
 
 def _params(num_tokens: int) -> SamplingParams:

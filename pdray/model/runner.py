@@ -88,7 +88,7 @@ class Runner:
                 self.config, self.weights.tensors, self._cache, self._host_tier, backend, self._group
             )
         if not self._is_warm:
-            self._is_warm = True
+            self._is_warm, self.weights.starts_at_zero = True, False
             self._stepper.warm_up()
         return self._stepper
 

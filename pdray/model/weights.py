@@ -45,6 +45,7 @@ class Weights:
         self._home, self._packs = device, can_pack(dtype, device)
         self._device = _HOST if asleep else device
         self._pinned: Tensor | None = None  # kept for the next sleep, as pinning takes far longer than copying
+        self.starts_at_zero = True  # for the warm-up. After that, a full update comes before any use of new memory
         self.free()
         if not asleep:
             self.allocate()
@@ -56,7 +57,7 @@ class Weights:
     def allocate(self) -> Tensor:
         """Gives them memory where they now belong, unless they have it, and returns that."""
         if not self.is_allocated:
-            self._bind(self._new_buffer(self._device), is_blank=True)
+            self._bind(self._new_buffer(self._device), zeroed=self.starts_at_zero)
             self._synchronize()  # an update may be written into it from outside this stream
         return self.buffer
 
@@ -128,7 +129,7 @@ class Weights:
         if self.is_allocated and device != self._device:
             buffer = copy_pinned(self._new_buffer(device), self.buffer)
             torch.cuda.current_stream().synchronize()
-            self._bind(buffer, is_blank=False)
+            self._bind(buffer, zeroed=False)
         self._device = device
 
     def _new_buffer(self, device: torch.device) -> Tensor:
@@ -140,7 +141,7 @@ class Weights:
             self._pinned = pinned_in_pieces(num_bytes, torch.uint8)
         return self._pinned
 
-    def _bind(self, buffer: Tensor, *, is_blank: bool) -> None:
+    def _bind(self, buffer: Tensor, *, zeroed: bool) -> None:
         """Only weights on a CPU are packed, and those never move."""
         tensors = WeightTensors()
         for name, parameter in self.layout.parameters.items():
@@ -148,7 +149,7 @@ class Weights:
             if self._packs and parameter.dtype is None and values.ndim == 2 and name != EMBEDDING:
                 tensors[name] = pack(torch.zeros_like(values))
             else:
-                tensors[name] = values.zero_() if is_blank else values
+                tensors[name] = values.zero_() if zeroed else values
         tensors.in_fp8 = {name: self._in_fp8(buffer, tensors[name], each) for name, each in self.layout.blocks.items()}
         # Rows cannot be looked up in a packed matrix, so a tied head that is packed has to be a copy.
         self._head_is_copy = self._packs and LM_HEAD not in tensors

@@ -32,7 +32,7 @@ def test_it_passes_on_a_cpu_with_no_arguments():
     pauses = {f"pause: {mode}" for mode in ("drain", "in_place", "retract", "abort")}
     updates = {"update from disk", "update from host memory", "update over gloo"}
     others = {"kernel decode attention", "launch", "memory", "handoff", "logprobs", "killed node"}
-    assert named(lines, "passed") >= pauses | updates | others
+    assert named(lines, "passed") >= pauses | updates | others | {"sleep: level 1", "sleep: level 2"}
     assert "/" in lines["link within 127.0.0.1"]["figures"]["transport"]
     assert report["versions"]["nixl"] and report["hosts"]["127.0.0.1"]["devices"]["cores"]
     assert "not-for-a-bug-report" not in json.dumps(report)

@@ -13,7 +13,7 @@ import ray
 
 import pdray
 from pdray.bench.summary import Summary, summarise
-from pdray.bench.timings import Reply
+from pdray.bench.timings import TimedReply
 from pdray.bench.workloads import WORKLOADS, fresh_prompt
 from pdray.runtime.directory import find_actor
 
@@ -44,7 +44,7 @@ class _PythonClient:
     def __init__(self, engine: pdray.Engine) -> None:
         self._engine = engine
 
-    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> Reply:
+    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> TimedReply:
         sent, arrivals, token_ids = time.perf_counter(), [], []
         async for piece in self._engine.aio.stream(prompt, sampled(new_tokens)):
             arrivals += [time.perf_counter()] * len(piece.token_ids)
@@ -53,7 +53,7 @@ class _PythonClient:
                 begun.set()
         assert len(token_ids) == new_tokens, piece.finish_reason
         counts = {"prompt_tokens": len(prompt), "output_tokens": new_tokens, "cached_tokens": piece.cached_tokens}
-        return Reply(sent=sent, arrivals=arrivals, ended=arrivals[-1], token_ids=token_ids, **counts)
+        return TimedReply(sent=sent, arrivals=arrivals, ended=arrivals[-1], token_ids=token_ids, **counts)
 
 
 def run_workload(engine: pdray.Engine, name: str, *, warm_ups: int = 1, repeats: int = 3, **sizes: int) -> Summary:

@@ -10,7 +10,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from pdray.bench.timings import Reply
+from pdray.bench.timings import TimedReply
 from pdray.protocol.errors import PdrayError, quote
 
 _COMPLETIONS = "/v1/completions"
@@ -68,7 +68,7 @@ class HttpServer:
             raise PdrayError(f"the server lists the models {quote(names)}; name one with --model")
         self.model = names[0]
 
-    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> Reply:
+    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> TimedReply:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -104,7 +104,7 @@ class HttpServer:
                 f"a request ended with {quote(finish)} after {usage.completion_tokens:,} of {new_tokens:,} tokens; the "
                 f"server must honour ignore_eos, and have room for them after a prompt of {len(prompt):,}"
             )
-        return Reply(
+        return TimedReply(
             sent=sent,
             arrivals=arrivals,
             ended=time.perf_counter(),

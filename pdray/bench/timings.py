@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class TimedReply:
     sent: float
     arrivals: list[float]  # of each token; those that came in one event share a time
     ended: float
@@ -19,5 +19,5 @@ class Run:
     """One repeat of a workload. It lasts from its start until the last of its `replies` ends."""
 
     began: float
-    replies: list[Reply]
+    replies: list[TimedReply]
     waits: dict[str, list[float]] = field(default_factory=dict)  # other durations, by name

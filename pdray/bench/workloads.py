@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
-from pdray.bench.timings import Reply, Run
+from pdray.bench.timings import Run, TimedReply
 from pdray.protocol.errors import PdrayError
 
 _TOKEN_IDS = range(100, 500)  # in every vocabulary, and above the special tokens that some put first
@@ -15,7 +15,7 @@ _random = random.Random()  # its own, so that a caller's seed cannot make two ru
 
 
 class Server(Protocol):
-    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> Reply:
+    async def complete(self, prompt: list[int], new_tokens: int, begun: asyncio.Event | None = None) -> TimedReply:
         """Sets `begun` at the first token."""
 
     async def update_weights(self) -> None: ...

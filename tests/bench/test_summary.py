@@ -1,12 +1,12 @@
 import pytest
 
 from pdray.bench.summary import Percentiles, summarise
-from pdray.bench.timings import Reply, Run
+from pdray.bench.timings import Run, TimedReply
 
 
 def reply(sent, *arrivals, cached=None):
     counts = {"prompt_tokens": 100, "output_tokens": len(arrivals), "cached_tokens": cached}
-    return Reply(sent=sent, arrivals=list(arrivals), ended=arrivals[-1], **counts)
+    return TimedReply(sent=sent, arrivals=list(arrivals), ended=arrivals[-1], **counts)
 
 
 def test_throughput_is_the_median_of_the_repeats_with_prefill_included():

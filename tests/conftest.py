@@ -54,7 +54,9 @@ def engine(cluster, checkpoints):
     """The module's engine, on the first checkpoint. Whatever the test does, it must leave it sound."""
     cluster.update_weights(checkpoints[0].tensors(), "start")
     yield cluster
-    assert cluster.status()["gate"] == "open"
+    if (gate := cluster.status()["gate"]) != "open":
+        cluster.continue_generation()  # or every later test would hang
+        pytest.fail(f"the test left the gate at {gate}")
     wait_until(lambda: not cluster.status()["problems"])
     cluster.update_weights(checkpoints[0].tensors(), "end")
     assert_sound(cluster, checkpoints[0])

@@ -126,7 +126,7 @@ def test_retract_between_two_chunks_keeps_no_old_kv(engine, checkpoints):
 
 def test_abort_returns_the_tokens_so_far_and_new_requests_wait(engine, checkpoints):
     prompt = fresh_prompt(10)
-    with slow_steps(engine, "decode-0", 0.02):
+    with slow_steps(engine, "decode-0", 0.2):  # so that the client's own abort arrives during the last step
         steps = total(engine, "steps")
         request = in_background(engine.generate, prompt, params(900))
         wait_until(lambda: total(engine, "steps") > steps + 3)

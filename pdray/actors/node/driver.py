@@ -21,7 +21,7 @@ from pdray.protocol.cluster import ClusterState, Counters, NodeId, NodeResources
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.events import CommitWeights, Effect, Event, Send, SetMemory, Step
-from pdray.protocol.requests import NodeReply
+from pdray.protocol.requests import Abort, NodeReply
 
 _IDLE_TURN_SECONDS = 0.5  # deadlines are checked this often when nothing happens
 
@@ -118,7 +118,8 @@ class NodeDriver:
     def _take_events(self) -> list[Event]:
         events = [self._inbox.get() for _ in range(self._inbox.qsize())]
         self._took_events |= bool(events)
-        return events
+        # Aborts go last, so that a request keeps the token of the step during which it was aborted.
+        return sorted(events, key=lambda event: isinstance(event, Abort))
 
     def _send(self, mail: list[NodeReply | Send]) -> None:
         previous, self._snapshot = self._snapshot, Snapshot(self._node.status(), self._node.counters())

@@ -39,18 +39,22 @@ class _Pacer:
     """Rests after each burst of work on the event loop. A lock would pass only one caller in each turn of the loop."""
 
     def __init__(self) -> None:
-        self._worked = self._resting_until = 0.0
+        self._worked = 0.0
+        self._rested = asyncio.Event()
+        self._rested.set()
 
     async def run(self, work: Callable[[], R]) -> R:
-        while (rest := self._resting_until - time.monotonic()) > 0:
-            await asyncio.sleep(rest)
+        while not self._rested.is_set():
+            await self._rested.wait()
         began = time.thread_time()
         try:
             return work()
         finally:
             self._worked += time.thread_time() - began
             if self._worked > _BURST_SECONDS:
-                self._worked, self._resting_until = 0.0, time.monotonic() + self._worked
+                self._rested.clear()
+                asyncio.get_running_loop().call_later(self._worked, self._rested.set)
+                self._worked = 0.0
 
 
 class Turns:

@@ -101,6 +101,11 @@ def test_the_http_pages_curl_commands_succeed(stage):
         assert reply.status_code == 200, (words, reply.text)
 
 
+def test_the_family_that_the_docs_show_is_the_real_one():
+    (excerpt,) = blocks("docs/models.md", "python")
+    assert excerpt.code.strip() in read("pdray/model/families/llama.py")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_no_python_example_escapes_the_parser_and_each_is_valid(page):
     found = blocks(page, "python")

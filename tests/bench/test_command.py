@@ -52,7 +52,8 @@ def plain():
         server.shutdown()
 
 
-def test_every_workload_runs_against_an_engine(smol, tmp_path, capsys):
+def test_every_workload_runs_against_an_engine(smol, tmp_path, capsys, request):
+    request.addfinalizer(lambda: smol.rename_weights("default"))  # other files share this engine
     seen = fresh_prompt(20)
     smol.generate(seen, params(1))
     folder = Path(hf_hub_download(SMOL, "model.safetensors")).parent

@@ -56,6 +56,10 @@ def make_tour():
         assert list(await call("weights_checksums")) == ["decode-0"]
         with pytest.raises(pdray.WeightUpdateError, match="no group"):
             await call("destroy_weights_update_group")
+        await call("sleep")
+        assert await call("is_sleeping") is True
+        await call("wake_up")
+        assert await call("is_sleeping") is False
         await call("scale", decode=1)
         await call("flush_cache")
         await call("abort", "nothing")

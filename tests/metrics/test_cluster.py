@@ -109,6 +109,9 @@ def test_prometheus_counts_what_clients_saw_through_an_update_and_a_killed_node(
             counter = {"counter": name, "histogram": f"{name}_bucket"}.get(metric.kind)
             assert not counter or prometheus.values(f"sum(resets({counter}[10m]))") == [0], name
 
+        engine.sleep()
+        engine.wake_up()
+        wait_until(lambda: prometheus.values("sum(pdray_sleep_call_seconds_count)") == [2])
         variables = {"instance": urlsplit(engine.url).netloc, "node": ".*", "__rate_interval": "5s", "__interval": "1s"}
         for query in {query for dashboard in dashboards() for query in queries_of(dashboard)}:
             values = prometheus.history(Template(query).substitute(variables), began, time.time())

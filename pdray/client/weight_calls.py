@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Union
 
 from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
 from pdray.client.handle import Connection, Handle
 from pdray.client.threads import in_thread
 from pdray.protocol.cluster import PauseMode
-from pdray.protocol.errors import InvalidRequestError, WeightUpdateError, quote
+from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
 from pdray.runtime.controller_api import ControllerApi
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
-NamedTensors = Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
+NamedTensors = Union["Module", Mapping[str, "Tensor"], Iterable[tuple[str, "Tensor"]]]
 Folder = str | os.PathLike[str]
 
 DEFAULT_GROUP = "weight_update_group"
@@ -127,10 +128,8 @@ class WeightCalls:
         bucket = Bucket(self._owner(connection), commit)
         if isinstance(source, str | os.PathLike):
             await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
-        elif isinstance(source, Iterable):
-            await _send(connection, source.items() if isinstance(source, Mapping) else source, bucket)
         else:
-            raise InvalidRequestError(f"expected names with tensors, such as a state_dict(), not {quote(source)}")
+            await _send(connection, source, bucket)
 
     def _owner(self, connection: Connection) -> str:
         return self._shared_owner or connection.session.id
@@ -149,17 +148,22 @@ class WeightCalls:
         return connection
 
 
-async def _send(connection: Connection, named_tensors: Iterable[tuple[str, "Tensor"]], bucket: Bucket) -> None:
+async def _send(connection: Connection, source: NamedTensors, bucket: Bucket) -> None:
     """A thread cannot be cancelled, so its tensors stop coming instead: the caller may be changing them by now."""
     is_wanted = True
 
-    def while_wanted() -> Iterator[tuple[str, "Tensor"]]:
-        for item in named_tensors:
+    def while_wanted(items: Iterable[object]) -> Iterator[object]:
+        for item in items:
             yield item
             if not is_wanted:
                 raise WeightUpdateError("the update was cancelled")
 
+    def send() -> None:
+        from pdray.client.weight_source import items_of  # a client that only generates needs no torch
+
+        connection.sender.send(while_wanted(items_of(source)), bucket)
+
     try:
-        await in_thread(lambda: connection.sender.send(while_wanted(), bucket))
+        await in_thread(send)
     finally:
         is_wanted = False

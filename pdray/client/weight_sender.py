@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from pdray.client.control import ControllerClient
+from pdray.client.weight_source import unwrapped, why_misshapen
 from pdray.model.checksum import row_checksums
 from pdray.model.quantizing import quantized_patches
 from pdray.protocol.arrival import place_arrival
 from pdray.protocol.deployment import Deployment
-from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
+from pdray.protocol.errors import PdrayError, WeightUpdateError
 from pdray.protocol.updates import Bucket, GrantId, Part, Writer, Written
 from pdray.protocol.weight_layout import LM_HEAD, WeightLayout, Window
 from pdray.runtime.controller_api import ControllerApi
@@ -41,7 +42,7 @@ class WeightSender:
         self._lock = threading.Lock()
         self._rest: threading.Timer | None = None
 
-    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
+    def send(self, named_tensors: Iterable[object], bucket: Bucket) -> None:
         """Writes the tensors into every rank's staging buffer. A failure discards the update."""
         parts: list[Part] = []
         tied_heads: list[bytes] = []
@@ -66,30 +67,29 @@ class WeightSender:
 
     def _located(
         self,
-        named_tensors: Iterable[tuple[str, Tensor]],
+        named_tensors: Iterable[object],
         sent: list[Part],
         tied_heads: list[bytes],
         partners: dict[str, str],
     ) -> Iterator[Patch]:
-        for item in named_tensors:
-            match item:
-                case (str() as name, Tensor() as tensor):
-                    arrival = place_arrival(self._layout, name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
-                    if arrival.copied or arrival.quantized or name == LM_HEAD:
-                        _require_plain_floats(name, tensor)
-                    if name == LM_HEAD and not arrival.copied:
-                        blocks = (rows.to(self._dtype) for rows in torch.split(tensor.detach(), _ROWS_AT_ONCE))
-                        tied_heads.append(torch.cat([*map(row_checksums, blocks)]).numpy().tobytes())
-                    partners |= arrival.partners
-                    for matrix, index in arrival.quantized.items():
-                        sent += map(Part, self._layout.tensors_of(matrix))
-                        yield from self._quantized(matrix, tensor.detach()[index])
-                    for part, index in arrival.copied.items():
-                        values = tensor.detach()[index]
-                        sent.append(Part(part))
-                        yield part, self._layout.whole(part), values.reshape(len(values), -1)
-                case _:
-                    raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
+        for name, tensor in unwrapped(named_tensors):
+            try:
+                arrival = place_arrival(self._layout, name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
+            except WeightUpdateError as error:
+                raise WeightUpdateError(f"{error}{why_misshapen(tensor)}") from None
+            if arrival.copied or arrival.quantized or name == LM_HEAD:
+                _require_plain_floats(name, tensor)
+            if name == LM_HEAD and not arrival.copied:
+                blocks = (rows.to(self._dtype) for rows in torch.split(tensor.detach(), _ROWS_AT_ONCE))
+                tied_heads.append(torch.cat([*map(row_checksums, blocks)]).numpy().tobytes())
+            partners |= arrival.partners
+            for matrix, index in arrival.quantized.items():
+                sent += map(Part, self._layout.tensors_of(matrix))
+                yield from self._quantized(matrix, tensor.detach()[index])
+            for part, index in arrival.copied.items():
+                values = tensor.detach()[index]
+                sent.append(Part(part))
+                yield part, self._layout.whole(part), values.reshape(len(values), -1)
 
     def _quantized(self, matrix: str, values: Tensor) -> Iterator[Patch]:
         whole = Window(*map(range, values.shape))
@@ -136,3 +136,5 @@ def _require_plain_floats(name: str, tensor: Tensor) -> None:
         raise WeightUpdateError(f"tensor {name!r} is sharded; gather it with full_tensor() first")
     if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         raise WeightUpdateError(f"tensor {name!r} must be dense, and in host or GPU memory")
+    if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.untyped_storage().nbytes():
+        raise WeightUpdateError(f"tensor {name!r} has had its memory freed, as FSDP does to one that it had gathered")

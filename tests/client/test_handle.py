@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 import ray
+import torch
 
 import pdray
 from pdray.client import long_wait, session
@@ -263,7 +264,7 @@ def test_a_cancelled_update_is_discarded(engine, checkpoints):
     assert len(taken) == 2 < len(items)
     assert engine.weight_version == "start"
     with pytest.raises(pdray.InvalidRequestError, match="state_dict"):
-        engine.update_weights(checkpoints[1].oracle.model)
+        engine.update_weights(torch.optim.SGD(checkpoints[1].oracle.model.parameters()))
 
 
 @pytest.mark.parametrize("blocks", [False, True], ids=["awaited", "blocking"])

@@ -1,0 +1,55 @@
+"""Reads a trainer's model, however it is wrapped, as tensors with Hugging Face's names."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor
+from torch.nn import Module
+
+from pdray.protocol.errors import InvalidRequestError, WeightUpdateError, quote
+
+# What DDP, torch.compile, FSDP1 and activation checkpointing call the module that they wrap, at any depth.
+_WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_PEFT = re.compile(r"^base_model\.|\.(base_layer|lora_\w+|modules_to_save)\.")
+_FSDP1 = "shard the model with fully_shard, or send its full state dict from one rank"
+
+
+def items_of(source: object) -> Iterable[object]:
+    if isinstance(source, Module):
+        # FSDP1's state_dict gathers, so it would hang a rank that calls alone. FSDP2's puts its shards back in place.
+        is_fsdp1 = any("_fsdp_wrapped_module" in each._modules for each in source.modules())
+        return source.named_parameters() if is_fsdp1 else source.state_dict().items()
+    if not isinstance(source, Iterable):
+        raise InvalidRequestError(f"expected a module, or names with tensors as in a state_dict(), not {quote(source)}")
+    return source.items() if isinstance(source, Mapping) else source
+
+
+def unwrapped(items: Iterable[object]) -> Iterator[tuple[str, Tensor]]:
+    for item in items:
+        match item:
+            case (str() as wrapped, Tensor() as tensor):
+                name = ".".join(part for part in wrapped.split(".") if part not in _WRAPPERS)
+                if problem := _problem(name, tensor):
+                    raise WeightUpdateError(f"tensor {quote(name)} {problem}")
+                yield name, tensor
+            case _:
+                raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
+
+
+def why_misshapen(tensor: Tensor) -> str:
+    """The end of a message. Only its shape tells a piece from the whole that these show while they have gathered it."""
+    if getattr(tensor, "_fsdp_flattened", False) and tensor.ndim == 1:
+        return f"; it is this rank's piece of FSDP1's flat parameter, so {_FSDP1}"
+    if hasattr(tensor, "ds_id") and not tensor.numel():
+        return "; DeepSpeed's ZeRO-3 has partitioned it, so gather it first"
+    return ""
+
+
+def _problem(name: str, tensor: Tensor) -> str | None:
+    if _PEFT.search(name):
+        return "belongs to a PEFT model, whose adapter pdray cannot apply; send what merge_and_unload() returns"
+    if name.rpartition(".")[2] == "_flat_param":
+        return f"is FSDP1's flat parameter; {_FSDP1}"
+    if hasattr(tensor, "local_shards"):
+        return f"is a ShardedTensor, as in FSDP1's sharded state dict; {_FSDP1}"
+    return None

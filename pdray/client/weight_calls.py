@@ -1,14 +1,15 @@
 """The async client's calls that change the weights."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Union
 
 from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
 from pdray.client.handle import Connection, Handle
+from pdray.client.own_update import OwnUpdate
 from pdray.client.threads import in_thread
 from pdray.protocol.cluster import PauseMode
-from pdray.protocol.errors import WeightUpdateError
+from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
 from pdray.runtime.controller_api import ControllerApi
 
@@ -30,6 +31,7 @@ class WeightCalls:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._has_broadcast = False
+        self._update = OwnUpdate()
 
     async def update_weights(
         self,
@@ -39,7 +41,10 @@ class WeightCalls:
         partial: bool = False,
         mode: PauseMode | None = None,
     ) -> None:
-        """Stages and commits. With no pause in force, it pauses in `mode` and continues by itself."""
+        """Stages and commits. With no pause in force, it pauses in `mode` and continues by itself.
+
+        If any tensor is a `DTensor`, every rank of its mesh makes the same call, and sends only its own shards.
+        """
         await self._stage(named_tensors, commit_for(weight_version, partial, mode))
 
     async def update_weights_from_disk(
@@ -64,18 +69,26 @@ class WeightCalls:
         """Switches every node to what this handle has staged, stopping them only for one local copy."""
         commit = commit_for(weight_version, partial, mode)
         connection = await self._for_update(commit)
-        await connection.controller.call(ControllerApi.commit_update, self._owners(connection), commit)
+        if joint := self._update.end():
+            await connection.controller.call(ControllerApi.commit_joint_call, joint, commit)
+        else:
+            await connection.controller.call(ControllerApi.commit_update, self._owners(connection), commit)
 
     async def discard_weights(self) -> None:
         """Drops what this handle has staged."""
         connection = await self._for_update()
-        for owner in self._owners(connection):
+        joint = self._update.end()
+        for owner in [joint.owner] if joint else self._owners(connection):
             await connection.controller.call(ControllerApi.discard_update, owner)
 
     async def continue_generation(self) -> None:
         """Commits an update that this handle has staged, and resumes even if that fails."""
         connection = await self._handle.connected()
-        await connection.controller.call(ControllerApi.resume, self._owners(connection))
+        try:
+            if joint := self._update.end():
+                await connection.controller.call(ControllerApi.commit_joint_call, joint, None)
+        finally:
+            await connection.controller.call(ControllerApi.resume, self._owners(connection))
 
     async def rename_weights(self, weight_version: Version) -> None:
         """Gives the weights that serve a new name. No request is aborted."""
@@ -127,9 +140,24 @@ class WeightCalls:
         connection = await self._for_update(commit)
         bucket = Bucket(self._owner(connection), commit)
         if isinstance(source, str | os.PathLike):
+            if self._update.joint and not commit:
+                raise InvalidRequestError("a folder cannot be added to sharded tensors; commit or discard them first")
+            self._update.end()
             await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
-        else:
-            await _send(connection, source, bucket)
+            self._update.is_alone = not commit
+            return
+
+        def send() -> None:
+            from pdray.client.tensor_update import send_tensors  # a client that only generates needs no torch
+
+            send_tensors(connection, self._update, source, bucket, lambda: is_wanted)
+
+        # A thread cannot be cancelled, so its tensors stop coming instead: the caller may be changing them by now.
+        is_wanted = True
+        try:
+            await in_thread(send)
+        finally:
+            is_wanted = False
 
     def _owner(self, connection: Connection) -> str:
         return self._shared_owner or connection.session.id
@@ -146,24 +174,3 @@ class WeightCalls:
             await self._handle.intake.catch_up()
         await connection.session.flush()
         return connection
-
-
-async def _send(connection: Connection, source: NamedTensors, bucket: Bucket) -> None:
-    """A thread cannot be cancelled, so its tensors stop coming instead: the caller may be changing them by now."""
-    is_wanted = True
-
-    def while_wanted(items: Iterable[object]) -> Iterator[object]:
-        for item in items:
-            yield item
-            if not is_wanted:
-                raise WeightUpdateError("the update was cancelled")
-
-    def send() -> None:
-        from pdray.client.weight_source import items_of  # a client that only generates needs no torch
-
-        connection.sender.send(while_wanted(items_of(source)), bucket)
-
-    try:
-        await in_thread(send)
-    finally:
-        is_wanted = False

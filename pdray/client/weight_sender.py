@@ -10,23 +10,19 @@ import torch
 from torch import Tensor
 
 from pdray.client.control import ControllerClient
-from pdray.client.weight_source import unwrapped, why_misshapen
-from pdray.model.checksum import row_checksums
-from pdray.model.quantizing import quantized_patches
-from pdray.protocol.arrival import place_arrival
+from pdray.client.weight_patches import Patcher
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError
 from pdray.protocol.updates import Bucket, GrantId, Part, Writer, Written
-from pdray.protocol.weight_layout import LM_HEAD, WeightLayout, Window
+from pdray.protocol.weight_layout import WeightLayout
 from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
-from pdray.transfer.tensor_writer import Patch, TensorWriter
+from pdray.transfer.tensor_writer import TensorWriter
 
 logger = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
 _REST_SECONDS = 0.5
-_ROWS_AT_ONCE = 4096
 
 
 class TrainerLostError(WeightUpdateError):
@@ -42,58 +38,36 @@ class WeightSender:
         self._lock = threading.Lock()
         self._rest: threading.Timer | None = None
 
-    def send(self, named_tensors: Iterable[object], bucket: Bucket) -> None:
-        """Writes the tensors into every rank's staging buffer. A failure discards the update."""
-        parts: list[Part] = []
-        tied_heads: list[bytes] = []
-        partners: dict[str, str] = {}
+    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
+        """Writes what this process holds of them into every rank's staging buffer. A failure discards the update."""
+        patcher = Patcher(self._layout, self._dtype)
         with self._lock, self._letting_go_after(bucket):
             grant = self._control.get(ControllerApi.open_write, bucket, Writer(this_machine(), os.getpid()))
             try:
-                with self._renewing(grant.id, parts):
-                    self._writer.write(self._located(named_tensors, parts, tied_heads, partners), grant.ranks)
+                with self._renewing(grant.id, patcher.parts):
+                    self._writer.write(patcher.patches(named_tensors), grant.ranks)
             except BaseException as error:
-                lost_trainer = str(error) if isinstance(error, TrainerLostError) else None
-                unreached = list(self._writer.unreached)
-                with contextlib.suppress(PdrayError):  # the first error is the one to report
-                    self._control.get(ControllerApi.abandon_write, bucket.owner, grant.id, unreached, lost_trainer)
+                joint_error = self._abandon(bucket, grant.id, error)
+                if joint_error and isinstance(error, PdrayError | TransferError):
+                    raise joint_error from None
                 if isinstance(error, TransferError):
                     raise WeightUpdateError(f"the update was discarded: {error}") from None
                 raise
             for agent, failure in self._writer.unreached.items():
                 logger.warning("%s could not be written to, so its node will copy the weights: %s", agent, failure)
-            written = Written(parts, list(self._writer.unreached), tied_heads[-1] if tied_heads else None, partners)
+            written = Written(patcher.parts, list(self._writer.unreached), patcher.tied_head, patcher.partners)
             self._control.get(ControllerApi.finish_write, bucket, grant.id, written)
 
-    def _located(
-        self,
-        named_tensors: Iterable[object],
-        sent: list[Part],
-        tied_heads: list[bytes],
-        partners: dict[str, str],
-    ) -> Iterator[Patch]:
-        for name, tensor in unwrapped(named_tensors):
-            try:
-                arrival = place_arrival(self._layout, name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
-            except WeightUpdateError as error:
-                raise WeightUpdateError(f"{error}{why_misshapen(tensor)}") from None
-            if arrival.copied or arrival.quantized or name == LM_HEAD:
-                _require_plain_floats(name, tensor)
-            if name == LM_HEAD and not arrival.copied:
-                blocks = (rows.to(self._dtype) for rows in torch.split(tensor.detach(), _ROWS_AT_ONCE))
-                tied_heads.append(torch.cat([*map(row_checksums, blocks)]).numpy().tobytes())
-            partners |= arrival.partners
-            for matrix, index in arrival.quantized.items():
-                sent += map(Part, self._layout.tensors_of(matrix))
-                yield from self._quantized(matrix, tensor.detach()[index])
-            for part, index in arrival.copied.items():
-                values = tensor.detach()[index]
-                sent.append(Part(part))
-                yield part, self._layout.whole(part), values.reshape(len(values), -1)
-
-    def _quantized(self, matrix: str, values: Tensor) -> Iterator[Patch]:
-        whole = Window(*map(range, values.shape))
-        return quantized_patches(self._layout, matrix, lambda window: values[window.within(whole)])
+    def _abandon(self, bucket: Bucket, grant: GrantId, error: BaseException) -> PdrayError | None:
+        """Returns the error that the other ranks of a joint call get."""
+        joint_error, lost_trainer = None, str(error) if isinstance(error, TrainerLostError) else None
+        with contextlib.suppress(PdrayError):  # the first error is the one to report
+            if bucket.joint:
+                reason = str(error) if isinstance(error, PdrayError) else repr(error)
+                joint_error = self._control.get(ControllerApi.fail_joint_call, bucket.joint, reason)
+            unreached = list(self._writer.unreached)
+            self._control.get(ControllerApi.abandon_write, bucket.owner, grant, unreached, lost_trainer)
+        return joint_error
 
     @contextlib.contextmanager
     def _letting_go_after(self, bucket: Bucket) -> Iterator[None]:
@@ -127,14 +101,3 @@ class WeightSender:
             yield
         finally:
             finished.set()
-
-
-def _require_plain_floats(name: str, tensor: Tensor) -> None:
-    if not tensor.is_floating_point():
-        raise WeightUpdateError(f"tensor {name!r} is {tensor.dtype}, not a floating-point type")
-    if hasattr(tensor, "full_tensor"):
-        raise WeightUpdateError(f"tensor {name!r} is sharded; gather it with full_tensor() first")
-    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
-        raise WeightUpdateError(f"tensor {name!r} must be dense, and in host or GPU memory")
-    if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.untyped_storage().nbytes():
-        raise WeightUpdateError(f"tensor {name!r} has had its memory freed, as FSDP does to one that it had gathered")

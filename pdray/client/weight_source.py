@@ -1,12 +1,18 @@
 """Reads a trainer's model, however it is wrapped, as tensors with Hugging Face's names."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import Module
 
+from pdray.client.local_shards import is_sharded
 from pdray.protocol.errors import InvalidRequestError, WeightUpdateError, quote
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 # What DDP, torch.compile, FSDP1 and activation checkpointing call the module that they wrap, at any depth.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -22,6 +28,25 @@ def items_of(source: object) -> Iterable[object]:
     if not isinstance(source, Iterable):
         raise InvalidRequestError(f"expected a module, or names with tensors as in a state_dict(), not {quote(source)}")
     return source.items() if isinstance(source, Mapping) else source
+
+
+def find_shard(items: Iterable[object]) -> tuple["DTensor | None", Iterable[object]]:
+    """A sharded tensor among them, with all of the items.
+
+    An iterator is judged by its first, as it may gather or merge each tensor only for as long as it is the current one.
+    """
+    if not distributed.is_initialized():
+        return None, items
+    if (
+        isinstance(items, Sequence | type({}.items()))
+        or getattr(items, "__qualname__", "") == "Module.named_parameters"
+    ):
+        items = known = list(items)
+    else:
+        rest = iter(items)
+        items = itertools.chain(known := list(itertools.islice(rest, 1)), rest)
+    tensors = (item[-1] for item in known if isinstance(item, Sequence) and item)
+    return next(filter(is_sharded, tensors), None), items
 
 
 def unwrapped(items: Iterable[object]) -> Iterator[tuple[str, Tensor]]:

@@ -34,9 +34,10 @@ def checksum(layout: WeightLayout, held: Iterable[tuple[Entry, Tensor]], device:
     return f"{sum(factor * term for factor, term in zip(factors, terms, strict=True)) % 2**64:016x}"
 
 
-def row_checksums(matrix: Tensor) -> Tensor:
-    """One number for each row, on the host."""
-    return _row_sums(matrix, _odd_numbers(1, matrix.shape[1]).to(matrix.device)).cpu()
+def row_checksums(matrix: Tensor, first_column: int = 0) -> Tensor:
+    """One number for each row, on the host. Those of a row's parts add up to its own."""
+    multipliers = _odd_numbers(1, first_column + matrix.shape[1])[first_column:]
+    return _row_sums(matrix, multipliers.to(matrix.device)).cpu()
 
 
 def _row_sums(values: Tensor, multipliers: Tensor) -> Tensor:

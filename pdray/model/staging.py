@@ -73,7 +73,9 @@ class Staging:
         self.names |= written
         if tied_head is not None:
             rows = self._layout.entries[EMBEDDING].window.rows
-            self.tied_head = torch.frombuffer(bytearray(tied_head), dtype=torch.int64)[rows.start : rows.stop]
+            places, terms = torch.frombuffer(bytearray(tied_head), dtype=torch.int64).view(-1, 2).T
+            sums = terms.new_zeros(self._layout.shapes[EMBEDDING][0]).index_add_(0, places, terms)
+            self.tied_head = sums[rows.start : rows.stop]
 
 
 def _allocate_for_gpu(num_bytes: int, room_on_device: bool) -> Tensor:

@@ -22,6 +22,15 @@ class Commit(Struct, frozen=True):
     keep_pause: bool = False
 
 
+class JointCall(Struct, frozen=True):
+    """A call that every rank of a sharded trainer makes, as one of them knows it."""
+
+    id: str
+    owner: str  # the ranks have a new one for each update
+    rank: int
+    num_ranks: int
+
+
 class Bucket(Struct, frozen=True):
     """Some of an update's tensors. Buckets of one owner add up; another owner's begin afresh."""
 
@@ -29,6 +38,7 @@ class Bucket(Struct, frozen=True):
     commit: Commit | None = None  # makes this bucket a whole update
     weight_version: str | None = None
     is_broadcast: bool = False  # it came in SGLang's dialect, which does not say when an update begins or ends
+    joint: JointCall | None = None
 
 
 class GrantId(NamedTuple):
@@ -53,7 +63,8 @@ class Written(Struct, frozen=True):
 
     parts: list[Part]
     unreached: list[str] = []  # the agents that could not be written to, in which bytes may yet land
-    tied_head: bytes | None = None  # nodes have no room for one, so these are the checksums of its rows
+    # Nodes have no room for one. These are pairs of int64: a row, and a term of its checksum. So shards' can be joined.
+    tied_head: bytes | None = None
     partners: dict[str, str] = {}  # each matrix that came in FP8 names its scales, and scales name their matrix
 
 

@@ -8,7 +8,7 @@ from pdray.protocol.cluster import NodeResources, PauseMode, Readings, Role, Vie
 from pdray.protocol.deployment import EngineInfo
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.sleep import Dropping, Tags
-from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, TrainerGroup, Writer, Written
+from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, JointCall, TrainerGroup, Writer, Written
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -78,6 +78,11 @@ class ControllerApi(Protocol):
 
     @once
     async def discard_update(self, owner: str) -> None: ...
+
+    @once
+    async def commit_joint_call(self, call: JointCall, commit: Commit | None) -> None: ...
+
+    async def fail_joint_call(self, call: JointCall, reason: str) -> PdrayError: ...
 
     async def rename(self, weight_version: str, owner: str | None) -> None: ...
 

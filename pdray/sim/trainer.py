@@ -8,7 +8,7 @@ from pdray.core.controller.controller import Controller
 from pdray.core.controller.operation import Steps
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.errors import PdrayError, WeightUpdateError
-from pdray.protocol.updates import Bucket, Commit, GrantId, Part, Writer, Written
+from pdray.protocol.updates import Bucket, Commit, GrantId, JointCall, Part, Writer, Written
 from pdray.protocol.weight_layout import Window
 from pdray.sim.clock import Process, Script
 from pdray.sim.control import ControlCall, ControlCalls
@@ -62,6 +62,10 @@ class Trainer(Process):
 
     def update(self, mode: PauseMode | None = None) -> Story[None]:
         yield from self._committing(self.write(ROWS, Bucket(self.owner, Commit(str(self.weights), mode=mode))))
+
+    def update_jointly(self, call: JointCall, rows: Rows) -> Story[None]:
+        """As one rank of a sharded trainer, which holds these rows."""
+        yield from self._committing(self.write(rows, Bucket(call.owner, Commit(str(self.weights)), joint=call)))
 
     def update_from_disk(self, mode: PauseMode | None = None, *, is_overwritten: bool = False) -> Story[None]:
         """A checkpoint that `is_overwritten` holds other weights once its first reader has read it."""

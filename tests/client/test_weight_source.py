@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from pdray import WeightUpdateError
-from pdray.client.weight_source import items_of
+from pdray.client.weight_source import items_of, unwrapped
 from tests.model.test_sharded_weights import TP2, Ranks, send
 from tests.models import Oracle
 
@@ -34,7 +34,7 @@ def node(checkpoints):
 
 
 def assert_arrives(source, node, checkpoint):
-    send(dict(items_of(source)), node)
+    send(dict(unwrapped(items_of(source))), node)
     node.call("seal", "update")
     node.call("commit")
     assert node.checksum() == Ranks.load(checkpoint.folder).checksum()
@@ -64,9 +64,9 @@ def test_fsdp1_is_taken_only_while_it_shows_whole_tensors(model, node, checkpoin
         "model.layers.0.self_attn.q_proj.lora_A.default.weight",
     ],
 )
-def test_a_peft_model_is_refused(node, name):
+def test_a_peft_model_is_refused(name):
     with pytest.raises(WeightUpdateError, match=r"PEFT.*merge_and_unload"):
-        send({name: torch.ones(64)}, node)
+        list(unwrapped([(name, torch.ones(64))]))
 
 
 def test_a_tensor_without_its_values_is_refused(node):

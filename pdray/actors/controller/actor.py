@@ -16,7 +16,7 @@ from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import LaunchError, PdrayError
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.sleep import Dropping, Tags
-from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, TrainerGroup, Writer, Written
+from pdray.protocol.updates import Broadcast, Bucket, Commit, Grant, GrantId, JointCall, TrainerGroup, Writer, Written
 from pdray.runtime.controller_api import ControllerApi
 
 _REPORT_PATIENCE = 0.5
@@ -172,6 +172,12 @@ class ControllerActor:
 
     async def discard_update(self, owner: str) -> None:
         await self._driver.run(lambda controller: controller.discard_update(owner))
+
+    async def commit_joint_call(self, call: JointCall, commit: Commit | None) -> None:
+        await self._driver.run(lambda controller: controller.joint_calls.commit(call, commit))
+
+    async def fail_joint_call(self, call: JointCall, reason: str) -> PdrayError:
+        return await self._driver.run(lambda controller: controller.joint_calls.fail(call, reason))
 
     async def checksums(self) -> dict[str, str]:
         return await self._driver.run(Controller.checksums)

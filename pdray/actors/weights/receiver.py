@@ -13,6 +13,7 @@ from torch.distributed import distributed_c10d
 
 from pdray.client.control import ControllerClient
 from pdray.client.weight_sender import TrainerLostError, WeightSender
+from pdray.client.weight_source import unwrapped
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import WeightUpdateError, quote
 from pdray.protocol.updates import Broadcast, Bucket, TrainerGroup
@@ -48,7 +49,7 @@ class Receiver:
         tensors = receive(broadcast.shapes, dtypes)
         bucket = Bucket(broadcast.owner, weight_version=broadcast.weight_version, is_broadcast=True)
         try:
-            self._sender.send(_named(broadcast, tensors), bucket)
+            self._sender.send(unwrapped(_named(broadcast, tensors)), bucket)
         finally:
             # A refused bucket is still received to its end, or the trainer would hang.
             with contextlib.suppress(WeightUpdateError):

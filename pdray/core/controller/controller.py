@@ -9,6 +9,7 @@ from pdray.core.controller.context import ControllerContext, ControllerEffect, K
 from pdray.core.controller.coordinator import Coordinator
 from pdray.core.controller.holders import Holders
 from pdray.core.controller.joining import Joining
+from pdray.core.controller.joint_calls import JointCalls
 from pdray.core.controller.leases import LEASE_SECONDS
 from pdray.core.controller.membership import Membership, NodeRecord
 from pdray.core.controller.node_calls import NodeCalls
@@ -57,6 +58,7 @@ class Controller:
         self._coordinator = Coordinator(context, self.membership, self.holders, joining)
         self.transaction = Transaction(context, self._coordinator, self._calls, tensors)
         self._broadcasts = BroadcastRounds(context, self.transaction)
+        self.joint_calls = JointCalls(context, self.transaction)
         self._recalled: set[str] = set()
         self._operations: list[Operation[Any]] = []
 
@@ -172,13 +174,17 @@ class Controller:
         yield from self.transaction.read_checkpoint(bucket, folder)
 
     def open_write(self, bucket: Bucket, writer: Writer) -> Steps[Grant]:
+        if bucket.joint:
+            return (yield from self.joint_calls.open_write(bucket.joint, writer))
         return (yield from (self._broadcasts if bucket.is_broadcast else self.transaction).open_write(bucket, writer))
 
     def renew_write(self, grant: GrantId, num_sent: int) -> None:
         self.transaction.leases.renew(grant, num_sent)
 
     def finish_write(self, bucket: Bucket, grant: GrantId, written: Written) -> Steps[None]:
-        if bucket.is_broadcast:
+        if bucket.joint:
+            yield from self.joint_calls.finish_write(bucket.joint, bucket.commit, grant, written)
+        elif bucket.is_broadcast:
             yield from self._broadcasts.finish_write(bucket, grant, written)
         else:
             yield from self.transaction.finish_write(bucket, grant, written)

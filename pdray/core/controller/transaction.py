@@ -76,10 +76,11 @@ class Transaction:
             if bucket.commit:
                 yield from self._commit(update, bucket.commit)
 
-    def open_write(self, bucket: Bucket, writer: Writer) -> Steps[Grant]:
+    def open_write(self, bucket: Bucket, writer: Writer, joined: Update | None = None) -> Steps[Grant]:
+        """With `joined`, the writer adds to that update or fails, and never begins another."""
         yield from self._wait_for_turn(shared_if=lambda: not bucket.commit and self.owned_by(bucket.owner) is not None)
         with self._turn():
-            update = yield from self._update_for(bucket)
+            update = joined or (yield from self._update_for(bucket))
             grant = GrantId(update.id, next(self._grant_numbers))
             try:
                 with self._failing(update):

@@ -64,7 +64,7 @@ class Rank:
 
         with Watch(), mock.patch.object(TensorWriter, "write", counting):
             self.engine.update_weights(self.model, *arguments)
-        assert any("copy_" in name for name in operators)
+        assert not sent or any("copy_" in name for name in operators), "the writes were not watched"
         return sum(sent), [name for name in operators if "c10d" in name]
 
     def growth_in_update(self):

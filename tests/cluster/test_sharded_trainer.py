@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -217,6 +219,52 @@ def test_killing_a_rank_midway_changes_nothing(engine, trainer, checkpoints):
         ray.get(victim)
     assert engine.weights_checksums() == before
     assert_serves(engine, checkpoints[0], "start")
+
+
+PROGRAM = """
+import os, sys, pdray, torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+name, file, rank, port = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
+if rank:
+    store = dist.TCPStore("127.0.0.1", int(port))
+else:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    print(store.port, flush=True)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+mesh, engine = init_device_mesh("cpu", (2,)), pdray.connect(name)
+tensors = [(key, distribute_tensor(each, mesh, [Shard(0)])) for key, each in load_file(file).items()]
+
+def until(fault):
+    yield from tensors[:5]
+    if rank == 0:
+        fault()
+    yield from tensors[5:]
+
+for version, fault in ("raised", lambda: 1 / 0), ("whole", int), ("died", lambda: os._exit(0)):
+    try:
+        print("outcome:", engine.update_weights(until(fault), version), flush=True)
+    except Exception as error:
+        print("outcome:", repr(error), flush=True)
+"""
+
+
+@pytest.mark.long
+def test_ranks_outside_ray_outlive_the_host_of_their_store(engine, checkpoints):
+    def start(*arguments):
+        command = [sys.executable, "-c", PROGRAM, engine.name, checkpoints[1].folder / "model.safetensors", *arguments]
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        )
+
+    with start("0", "") as host, start("1", host.stdout.readline()) as other:
+        first, second = ([line for line in each.stdout if line.startswith("outcome:")] for each in (host, other))
+    assert first == ["outcome: ZeroDivisionError('division by zero')\n", "outcome: None\n"]
+    assert "rank 0 failed: ZeroDivisionError" in second[0]
+    assert second[1] == first[1]
+    assert "its writer was silent for 10 s" in second[2]
+    assert_serves(engine, checkpoints[1], "whole")
 
 
 @pytest.mark.long

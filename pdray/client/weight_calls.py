@@ -1,21 +1,23 @@
 """The async client's calls that change the weights."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Union
 
 from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
 from pdray.client.handle import Connection, Handle
+from pdray.client.own_update import OwnUpdate
 from pdray.client.threads import in_thread
 from pdray.protocol.cluster import PauseMode
-from pdray.protocol.errors import InvalidRequestError, WeightUpdateError, quote
+from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
 from pdray.runtime.controller_api import ControllerApi
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
-NamedTensors = Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
+NamedTensors = Union["Module", Mapping[str, "Tensor"], Iterable[tuple[str, "Tensor"]]]
 Folder = str | os.PathLike[str]
 
 DEFAULT_GROUP = "weight_update_group"
@@ -29,6 +31,7 @@ class WeightCalls:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._has_broadcast = False
+        self._update = OwnUpdate()
 
     async def update_weights(
         self,
@@ -38,7 +41,10 @@ class WeightCalls:
         partial: bool = False,
         mode: PauseMode | None = None,
     ) -> None:
-        """Stages and commits. With no pause in force, it pauses in `mode` and continues by itself."""
+        """Stages and commits. With no pause in force, it pauses in `mode` and continues by itself.
+
+        If any tensor is a `DTensor`, every rank of its mesh makes the same call, and sends only its own shards.
+        """
         await self._stage(named_tensors, commit_for(weight_version, partial, mode))
 
     async def update_weights_from_disk(
@@ -63,18 +69,26 @@ class WeightCalls:
         """Switches every node to what this handle has staged, stopping them only for one local copy."""
         commit = commit_for(weight_version, partial, mode)
         connection = await self._for_update(commit)
-        await connection.controller.call(ControllerApi.commit_update, self._owners(connection), commit)
+        if joint := self._update.end():
+            await connection.controller.call(ControllerApi.commit_joint_call, joint, commit)
+        else:
+            await connection.controller.call(ControllerApi.commit_update, self._owners(connection), commit)
 
     async def discard_weights(self) -> None:
         """Drops what this handle has staged."""
         connection = await self._for_update()
-        for owner in self._owners(connection):
+        joint = self._update.end()
+        for owner in [joint.owner] if joint else self._owners(connection):
             await connection.controller.call(ControllerApi.discard_update, owner)
 
     async def continue_generation(self) -> None:
         """Commits an update that this handle has staged, and resumes even if that fails."""
         connection = await self._handle.connected()
-        await connection.controller.call(ControllerApi.resume, self._owners(connection))
+        try:
+            if joint := self._update.end():
+                await connection.controller.call(ControllerApi.commit_joint_call, joint, None)
+        finally:
+            await connection.controller.call(ControllerApi.resume, self._owners(connection))
 
     async def rename_weights(self, weight_version: Version) -> None:
         """Gives the weights that serve a new name. No request is aborted."""
@@ -126,11 +140,24 @@ class WeightCalls:
         connection = await self._for_update(commit)
         bucket = Bucket(self._owner(connection), commit)
         if isinstance(source, str | os.PathLike):
+            if self._update.joint and not commit:
+                raise InvalidRequestError("a folder cannot be added to sharded tensors; commit or discard them first")
+            self._update.end()
             await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
-        elif isinstance(source, Iterable):
-            await _send(connection, source.items() if isinstance(source, Mapping) else source, bucket)
-        else:
-            raise InvalidRequestError(f"expected names with tensors, such as a state_dict(), not {quote(source)}")
+            self._update.is_alone = not commit
+            return
+
+        def send() -> None:
+            from pdray.client.tensor_update import send_tensors  # a client that only generates needs no torch
+
+            send_tensors(connection, self._update, source, bucket, lambda: is_wanted)
+
+        # A thread cannot be cancelled, so its tensors stop coming instead: the caller may be changing them by now.
+        is_wanted = True
+        try:
+            await in_thread(send)
+        finally:
+            is_wanted = False
 
     def _owner(self, connection: Connection) -> str:
         return self._shared_owner or connection.session.id
@@ -147,19 +174,3 @@ class WeightCalls:
             await self._handle.intake.catch_up()
         await connection.session.flush()
         return connection
-
-
-async def _send(connection: Connection, named_tensors: Iterable[tuple[str, "Tensor"]], bucket: Bucket) -> None:
-    """A thread cannot be cancelled, so its tensors stop coming instead: the caller may be changing them by now."""
-    is_wanted = True
-
-    def while_wanted() -> Iterator[tuple[str, "Tensor"]]:
-        for item in named_tensors:
-            yield item
-            if not is_wanted:
-                raise WeightUpdateError("the update was cancelled")
-
-    try:
-        await in_thread(lambda: connection.sender.send(while_wanted(), bucket))
-    finally:
-        is_wanted = False

@@ -17,7 +17,7 @@ _IMPOSSIBLE = -1e30  # JSON has no infinity
 
 @dataclass(frozen=True)
 class Scores:
-    """Host tensors that are being filled. Each row holds its own token, the likeliest, and then those chosen."""
+    """Host tensors that are being filled. Each row holds its own token, the likeliest, those chosen, and any rank."""
 
     logprob_specs: Sequence[LogprobSpec]
     num_top: int
@@ -29,7 +29,9 @@ class Scores:
         table = np.empty(self.token_ids.shape, ENTRY)
         table["logprob"], table["token_id"] = self.logprobs.numpy(), self.token_ids.numpy()
         return [
-            row[: 1 + spec.top].tobytes() + row[1 + self.num_top :][: len(spec.token_ids)].tobytes()
+            row[: 1 + spec.top].tobytes()
+            + row[1 + self.num_top :][: len(spec.token_ids)].tobytes()
+            + (row[-1:].tobytes() if spec.with_rank else b"")
             for spec, row in zip(self.logprob_specs, table, strict=True)
         ]
 
@@ -39,7 +41,12 @@ def score(logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec]) 
     num_top, num_chosen = max(r.top for r in logprob_specs), max(len(r.token_ids) for r in logprob_specs)
     chosen = np.array([r.token_ids + (0,) * (num_chosen - len(r.token_ids)) for r in logprob_specs], np.int64)
     token_ids = torch.cat([tokens[:, None], logprobs.topk(num_top).indices, upload(chosen, logits.device)], 1)
-    picked = logprobs.gather(1, token_ids).clamp_(min=_IMPOSSIBLE)
+    picked = logprobs.gather(1, token_ids)
+    if any(spec.with_rank for spec in logprob_specs):
+        own = picked[:, :1]
+        token_ids = torch.cat([token_ids, (logprobs >= own).sum(1, keepdim=True)], 1)
+        picked = torch.cat([picked, own], 1)
+    picked.clamp_(min=_IMPOSSIBLE)
     return Scores(logprob_specs, num_top, token_ids.to("cpu", non_blocking=True), picked.to("cpu", non_blocking=True))
 
 

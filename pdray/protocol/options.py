@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     logprob_start_len: int | None  # score the prompt from this position
     top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
     token_ids_logprob: Sequence[int] | None  # and these
+    prompt_top_logprobs_num: int | None  # in place of `top_logprobs_num` for the prompt, whose tokens it also ranks
     return_routed_experts: bool  # fill `Result.routed_experts`
     routed_experts_start_len: int | None  # from this position of the prompt
     routed_dp_rank: int | None  # the data-parallel rank to prefer

@@ -13,6 +13,7 @@ class LogprobSpec(Struct, frozen=True):
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
+    with_rank: bool = False  # of the position's own token
 
 
 class ScoreRun(Struct, frozen=True):

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from pdray.protocol.plan import LogprobSpec
 
 ENTRY = np.dtype([("logprob", "<f4"), ("token_id", "<i4")])
-"""A position's row has one for its own token, then for the likeliest tokens, then for the chosen ones."""
+"""A position's row has one for its own token, then for the likeliest tokens, then for the chosen ones.
+
+If its own token's rank is wanted, a last entry holds that in place of a token id.
+"""
 
 _ROWS_AT_ONCE = 64
 
@@ -26,7 +29,7 @@ class TokenScore(NamedTuple):
 
 
 def _row_width(spec: LogprobSpec) -> int:
-    return 1 + spec.top + len(spec.token_ids)
+    return 1 + spec.top + len(spec.token_ids) + spec.with_rank
 
 
 def unscored_row(token_id: int, spec: LogprobSpec) -> bytes:
@@ -42,7 +45,7 @@ class TokenScores(Sequence[TokenScore]):
     """Reads like a list of `TokenScore`, each of which is made when it is asked for."""
 
     def __init__(self, rows: list[bytes], spec: LogprobSpec) -> None:
-        self._packed, self._num_top, self.width = bytearray().join(rows), spec.top, _row_width(spec)
+        self._packed, self._spec, self.width = bytearray().join(rows), spec, _row_width(spec)
 
     def __len__(self) -> int:
         return len(self._packed) // (self.width * ENTRY.itemsize)
@@ -79,6 +82,12 @@ class TokenScores(Sequence[TokenScore]):
         """Of each position's own token."""
         return [None if math.isnan(logprob) else logprob for logprob in self._rows()["logprob"][:, 0].tolist()]
 
+    def ranks(self) -> list[int | None]:
+        """How many tokens are at least as likely as each position's own; None where that was not worked out."""
+        if not self._spec.with_rank:
+            return [None] * len(self)
+        return [None if math.isnan(filler) else rank for filler, rank in self._rows()[:, -1].tolist()]
+
     def absorb(self, later: "TokenScores") -> None:
         self._packed += later._packed
 
@@ -86,10 +95,10 @@ class TokenScores(Sequence[TokenScore]):
         return np.frombuffer(self._packed, ENTRY).reshape(-1, self.width)
 
     def _score(self, row: list[tuple[float, int]]) -> TokenScore:
-        (logprob, token_id), split = row[0], 1 + self._num_top
+        (logprob, token_id), split = row[0], 1 + self._spec.top
         if math.isnan(logprob):
             return TokenScore(token_id, None, [], [])
-        return TokenScore(token_id, logprob, row[1:split], row[split:])
+        return TokenScore(token_id, logprob, row[1:split], row[split : self.width - self._spec.with_rank])
 
 
 NO_SCORES = TokenScores([], LogprobSpec())

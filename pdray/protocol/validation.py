@@ -75,6 +75,7 @@ class Validator:
         self._limits = limits
         self.add_special_tokens = flag("add_special_tokens", given.get("add_special_tokens", True))
         self._logprob_spec = _logprob_spec(given.get("top_logprobs_num", 0), given.get("token_ids_logprob"), limits)
+        self._prompt_spec = _prompt_spec(given, self._logprob_spec, limits)
         self._scores_from = given.get("logprob_start_len", -1)
         self._routes_from = _routes_from(given, limits)
         self._record = Request(
@@ -101,7 +102,7 @@ class Validator:
         """The prompt's first sample. The others differ only in their `sample_index`."""
         token_ids = _prompt(prompt, self._limits)
         scores_from = integer("logprob_start_len", self._scores_from, -1, len(token_ids))
-        scoring = _scoring(token_ids, scores_from, self._logprob_spec)
+        scoring = _scoring(token_ids, scores_from, self._prompt_spec)
         routes_from = None
         if self._routes_from is not None:
             routes_from = integer("routed_experts_start_len", self._routes_from, 0, len(token_ids))
@@ -183,7 +184,19 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logpr
 
 def _logprob_spec(top: object, chosen: object, limits: Limits) -> LogprobSpec:
     token_ids = token_list("token_ids_logprob", chosen, limits, MAX_CHOSEN_LOGPROBS)
-    return LogprobSpec(integer("top_logprobs_num", top, 0, min(MAX_TOP_LOGPROBS, limits.vocab_size)), tuple(token_ids))
+    return LogprobSpec(_num_top("top_logprobs_num", top, limits), tuple(token_ids))
+
+
+def _prompt_spec(options: Mapping[str, object], output_spec: LogprobSpec, limits: Limits) -> LogprobSpec:
+    if (top := options.get("prompt_top_logprobs_num")) is None:
+        return output_spec
+    if plain(options.get("logprob_start_len", -1)) == -1:
+        raise InvalidRequestError("prompt_top_logprobs_num does nothing without logprob_start_len; give both")
+    return replace(output_spec, top=_num_top("prompt_top_logprobs_num", top, limits), with_rank=True)
+
+
+def _num_top(field: str, value: object, limits: Limits) -> int:
+    return integer(field, value, 0, min(MAX_TOP_LOGPROBS, limits.vocab_size))
 
 
 def _scoring(prompt: list[int], start: int, logprob_spec: LogprobSpec) -> ScoreRun | None:

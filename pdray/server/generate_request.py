@@ -84,7 +84,7 @@ class Generate(Body):
 
     def options(self) -> Options:
         rank = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
-        named_alike = {name: getattr(self, name) for name in Options.__annotations__}
+        named_alike = {name: getattr(self, name, None) for name in Options.__annotations__}
         return cast(Options, named_alike | {"cache_salt": self._salt(), "routed_dp_rank": rank})
 
     def _salt(self) -> Any:

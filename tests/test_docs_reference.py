@@ -87,7 +87,8 @@ def test_every_field_of_a_route_is_listed(route):
     path = route[1]
     schema = ROUTES[route]["requestBody"]["content"]["application/json"]["schema"]
     control = [row[1] for row in rows(section(HTTP, "Control and weights")) if path in code_spans(row[0])]
-    text = control[0] if control else section(HTTP, "`POST /generate`" if path == "/generate" else "OpenAI's routes")
+    heading = f"`POST {path}`" if path.endswith("/generate") else "OpenAI's routes"
+    text = control[0] if control else section(HTTP, heading)
     assert set(schema["properties"]) <= set(code_spans(text))
 
 

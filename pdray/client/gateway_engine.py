@@ -13,15 +13,17 @@ from pdray.client.control import RESTART_PATIENCE
 from pdray.client.handle import Handle
 from pdray.client.reading import collect_async
 from pdray.client.sample import Sample
+from pdray.client.threads import in_thread
 from pdray.metrics.catalogue import Metric
 from pdray.protocol.budget import Budget
 from pdray.protocol.cluster import View
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result
-from pdray.protocol.sleep import Tags
+from pdray.protocol.sleep import SCHEDULING, Tags
 from pdray.protocol.updates import HTTP_OWNER, Broadcast
 from pdray.runtime.controller_api import ControllerApi
+from pdray.runtime.directory import load, store
 
 
 class GatewayEngine(AsyncEngine):
@@ -72,6 +74,26 @@ class GatewayEngine(AsyncEngine):
     async def release_memory(self, tags: Tags) -> None:
         """Puts some tags to sleep. As in SGLang, the weights are dropped unless a setting asks for a host copy."""
         await self._sleep(tags, "no" if self.deployment.settings.park_weights else "unless_asleep", "retract")
+
+    async def retract_and_flush(self) -> None:
+        """Empties every prefix cache, and has running requests compute their KV again. A pause stays in force."""
+        await self._controller.call(ControllerApi.flush_cache, True)
+
+    async def drop_weights(self) -> None:
+        """Requests then wait for a full update. What was asleep stays so, and what was awake keeps its memory."""
+        asleep = (await self.fresh_view()).asleep
+        await self._sleep(frozenset(["weights"]), "yes", "retract")
+        if "weights" not in asleep:
+            await self.wake_up(["weights"])
+            if asleep & SCHEDULING:  # any wake ends that
+                await self.sleep(0)
+
+    async def keep_checksum(self, checksum: str) -> None:
+        """For every gateway of this engine, and its successors."""
+        await in_thread(lambda: store(self.name, "kept-checksum", checksum))
+
+    async def kept_checksum(self) -> str | None:
+        return await in_thread(lambda: load(self.name, "kept-checksum", str))
 
     async def refuse_broadcast(self, group_name: str, broadcast: Broadcast, reason: str) -> None:
         """Receives a bucket only to fail its update, and raises `reason`."""

@@ -177,6 +177,7 @@ class Counters(Struct, frozen=True):
     refusals: int = 0
     failed_handoffs: int = 0
     load: int = 0  # requests on a decode node, jobs on a prefill node
+    tokens_waiting: int = 0  # of the requests on a decode node that have yet to be given their pages
     queues: dict[str, int] = {}
     oldest_since: dict[str, float] = {}  # by the node's clock, for each queue that is not empty
     cadence_holds: int = 0

@@ -12,6 +12,7 @@ from pdray.policies.access import Access, Denial
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
 from pdray.protocol.version import VERSION
 from pdray.server import (
+    checker_route,
     control_routes,
     docs_route,
     generate_route,
@@ -19,6 +20,9 @@ from pdray.server import (
     info_routes,
     metrics_route,
     openai_routes,
+    refused_routes,
+    token_route,
+    weight_routes,
 )
 from pdray.server.answering import note_arrival
 from pdray.server.http import engine_of, error_body, reply
@@ -43,9 +47,10 @@ def make_app(access: Access) -> FastAPI:
     app.add_middleware(_OriginGuard, access)
     for routes in health_routes, docs_route:
         app.include_router(routes.router)
-    for routes in generate_route, openai_routes, info_routes, metrics_route:
+    for routes in generate_route, openai_routes, token_route, info_routes, metrics_route:
         app.include_router(routes.router, dependencies=[Depends(guard_generation)])
-    app.include_router(control_routes.router, dependencies=[Depends(guard_control)])
+    for routes in control_routes, weight_routes, checker_route, refused_routes:
+        app.include_router(routes.router, dependencies=[Depends(guard_control)])
     return app
 
 

@@ -9,6 +9,9 @@ from pdray.client.weight_calls import DEFAULT_GROUP
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.sleep import MEMORY, Tag, Tags
 from pdray.server.fields import Body
+from pdray.server.refused_routes import WAYS_TO_UPDATE
+
+MAX_ABORTED_IDS = 1024  # each is a call to the controller and to every node
 
 _TENSORS = Meta(max_length=1 << 16)
 _WHOLE_MODEL = {"selector": ("all", "target")}  # SGLang's other choice is a draft model
@@ -87,6 +90,19 @@ class AbortBody(Body):
     equivalents = dict.fromkeys(("request_id", "request_ids", "rids", "prefix"), "one whole rid in each call")
 
 
+class VllmAbortBody(Body):
+    request_ids: Annotated[list[str], Meta(max_length=MAX_ABORTED_IDS)] = []
+
+    lists = ("request_ids",)
+    equivalents = dict.fromkeys(("request_id", "rid", "rids"), "request_ids")
+
+
+class ResetCacheBody(Body):
+    reset_running_requests: bool = False
+
+    hints = ("reset_external",)  # the host tier is always emptied too
+
+
 class _UpdateBody(Body, kw_only=True):
     weight_version: str | int | None = None
     abort_all_requests: bool = False
@@ -101,6 +117,15 @@ class FromDiskBody(_UpdateBody):
     unsupported = ("is_async", "manifest")
     harmless = _WHOLE_MODEL | {"load_format": ("auto", "safetensors")}
     equivalents = _UPDATE_EQUIVALENTS | dict.fromkeys(("path", "weight_dir"), "model_path")
+
+
+class WeightDirBody(Body):
+    weight_dir: str
+
+    unsupported = ("update_info",)  # it announces tensors in vLLM's NCCL group, or holds pickled IPC handles
+    equivalents = {"update_info": WAYS_TO_UPDATE, "model_path": "weight_dir"} | dict.fromkeys(
+        ("weight_version", "partial"), "it in /update_weights_from_disk"
+    )
 
 
 class BucketBody(_UpdateBody):
@@ -154,8 +179,8 @@ class RenameBody(Body):
 
 
 class CheckBody(Body):
-    action: Literal["checksum"]
+    action: Literal["checksum", "snapshot", "reset_tensors", "compare"] = "checksum"
+    allow_quant_error: bool = False
 
-    hints = ("allow_quant_error",)  # only for an action that compares
-    unsupported = ("skip_tensor_list",)
+    unsupported = ("skip_tensor_list", "names")
     harmless = _WHOLE_MODEL

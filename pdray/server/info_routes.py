@@ -1,20 +1,27 @@
-"""The routes that describe the cluster as one SGLang engine."""
+"""The routes that describe the cluster as one engine of SGLang's or vLLM's."""
 
+import time
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from pdray.client.gateway_engine import GatewayEngine
 from pdray.protocol.cluster import PAUSE_MODES
 from pdray.protocol.version import VERSION
 from pdray.server.fields import Body
 from pdray.server.http import engine_of, get, reply
+from pdray.server.load import load_of
 
 router = APIRouter()
 
 
 class _LoadsQuery(Body):
     hints = ("include",)  # the reply has all that there is
+
+
+class _WorldSizeQuery(Body):
+    hints = ("include_dp",)  # there is one rank either way
 
 
 class _InfoQuery(Body):
@@ -28,8 +35,18 @@ async def nodes(request: Request) -> Response:
 
 @get(router, "/v1/loads", _LoadsQuery)
 async def loads(request: Request) -> Response:
-    running, waiting = await _load(request)
-    return reply({"loads": [{"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting}]})
+    load = await load_of(engine_of(request))
+    return reply(
+        {"loads": [{"dp_rank": 0, "num_running_reqs": load.num_running, "num_waiting_reqs": load.num_waiting}]}
+    )
+
+
+@get(router, "/get_load")
+async def get_load(request: Request) -> Response:
+    load = await load_of(engine_of(request))
+    requests = {"num_reqs": load.num_requests, "num_waiting_reqs": load.num_waiting}
+    tokens = {"num_tokens": load.tokens_held + load.tokens_waiting, "num_pending_tokens": load.tokens_waiting}
+    return reply([{"dp_rank": 0, **requests, **tokens, "ts_tic": time.perf_counter()}])
 
 
 @get(router, "/workers")
@@ -40,7 +57,7 @@ async def workers(request: Request) -> Response:
         "url": str(request.base_url).rstrip("/"),  # as this caller reaches it, which a wildcard host would not say
         "worker_type": "regular",
         "is_healthy": engine.view.healthy,
-        "load": sum(await _load(request)),
+        "load": (await load_of(engine)).num_requests,
     }
     return reply({"workers": [worker], "total": 1})
 
@@ -68,7 +85,18 @@ async def server_info(request: Request) -> Response:
             "enable_memory_saver": deployment.settings.memory_fraction is not None,
         }
         | {"ep_size": 1, "nnodes": 1, "node_rank": 0, "base_gpu_id": 0, "gpu_id_step": 1}  # miles demands these
+        | {"vllm_config": _vllm_config(engine)}
     )
+
+
+@get(router, "/version")
+async def version(request: Request) -> Response:
+    return reply({"version": VERSION})
+
+
+@get(router, "/get_world_size", _WorldSizeQuery)
+async def get_world_size(request: Request) -> Response:
+    return reply({"world_size": 1})  # the whole cluster joins a trainer's group as one rank
 
 
 @get(router, "/model_info")
@@ -78,6 +106,7 @@ async def model_info(request: Request) -> Response:
 
 
 @get(router, "/get_weight_version")
+@get(router, "/weight_info")
 async def get_weight_version(request: Request) -> Response:
     return reply({"weight_version": (await _model_info(request))["weight_version"]})
 
@@ -93,6 +122,22 @@ async def is_sleeping(request: Request) -> Response:
     return reply({"is_sleeping": bool((await engine_of(request).fresh_view()).asleep)})
 
 
+def _vllm_config(engine: GatewayEngine) -> dict[str, Any]:
+    """The part that TRL reads."""
+    return {
+        "model_config": {
+            "dtype": f"torch.{engine.deployment.dtype}",
+            "max_model_len": engine.limits.max_tokens,
+            # Neither of vLLM's: its raw ones come before the temperature, and its processed ones after top-k and top-p.
+            "logprobs_mode": "untruncated_logprobs",
+            "return_sampling_mask": False,
+        },
+        "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1},
+        "weight_transfer_config": None,
+        "lora_config": None,
+    }
+
+
 async def _model_info(request: Request) -> dict[str, Any]:
     engine = engine_of(request)
     view = await engine.fresh_view()
@@ -103,10 +148,3 @@ async def _model_info(request: Request) -> dict[str, Any]:
         "is_generation": True,
         "weight_version": view.version.name,
     }
-
-
-async def _load(request: Request) -> tuple[int, int]:
-    """The requests that run, and those that wait."""
-    decode_nodes = [node for node in await engine_of(request).nodes() if node["role"] == "decode"]
-    running = sum(node["queues"].get("running", 0) for node in decode_nodes)
-    return running, sum(node["load"] for node in decode_nodes) - running

@@ -10,7 +10,7 @@ from pdray.client.sample import Sample
 from pdray.client.text.spelling import IdSpelling, TextLayout, label
 from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.results import Result
-from pdray.protocol.scores import TokenScore
+from pdray.protocol.scores import NO_SCORES, TokenScore, TokenScores
 from pdray.server.json_parts import LazyArray
 from pdray.server.openai_requests import ChatCompletion, Completion, GenerationBody
 
@@ -30,18 +30,22 @@ class Choice(Struct):
     abort_message: str | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: LazyArray[int] | UnsetType | None = UNSET
 
 
-class Reply(Struct):
+class Reply(Struct, kw_only=True):
     """A whole reply, or one event of a stream."""
 
-    id: str
-    object: str
+    id: str | UnsetType = UNSET
+    object: str | UnsetType = UNSET
+    request_id: str | UnsetType = UNSET
+    output_mode: str | UnsetType = UNSET
     created: int
     model: str
-    prompt_token_ids: list[int] | UnsetType
-    choices: list[Choice] | LazyArray[int]
-    usage: dict[str, Any] | None
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: LazyArray[int] | UnsetType | None = UNSET
+    choices: list[Choice] | LazyArray[int] = []
+    usage: dict[str, Any] | None = None
 
 
 class Usage:
@@ -67,9 +71,14 @@ class Usage:
 class Choices:
     """Remembers what each choice has been sent so far."""
 
+    share_a_prompt = True  # so that the reply describes it, once
+
     def __init__(self, body: GenerationBody, samples: list[Sample], vocabulary: Vocabulary | None) -> None:
         self._samples, self._spelling, self._with_ids = samples, vocabulary or IdSpelling(), body.return_token_ids
+        self._as_ids = body.return_tokens_as_token_ids
         self._begun: set[int] = set()
+        bytes_of = self._spelling.bytes_of
+        self._text_of = cache(lambda token: bytes_of(token).decode(errors="replace"))
 
     def write(self, index: int, piece: Result) -> Choice:
         if first := index not in self._begun:
@@ -84,6 +93,20 @@ class Choices:
             choice.token_ids, choice.prompt_token_ids = piece.token_ids, self._prompt(index) if first else None
         return choice
 
+    def prompt_logprobs(self, scores: TokenScores) -> LazyArray[int] | None:
+        """vLLM's shape: for each position, entries by token id. prime-rl takes the first for the prompt's own."""
+        ranks = scores.ranks()
+
+        def position(index: int) -> dict[int, object] | None:
+            if (score := scores[index]).logprob is None:
+                return None
+            return {
+                token: {"logprob": logprob, "rank": rank, "decoded_token": self._text_of(token)}
+                for token, (logprob, rank) in ranked(score, ranks[index]).items()
+            }
+
+        return LazyArray(range(len(scores)), position, 3 * scores.width) if scores else None
+
     def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
         raise NotImplementedError
 
@@ -92,6 +115,8 @@ class Choices:
 
 
 class CompletionChoices(Choices):
+    share_a_prompt = False
+
     def __init__(self, body: Completion, samples: list[Sample], vocabulary: Vocabulary | None) -> None:
         super().__init__(body, samples, vocabulary)
         self._body = body
@@ -100,7 +125,10 @@ class CompletionChoices(Choices):
     def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
         echo = self._echo(index, piece) if first and self._body.echo else ""
         logprobs = None if self._body.logprobs is None else self._logprobs(index, piece, first)
-        return Choice(index, echo + piece.text, logprobs=logprobs)
+        choice = Choice(index, echo + piece.text, logprobs=logprobs)
+        if self._body.prompt_logprobs is not None:
+            choice.prompt_logprobs = self.prompt_logprobs(piece.prompt_scores)
+        return choice
 
     def _echo(self, index: int, piece: Result) -> str:
         """Text comes back as it was sent, unless logprobs need it to line up with tokens that were added."""
@@ -114,20 +142,24 @@ class CompletionChoices(Choices):
         if first:
             skips = self._samples[index].rules.skip_special_tokens
             self._layouts[index] = TextLayout(self._spelling, skip_special_tokens=skips)
-        layout, num_echoed = self._layouts[index], len(piece.prompt_scores)
+        layout, echoed = self._layouts[index], piece.prompt_scores if self._body.echo else NO_SCORES
+        num_echoed = len(echoed)
         placed = layout.prompt(self._prompt(index)) if num_echoed else []
         placed += layout.output(piece.token_ids, final=piece.finish_reason is not None)
+        if self._as_ids:
+            tokens = [*map(by_id, (self._prompt(index) if num_echoed else []) + piece.token_ids)]
+        else:
+            tokens = [text for text, _ in placed]
 
         def top_logprobs(position: int) -> dict[str, float] | None:
-            echoed = position < num_echoed
-            score = piece.prompt_scores[position] if echoed else _output_score(piece, position - num_echoed)
-            return self._by_spelling(score, placed[position][0])
+            score = echoed[position] if position < num_echoed else output_score(piece, position - num_echoed)
+            return self._by_spelling(score, tokens[position])
 
         return {
-            "tokens": [text for text, _ in placed],
-            "token_logprobs": piece.prompt_scores.logprobs() + (piece.output_scores.logprobs() or piece.logprobs),
+            "tokens": tokens,
+            "token_logprobs": echoed.logprobs() + (piece.output_scores.logprobs() or piece.logprobs),
             "text_offset": [offset for _, offset in placed],
-            "top_logprobs": LazyArray(range(len(placed)), top_logprobs, 1 + int(self._body.logprobs)),
+            "top_logprobs": LazyArray(range(len(placed)), top_logprobs, max(echoed.width, piece.output_scores.width)),
         }
 
     def _by_spelling(self, score: TokenScore, own_text: str) -> dict[str, float] | None:
@@ -135,11 +167,11 @@ class CompletionChoices(Choices):
         if score.logprob is None:
             return None
         spelt: dict[str, float] = {}
-        for logprob, token in score.top:
+        for logprob, token in score.top[: int(self._body.logprobs)]:  # prompt_logprobs may have asked for more
             if token == score.token_id:
                 text = own_text
-            elif (text := label(self._spelling.bytes_of(token))) == own_text or text in spelt:
-                text = f"token_id:{token}"
+            elif self._as_ids or (text := label(self._spelling.bytes_of(token))) == own_text or text in spelt:
+                text = by_id(token)
             spelt[text] = logprob
         spelt[own_text] = score.logprob
         return spelt
@@ -149,8 +181,8 @@ class ChatChoices(Choices):
     def __init__(self, body: ChatCompletion, samples: list[Sample], vocabulary: Vocabulary | None) -> None:
         super().__init__(body, samples, vocabulary)
         self._body = body
-        bytes_of = self._spelling.bytes_of
-        self._spell = cache(lambda token: (bytes_of(token).decode(errors="replace"), list(bytes_of(token))))
+        name_of, bytes_of = by_id if self._as_ids else self._text_of, self._spelling.bytes_of
+        self._spell = cache(lambda token: (name_of(token), list(bytes_of(token))))
 
     def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
         message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
@@ -161,7 +193,7 @@ class ChatChoices(Choices):
 
     def _logprobs(self, piece: Result) -> dict[str, Any]:
         def position(index: int) -> dict[str, Any]:
-            score = _output_score(piece, index)
+            score = output_score(piece, index)
             top = [self._entry(*pair) for pair in score.top]
             return self._entry(score.logprob, score.token_id) | {"top_logprobs": top}
 
@@ -172,7 +204,17 @@ class ChatChoices(Choices):
         return {"token": token, "logprob": logprob, "bytes": data}
 
 
-def _output_score(piece: Result, index: int) -> TokenScore:
+def by_id(token: int) -> str:
+    return f"token_id:{token}"
+
+
+def ranked(score: TokenScore, own_rank: int | None) -> dict[int, tuple[Any, int | None]]:
+    """Each token's logprob and rank, in vLLM's order: the position's own token, and then the rest of the likeliest."""
+    top = {token: (logprob, rank) for rank, (logprob, token) in enumerate(score.top, start=1)}
+    return {score.token_id: (score.logprob, own_rank), **top}
+
+
+def output_score(piece: Result, index: int) -> TokenScore:
     if piece.output_scores:
         return piece.output_scores[index]
     return TokenScore(piece.token_ids[index], piece.logprobs[index], [], [])

@@ -23,8 +23,7 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     continuous_usage_stats: bool | None = False
 
 
-class GenerationBody(Body, kw_only=True):
-    model: str | None = None
+class SamplingFields(Body, kw_only=True):
     max_tokens: Integer = None
     min_tokens: Integer = None
     temperature: Number = None
@@ -44,9 +43,15 @@ class GenerationBody(Body, kw_only=True):
     repetition_penalty: Number = None
     skip_special_tokens: Flag = None
     spaces_between_special_tokens: Flag = None
+    prompt_logprobs: Integer = None
+
+
+class GenerationBody(SamplingFields, kw_only=True):
+    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     request_id: str | None = None
     cache_salt: str | None = None
     wait_for_room: bool = False
@@ -61,9 +66,9 @@ class GenerationBody(Body, kw_only=True):
         *("reasoning_effort", "verbosity", "thinking_token_budget", "chat_template", "documents", "echo"),
         *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "bad_words"),
         *("json_schema", "regex", "ebnf", "stop_regex", "custom_params", "custom_logit_processor", "vllm_xargs"),
-        *("use_beam_search", "prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens", "prompt_embeds"),
+        *("use_beam_search", "logprob_token_ids", "truncate_prompt_tokens", "prompt_embeds"),
         *("add_special_tokens", "moderation"),
-        *("return_tokens_as_token_ids", "return_hidden_states", "return_routed_experts", "return_meta_info"),
+        *("return_hidden_states", "return_routed_experts", "return_meta_info"),
         *("continue_final_message", "lora_path", "session_params", "kv_transfer_params", "allowed_token_ids"),
     )
     harmless = {
@@ -80,7 +85,6 @@ class GenerationBody(Body, kw_only=True):
         "extra_body": "its fields at the top of the body",
         "input_ids": "prompt in /v1/completions",
         "return_logprob": "logprobs",
-        "prompt_logprobs": "echo with logprobs in /v1/completions",
         "logprob_token_ids": "token_ids_logprob in /generate",
         "return_routed_experts": "/generate",
         "return_meta_info": "/generate",
@@ -88,6 +92,10 @@ class GenerationBody(Body, kw_only=True):
         "rid": "request_id",
         "extra_key": "cache_salt",
     }
+
+    def __post_init__(self) -> None:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs cannot be streamed; leave out stream")
 
     def sampling_params(self, default_max_tokens: int) -> dict[str, Any]:
         params = {name: getattr(self, name) for name in _SAME_NAME}
@@ -100,7 +108,10 @@ class GenerationBody(Body, kw_only=True):
         return params
 
     def options(self, rid: str) -> Options:
-        return Options(rid=rid, cache_salt=self.cache_salt, wait_for_room=self.wait_for_room)
+        options = Options(rid=rid, cache_salt=self.cache_salt, wait_for_room=self.wait_for_room)
+        if self.prompt_logprobs is not None:
+            options["logprob_start_len"], options["prompt_top_logprobs_num"] = 0, self.prompt_logprobs
+        return options
 
 
 class Completion(GenerationBody):
@@ -108,6 +119,13 @@ class Completion(GenerationBody):
     logprobs: Integer = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    def options(self, rid: str) -> Options:
+        options = super().options(rid)
+        options["top_logprobs_num"], options["add_special_tokens"] = self.logprobs, self.add_special_tokens
+        if self.echo and self.logprobs is not None:
+            options["logprob_start_len"] = 0
+        return options
 
 
 class Conversation(Body, kw_only=True):
@@ -127,10 +145,16 @@ class ChatCompletion(GenerationBody):
     top_logprobs: Integer = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true")
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
+
+    def options(self, rid: str) -> Options:
+        options = super().options(rid)
+        options["top_logprobs_num"] = self.top_logprobs
+        return options
 
 
 class Tokenize(Conversation):

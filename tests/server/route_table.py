@@ -18,8 +18,10 @@ REQUIRED = {
     "/update_weights_from_distributed": {"names": [], "dtypes": [], "shapes": []},
     "/init_weights_update_group": {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2},
     "/update_weight_version": {"new_version": "a"},
-    "/weights_checker": {"action": "checksum"},
+    "/inference/v1/generate": {"token_ids": [1]},
+    "/update_weights": {"weight_dir": "a"},
 }
+ALWAYS_REFUSED = {route for route, spec in ROUTES.items() if "501" in spec["responses"]}
 
 
 def gateway(**settings):

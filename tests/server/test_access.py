@@ -11,7 +11,9 @@ from tests.server.route_table import ROUTES, call, gateway
 PAGES = {("GET", "/docs"), ("GET", "/openapi.json")}
 EVERYTHING = {*ROUTES, *PAGES}
 OPEN = {("GET", "/live"), ("GET", "/health"), ("GET", "/health_generate"), *PAGES}
-_CONTROL_WORDS = "/(sleep|wake_up|release|pause|continue|resume|abort|flush|.*update|weights_checker)"
+_CONTROL_WORDS = (
+    "/(sleep|wake_up|release|pause|continue|resume|abort|flush|reset|init|shutdown|collective|.*update|weights_checker)"
+)
 GENERATION = {route for route in EVERYTHING if not re.match(_CONTROL_WORDS, route[1])}
 WIDE = {"host": "0.0.0.0"}
 TRUSTED = WIDE | {"trusted_network": True}

@@ -7,9 +7,9 @@ from pdray.server.fields import parse
 from pdray.server.generate_request import Generate
 from pdray.server.openai_requests import Completion
 from pdray.server.retry_hint import RetryHint
-from tests.server.route_table import REQUIRED, ROUTES, call, gateway
+from tests.server.route_table import ALWAYS_REFUSED, REQUIRED, ROUTES, call, gateway
 
-ALWAYS_REFUSED = ("POST", "/update_weights_from_tensor")
+TOKENS = "/inference/v1/generate"
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def refusal(reply):
     return reply.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("route", sorted(ROUTES.keys() - {ALWAYS_REFUSED}), ids=" ".join)
+@pytest.mark.parametrize("route", sorted(ROUTES.keys() - ALWAYS_REFUSED), ids=" ".join)
 def test_every_route_refuses_a_field_that_it_does_not_know_and_takes_its_hints(client, route):
     plain = call(client, route).status_code
     assert plain in (200, 503)
@@ -49,7 +49,23 @@ def test_every_route_refuses_a_field_that_it_does_not_know_and_takes_its_hints(c
         ("/generate", {"routed_experts_start_len": 3}, "needs return_routed_experts"),
         ("/v1/completions", {"do_sample": False}, "where 0 is greedy"),
         ("/v1/completions", {"max_new_tokens": 0}, "use max_tokens"),
-        ("/v1/completions", {"prompt_logprobs": 0}, "use echo with logprobs"),
+        ("/v1/completions", {"prompt_logprobs": 0, "stream": True}, "prompt_logprobs cannot be streamed"),
+        ("/v1/chat/completions", {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs cannot be streamed"),
+        (TOKENS, {"sampling_params": {"prompt_logprobs": 0}, "stream": True}, "prompt_logprobs cannot be streamed"),
+        (TOKENS, {"token_ids": "a"}, "token_ids must be one list"),
+        (TOKENS, {"token_ids": [[1], [2]]}, "token_ids must be one list"),
+        (TOKENS, {"temperature": 0}, "use sampling_params.temperature"),
+        (TOKENS, {"features": {"mm_hashes": {}}}, "features is not supported"),
+        (TOKENS, {"output_mode": "text"}, "output_mode is not supported"),
+        (TOKENS, {"sampling_params": {"surprise": 0}}, "'surprise'"),
+        (TOKENS, {"sampling_params": {"max_new_tokens": 1}}, "use max_tokens"),
+        (TOKENS, {"sampling_params": {"structured_outputs": {"regex": "a"}}}, "structured_outputs is not supported"),
+        ("/update_weights", {"weight_dir": None, "update_info": {"names": ["a"]}}, "use engine.update_weights"),
+        ("/update_weights", {"weight_dir": None}, "weight_dir"),
+        ("/abort_requests", {"request_id": "a"}, "use request_ids"),
+        ("/abort_requests", {"request_ids": ["a"] * 1025}, "<= 1024"),
+        ("/weights_checker", {"action": "raw_checksum"}, "'raw_checksum'"),
+        ("/weights_checker", {"action": "compare", "skip_tensor_list": ["a"]}, "skip_tensor_list is not supported"),
         ("/v1/completions", {"best_of": 2}, "use n"),
         ("/v1/completions", {"length_penalty": 0}, "length_penalty is not supported"),
         ("/v1/completions", {"stream_options": {"include_usag": True}}, "include_usag"),
@@ -69,6 +85,20 @@ def test_every_route_refuses_a_field_that_it_does_not_know_and_takes_its_hints(c
 )
 def test_a_refusal_names_the_field_or_our_equivalent(client, path, fields, message):
     assert message in refusal(call(client, ("POST", path), fields))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/init_weight_transfer_engine", "/start_weight_update", "/finish_weight_update"),
+        *("/shutdown_weight_transfer_engine", "/collective_rpc", "/init_broadcaster", "/update_weights_from_tensor"),
+    ],
+)
+def test_another_engines_transfer_is_refused_with_what_works(client, path):
+    reply = call(client, ("POST", path), {"init_info": {"world_size": 2}})
+    assert reply.status_code == 501
+    for words in path, "engine.update_weights", "pdray.integrations.trl", "weight_dir":
+        assert words in reply.json()["error"]["message"]
 
 
 _ROUTER_OPENAI = {"no_stop_trim": False, "ignore_eos": False, "return_hidden_states": False, "stream": False}
@@ -122,7 +152,8 @@ def test_while_the_engine_starts_replies_keep_their_shape(client):
     for path in "/health", "/health_generate":
         reply = client.get(path)
         assert (reply.status_code, reply.json()) == (503, {"healthy": False, "problems": ["the engine is starting"]})
-    for route, status in (("POST", "/pause_generation"), 503), (("GET", "/flush_cache"), 503), (ALWAYS_REFUSED, 501):
+    starting = dict.fromkeys([("POST", "/pause_generation"), ("GET", "/flush_cache")], 503)
+    for route, status in (starting | dict.fromkeys(ALWAYS_REFUSED, 501)).items():
         reply = call(client, route)
         assert (reply.status_code, reply.json()["success"], reply.json()["status"]) == (status, False, "error")
 

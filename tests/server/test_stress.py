@@ -15,9 +15,9 @@ from tests.engines import SMOL, fresh_prompt, in_background, launch, params, tot
 from tests.http import get, post
 from tests.models import save_random_model
 
-BESIDE_A_STREAM = "^/(generate|v1/.*|(de)?tokenize|.*_info|workers|nodes|health.*|weights_checker)$"
-# These pause or abort by design. Two are left out: one dials the address that it is given, and one is always a 501.
-CONTROL = "^/(pause.*|resume|continue.*|abort.*|flush.*|(begin|end|destroy)_.*|update_weights?_(version|from_dis.*))$"
+BESIDE_A_STREAM = "^/(generate|(inference/)?v1/.*|(de)?tokenize|.*_info|workers|nodes|health.*|get_.*|version)$"
+# These pause or abort by design. Left out are one that dials the address that it is given, and the 501s.
+CONTROL = "^/((pause|continue|abort|flush|reset|begin|end|destroy).*|resume|update_weights?(|_version|_from_dis.*))$"
 ENDS = list(range(0, 49152, 4))  # so that a generated request is over in a few steps
 
 
@@ -54,6 +54,17 @@ def test_generated_control_calls_find_no_500(served, tmp_path):
     assert (served.status()["gate"], served.weights_checksums()) == ("open", before)
 
 
+@pytest.mark.long
+def test_generated_checks_of_the_weights_find_no_500(served, tmp_path):
+    """Apart from the others, as one of its actions drops the weights."""
+    before, folder = served.weights_checksums(), get(served, "/model_info").json()["model_path"]
+    try:
+        assert fuzz(served, "^/weights_checker$", tmp_path) == {"/weights_checker"}
+    finally:
+        served.update_weights_from_disk(folder)
+    assert (served.status()["gate"], served.weights_checksums()) == ("open", before)
+
+
 def test_generated_requests_find_no_500_and_harm_no_neighbour(served, tmp_path):
     prompt, seeded, stop = fresh_prompt(20), params(20, temperature=0), threading.Event()
     (expected,) = served.generate(prompt, seeded)
@@ -68,10 +79,12 @@ def test_generated_requests_find_no_500_and_harm_no_neighbour(served, tmp_path):
     streams = in_background(neighbour)
     try:
         accepted = fuzz(served, BESIDE_A_STREAM, tmp_path)
+        for action in ["checksum", "snapshot", "compare"] * 10:
+            assert post(served, "/weights_checker", action=action).status_code == 200
     finally:
         stop.set()
 
-    assert accepted >= {"/generate", "/v1/completions", "/v1/chat/completions"}
+    assert accepted >= {"/generate", "/v1/completions", "/v1/chat/completions", "/inference/v1/generate"}
     assert streams.result()
     assert all(stream == expected.token_ids for stream in streams.result())
     assert [node["pid"] for node in served.nodes()] == pids

@@ -1,4 +1,4 @@
-"""A trainer's side of SGLang's control routes, with a real gloo group."""
+"""A trainer's side of SGLang's and vLLM's control routes, with a real gloo group."""
 
 import signal
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.engines import assert_sound, fresh_prompt, in_background, total, wait_until
+from tests.engines import TOLERANCE, assert_sound, fresh_prompt, in_background, total, wait_until
 from tests.faults import signal_node, slow_steps
 from tests.http import get, post
 from tests.trainer import Trainer, ok, refused, send_all
@@ -183,6 +183,128 @@ def test_abort_by_rid(engine):
     ok(post(engine, "/continue_generation"))
 
 
+def sample(engine, prompt, max_tokens, **more):
+    """Begins a request in vLLM's dialect."""
+    sampling = {"max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0}
+    return in_background(post, engine, "/inference/v1/generate", token_ids=prompt, sampling_params=sampling, **more)
+
+
+def choice_of(request):
+    (choice,) = request.result().json()["choices"]
+    return choice
+
+
+def error_of(checkpoint, prompt, choice, span):
+    """How far the logprobs of those tokens are from that checkpoint's."""
+    expected = torch.tensor(checkpoint.oracle.logprobs(prompt, choice["token_ids"]))
+    errors = torch.tensor([entry["logprob"] for entry in choice["logprobs"]["content"]]) - expected
+    return errors[span["start"] : span["end"]].abs().max()
+
+
+def load(engine):
+    (entry,) = get(engine, "/get_load").json()
+    return [entry[name] for name in ("num_reqs", "num_waiting_reqs", "num_tokens", "num_pending_tokens")]
+
+
+def test_abort_requests_ends_those_named_or_else_all_and_the_load_follows(engine):
+    ok(post(engine, "/pause_generation"))
+    requests = [sample(engine, fresh_prompt(length), 5, request_id=str(length)) for length in (3, 5, 7, 11)]
+    wait_until(lambda: load(engine) == [4, 4, 26, 26])
+    named = post(engine, "/abort_requests", request_ids=["3", "7"]).json()
+    assert (named["status"], named["aborted"]) == ("aborted", 2)
+    assert [choice_of(request)["finish_reason"] for request in requests[::2]] == ["abort"] * 2
+    assert load(engine) == [2, 2, 16, 16]
+    assert post(engine, "/abort_requests").json()["aborted"] == 2
+    assert [choice_of(request)["finish_reason"] for request in requests[1::2]] == ["abort"] * 2
+    assert load(engine) == [0, 0, 0, 0]
+    ok(post(engine, "/continue_generation"))
+
+
+@pytest.mark.parametrize("reset_running_requests", [False, True])
+def test_an_update_from_weight_dir_keeps_a_requests_kv_unless_that_is_reset(
+    engine, checkpoints, reset_running_requests
+):
+    prompt = fresh_prompt(20)
+    with slow_steps(engine, "decode-0", 0.02):
+        steps, request = total(engine, "steps"), sample(engine, prompt, 100)
+        wait_until(lambda: total(engine, "steps") > steps + 3)
+        assert post(engine, "/pause?mode=keep&clear_cache=false").status_code == 200
+    running, waiting, num_tokens, pending = load(engine)
+    assert (running, waiting, pending) == (1, 0, 0)
+    assert 20 < num_tokens == 16 * total(engine, "pages_in_use")
+
+    ok(post(engine, "/update_weights", weight_dir=str(checkpoints[1].folder)))
+    ok(post(engine, "/reset_prefix_cache", reset_running_requests=reset_running_requests))
+    assert get(engine, "/is_paused").json() == {"is_paused": True}
+    assert post(engine, "/resume").status_code == 200
+
+    old, new = (choice := choice_of(request))["weight_versions"]
+    assert get(engine, "/weight_info").json() == {"weight_version": new["version"]}
+    assert error_of(checkpoints[0], prompt, choice, old) < TOLERANCE
+    assert (error_of(checkpoints[1], prompt, choice, new) < TOLERANCE) == reset_running_requests
+    assert_sound(engine, checkpoints[1])
+
+
+def test_reset_prefix_cache_forgets_prompts_and_lets_running_requests_go_on(engine, checkpoints):
+    def cached_tokens():
+        return sample(engine, prompt, 1).result().json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    prompt = fresh_prompt(40)
+    assert [cached_tokens(), cached_tokens()] == [0, 32]
+    ok(post(engine, "/reset_prefix_cache"))
+    assert cached_tokens() == 0
+    with slow_steps(engine, "decode-0", 0.02):
+        sampling = {"max_new_tokens": 100, "ignore_eos": True}
+        request = in_background(post, engine, "/generate", input_ids=prompt, sampling_params=sampling)
+        wait_until(lambda: total(engine, "pages_in_use"))
+        ok(post(engine, "/reset_prefix_cache?reset_running_requests=true"))
+    meta = request.result().json()["meta_info"]
+    assert (meta["completion_tokens"], meta["num_retractions"]) == (100, 1)
+
+
+def check(engine, action):
+    return post(engine, "/weights_checker", action=action)
+
+
+def test_the_checker_passes_only_an_update_that_brings_back_every_weight(engine, trainers, checkpoints):
+    assert "'snapshot' first" in refused(check(engine, "compare"))
+    ok(check(engine, "snapshot"))
+    ok(check(engine, "reset_tensors"))
+    request = sample(engine, prompt := fresh_prompt(10), 4)
+    assert "dropped" in refused(check(engine, "compare"))
+
+    (name, tensor), *rest = checkpoints[0].tensors().items()
+    ok(post(engine, "/pause_generation", mode="retract"))
+    ok(trainers[0].send(rest))
+    assert name in refused(post(engine, "/end_weight_update", partial=True))
+    ok(post(engine, "/continue_generation"))
+    assert "dropped" in refused(check(engine, "compare"))
+    assert not request.done()
+    assert get(engine, "/health_generate").status_code == 200
+
+    send_all(trainers, checkpoints[0])
+    ok(check(engine, "compare"))
+    assert error_of(checkpoints[0], prompt, choice_of(request), {"start": 0, "end": 4}) < TOLERANCE
+
+    ok(check(engine, "reset_tensors"))
+    tensor.view(torch.int32).view(-1)[-1] ^= 1
+    engine.update_weights([(name, tensor), *rest])
+    assert "differ from the snapshot" in refused(
+        post(engine, "/weights_checker", action="compare", allow_quant_error=True)
+    )
+
+
+@pytest.mark.parametrize(("level", "asleep"), [(0, ["scheduling"]), (1, ["kv_cache", "weights"])])
+def test_resetting_the_tensors_wakes_nothing(engine, checkpoints, level, asleep):
+    engine.sleep(level)
+    ok(check(engine, "reset_tensors"))
+    status = engine.status()
+    assert (status["asleep"], status["weights_dropped"]) == (asleep, True)
+    engine.wake_up()
+    ok(post(engine, "/update_weights", weight_dir=str(checkpoints[1].folder)))
+    assert_sound(engine, checkpoints[1])
+
+
 @pytest.mark.parametrize(
     ("path", "body", "message"),
     [
@@ -195,7 +317,9 @@ def test_abort_by_rid(engine):
         ("/update_weights_from_distributed", {"names": ["a"], "dtypes": [], "shapes": []}, "equally long"),
         ("/update_weights_from_distributed", {"names": [], "dtypes": [], "shapes": []}, "init the group first"),
         ("/end_weight_update", {}, "nothing staged"),
-        ("/weights_checker", {"action": "reset_tensors"}, "action"),
+        ("/weights_checker", {"action": "reset"}, "action"),
+        ("/update_weights", {"weight_dir": "nowhere"}, "no checkpoint folder"),
+        ("/abort_requests", {"request_ids": ["a" * 1025]}, "an id in request_ids has 1,025 characters"),
     ],
 )
 def test_bad_calls_name_their_cause(cluster, path, body, message):

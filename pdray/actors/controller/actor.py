@@ -112,8 +112,8 @@ class ControllerActor:
     async def resume(self, owners: list[str]) -> None:
         await self._driver.run(lambda controller: controller.resume(owners))
 
-    async def flush_cache(self) -> None:
-        await self._driver.run(Controller.flush_cache)
+    async def flush_cache(self, retract: bool = False) -> None:
+        await self._driver.run(lambda controller: controller.flush_cache(retract))
 
     async def sleep(self, tags: Tags, dropping: Dropping, mode: PauseMode) -> None:
         with self._driver.metrics_publisher.timing("sleep"):

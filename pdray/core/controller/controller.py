@@ -157,8 +157,8 @@ class Controller:
         yield from ()
         return self._coordinator.aborts.read(inquiry)
 
-    def flush_cache(self) -> Steps[None]:
-        yield from self._coordinator.flush_cache().wait()
+    def flush_cache(self, retract: bool = False) -> Steps[None]:
+        yield from self._coordinator.flush_cache(retract).wait()
 
     def rename(self, weight_version: str, owner: str | None = None) -> Steps[None]:
         """Names the update that `owner` is sending, or else the weights that are served."""

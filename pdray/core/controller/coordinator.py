@@ -60,8 +60,10 @@ class Coordinator:
     def wake(self, tags: Tags, open_update: str | None) -> Operation[None]:
         return self._enqueue(self._sleep.wake(tags, open_update))
 
-    def flush_cache(self) -> Operation[None]:
-        return self._enqueue(self._flush_cache())
+    def flush_cache(self, retract: bool) -> Operation[None]:
+        """With `retract`, running requests lose their KV too."""
+        steps = self._flush_cache()
+        return self._enqueue(self._gate.while_closed("retract", steps, escalate=True) if retract else steps)
 
     def rename(self, name: str) -> Operation[None]:
         return self._enqueue(self._gate.while_closed("in_place", self._rename(name), escalate=False))

@@ -94,6 +94,7 @@ class DecodeRole(NodeRole):
         depths = {stage.value: len(queue) for stage, queue in self._stages.queues.items()}
         return Counters(
             load=len(self._stages.live),
+            tokens_waiting=self._stages.num_waiting_tokens,
             queues=depths | {"running": len(self._scheduler.running), "quarantine": self._receiver.num_quarantined},
             kv_bytes_received=self._receiver.bytes_received,
             pages_quarantined=self._receiver.num_quarantined_pages,

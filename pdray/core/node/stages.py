@@ -19,6 +19,8 @@ class Stages:
             stage: RequestQueue() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
         }
         self.restored: dict[Generation, None] = {}  # in PREALLOC, holding pages that came from the host tier
+        self.num_waiting_tokens = 0
+        self._waiting_tokens: dict[Generation, int] = {}
         self._by_rid: dict[str, dict[Generation, None]] = {}
         self._context, self._scheduler, self._receiver = context, scheduler, receiver
 
@@ -37,6 +39,7 @@ class Stages:
         else:
             self.queues[generation.stage].remove(generation)
         self.restored.pop(generation, None)
+        self.num_waiting_tokens -= self._waiting_tokens.pop(generation, 0)
         if stage in (Stage.WAITING, Stage.ENDED):
             self._receiver.give_up(generation)
             self._scheduler.release(generation)
@@ -55,3 +58,6 @@ class Stages:
                 del self._by_rid[rid]
         else:
             self.queues[stage].add(generation)
+            if stage is not Stage.TRANSFER:
+                self._waiting_tokens[generation] = generation.num_tokens
+                self.num_waiting_tokens += generation.num_tokens

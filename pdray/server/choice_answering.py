@@ -1,0 +1,87 @@
+"""Answers a request whose reply is a list of choices, as on OpenAI's routes and vLLM's token route."""
+
+import re
+import time
+import uuid
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from pdray.client.gateway_engine import GatewayEngine
+from pdray.client.sample import Sample
+from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.results import Result
+from pdray.server.answering import EventStream, read_samples, whole_results
+from pdray.server.http import engine_of
+from pdray.server.json_parts import LazyArray, reply_in_parts
+from pdray.server.openai_replies import Choices, Reply, Usage
+from pdray.server.openai_requests import OUR_NAMES, GenerationBody, StreamOptions
+
+_THEIR_NAMES = OUR_NAMES | {
+    "top_logprobs_num": "logprobs",
+    "prompt_top_logprobs_num": "prompt_logprobs",
+    "input_ids": "prompt",
+    "rid": "request_id",
+}
+
+
+def serving(request: Request, model: str | None) -> GatewayEngine:
+    engine = engine_of(request)
+    deployment = engine.deployment
+    if model and model not in (deployment.served_name, deployment.settings.model):
+        raise HTTPException(404, f"the model {quote(model)} is not served here; this is {deployment.served_name!r}")
+    return engine
+
+
+async def samples_for(
+    request: Request, prompts: object, body: GenerationBody, id_prefix: str, default_max_tokens: int, **their_names: str
+) -> list[Sample]:
+    """A refusal names the field as this route does."""
+    rid = body.request_id or request.headers.get("x-request-id") or f"{id_prefix}-{uuid.uuid4().hex}"
+    params = body.sampling_params(default_max_tokens)
+    try:
+        return await read_samples(request, prompts, params, body.options(rid), body.stream)
+    except InvalidRequestError as error:
+        names = _THEIR_NAMES | their_names
+        names["logprob_start_len"] = "echo" if body.prompt_logprobs is None else "prompt_logprobs"
+        message = re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[0]], str(error), count=1)
+        raise InvalidRequestError(message) from None
+
+
+def new_reply(engine: GatewayEngine, **fields: Any) -> Reply:
+    return Reply(created=int(time.time()), model=engine.deployment.served_name, **fields)
+
+
+async def answer_with(
+    request: Request, body: GenerationBody, samples: list[Sample], choices: Choices, head: Reply
+) -> Response:
+    """`head` has the fields that every event repeats."""
+    prompt_ids = samples[0].request.prompt if body.return_token_ids and choices.share_a_prompt else UNSET
+    usage = Usage()
+    if not body.stream:
+        results = await whole_results(request, samples)
+        for result in results:
+            usage.add(result)
+        written = LazyArray(range(len(results)), lambda index: choices.write(index, results[index]))
+        whole = replace(head, prompt_token_ids=prompt_ids, choices=written, usage=usage.write())
+        if body.prompt_logprobs is not None and choices.share_a_prompt:
+            # A sample that was aborted before its first token has none.
+            whole.prompt_logprobs = choices.prompt_logprobs(max((each.prompt_scores for each in results), key=len))
+        return reply_in_parts(whole)
+
+    wanted = body.stream_options or StreamOptions()
+
+    def render(index: int, piece: Result) -> object:
+        nonlocal prompt_ids
+        usage.add(piece)
+        so_far = usage.write() if wanted.continuous_usage_stats else None
+        event = replace(head, prompt_token_ids=prompt_ids, choices=[choices.write(index, piece)], usage=so_far)
+        prompt_ids = UNSET  # only the first event carries them
+        return event
+
+    def last_events() -> list[object]:
+        return [replace(head, usage=usage.write())] if wanted.include_usage else []
+
+    return EventStream(request, samples, render, last_events)

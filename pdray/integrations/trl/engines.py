@@ -1,0 +1,138 @@
+"""Finds or launches the engine for a trainer."""
+
+import logging
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from accelerate.utils import gather_object
+
+import pdray
+from pdray.client.engine import Engine
+from pdray.integrations.trl.processes import on_main
+from pdray.protocol.errors import EngineUnavailableError, SettingsError, quote
+
+logger = logging.getLogger(__name__)
+
+_PLACING = {"address", "placement_group", "gpus", "gpu_ids"}
+_PLACING |= {f"{role}_{what}" for role in ("prefill", "decode") for what in ("labels", "resources")}
+_TRAINERS_OWN = {"model", "revision", "load_weights", "config"}
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class EngineSource:
+    """The first of these that is given decides. With none, the engine is launched."""
+
+    engine: Engine | None
+    settings: Mapping[str, Any] | None
+    url: str | None
+
+    def __post_init__(self) -> None:
+        if self.engine is not None and not isinstance(self.engine, Engine):
+            raise SettingsError(f"engine must come from pdray.launch or pdray.connect, not be {quote(self.engine)}")
+        if self.engine is not None and self.settings is not None:
+            raise SettingsError("engine_settings are for an engine that the trainer launches, but engine was given")
+        for name in _TRAINERS_OWN.intersection(self.settings or ()):
+            raise SettingsError(
+                f"engine_settings cannot hold {name!r}, as the launch follows the trainer's model and configuration; "
+                "launch the engine yourself, and pass it as engine"
+            )
+
+
+@dataclass(frozen=True)
+class TrainersEngine:
+    handle: Engine | None  # only in the main process
+    max_tokens: int  # of a prompt and its completion
+    shares_gpus: bool
+
+
+def open_engine(trainer: Any, source: EngineSource, defaults: Mapping[str, Any]) -> TrainersEngine:
+    """Every process calls this. `defaults` are the settings that TRL's configuration gives a launch."""
+    gpu_ids, dtype, engine = _gpus_of_main_host(trainer.accelerator), _compute_dtype(trainer), source.engine
+
+    def open_on_main() -> tuple[int, bool]:
+        nonlocal engine
+        shares_gpus = False
+        if engine is None and source.settings is None and source.url:
+            engine = _connect(source.url, trainer.args.vllm_server_timeout)
+        elif engine is None:
+            given = source.settings or {}
+            shares_gpus = bool(gpu_ids) and not _is_placed(given)
+            engine = _launch(trainer, launch_settings({**defaults, "dtype": dtype}, given, gpu_ids))
+        info = engine._handle.connect().info
+        if info.deployment.dtype != dtype:
+            message = "the engine computes in %s but the trainer in %s, which widens the gap between their logprobs"
+            logger.warning(message, info.deployment.dtype, dtype)
+        return min(info.deployment.spec.context_length, info.pool_tokens), shares_gpus
+
+    max_tokens, shares_gpus = on_main(trainer.accelerator, open_on_main)
+    return TrainersEngine(engine if trainer.accelerator.is_main_process else None, max_tokens, shares_gpus)
+
+
+def launch_settings(defaults: Mapping[str, Any], given: Mapping[str, Any], gpu_ids: list[str]) -> dict[str, Any]:
+    """Unless `given` places the engine, it fills the trainer's GPUs with decode nodes, or has one node on the CPU."""
+    settings = {"prefill": 0, "load_weights": False, **defaults, **given}
+    if _is_placed(given):  # so no trainer needs a share of that memory
+        return settings | {"memory_fraction": given.get("memory_fraction")}
+    if not gpu_ids:
+        return {"device": "cpu"} | settings
+    num_ranks = max(settings.get("decode_tp") or settings.get("tp") or 1, settings.get("dp_attention") or 1)
+    return {"gpu_ids": gpu_ids, "decode": max(1, len(gpu_ids) // num_ranks)} | settings
+
+
+def _is_placed(given: Mapping[str, Any]) -> bool:
+    return not _PLACING.isdisjoint(given) or str(given.get("device")) == "cpu"
+
+
+def _launch(trainer: Any, settings: Mapping[str, Any]) -> Engine:
+    """From the config in memory, which may differ from any checkpoint's. The weights come with the first update."""
+    with tempfile.TemporaryDirectory(prefix="pdray-trl-") as folder:
+        trainer.model.config.save_pretrained(folder)
+        getattr(trainer.processing_class, "tokenizer", trainer.processing_class).save_pretrained(folder)
+        return pdray.launch(folder, **settings)
+
+
+def _connect(url: str, timeout: float) -> Engine:
+    """HTTP only says which engine is meant. Requests and weights go through Ray and UCX."""
+    key = os.environ.get("PDRAY_API_KEY")
+    headers, deadline = {"Authorization": f"Bearer {key}"} if key else {}, time.monotonic() + timeout
+    while True:
+        try:
+            reply = httpx.get(f"{url.rstrip('/')}/server_info", headers=headers, timeout=timeout)
+            break
+        except httpx.TransportError as error:
+            if time.monotonic() > deadline or isinstance(error, httpx.UnsupportedProtocol):
+                raise EngineUnavailableError(
+                    f"no engine answers at {url} ({error}); start `pdray serve` there, raise vllm_server_timeout, "
+                    "or give the trainer engine_settings={} to launch one"
+                ) from None
+            time.sleep(_POLL_SECONDS)
+    if reply.status_code == 401:
+        raise EngineUnavailableError(f"the engine at {url} needs its API key; set PDRAY_API_KEY")
+    try:
+        name, address = reply.json()["name"], reply.json()["address"]
+    except (ValueError, LookupError, TypeError):
+        raise EngineUnavailableError(
+            f"the server at {url} does not answer as pdray does: /server_info gave {reply.status_code} "
+            f"{quote(reply.text)}"
+        ) from None
+    return pdray.connect(name, address=address)
+
+
+def _gpus_of_main_host(accelerator: Any) -> list[str]:
+    if accelerator.device.type != "cuda":
+        return []
+    index, visible = accelerator.device.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
+    places = gather_object([(socket.gethostname(), visible.split(",")[index].strip() if visible else str(index))])
+    return list(dict.fromkeys(gpu for host, gpu in places if host == places[0][0]))
+
+
+def _compute_dtype(trainer: Any) -> str:
+    mixed = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision)
+    return mixed or str(trainer.model.dtype).removeprefix("torch.")

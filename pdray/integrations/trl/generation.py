@@ -1,0 +1,80 @@
+"""What `GRPOTrainer` calls in place of TRL's `VLLMGeneration`."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from trl.generation.vllm_generation import VLLMGeneration
+
+from pdray.client.engine import Engine
+from pdray.integrations.trl.processes import on_main, send_from_main
+from pdray.integrations.trl.results import require_finished
+from pdray.protocol.errors import InvalidRequestError
+from pdray.protocol.params import SamplingParams
+
+Tokens = list[int]
+
+
+class PdrayGeneration(VLLMGeneration):
+    """Every process makes each call. From TRL it inherits the walk over the parameters, which merges LoRA adapters."""
+
+    def _init_vllm(self) -> None:
+        """The engine comes with `attach`, once nothing else can refuse the configuration."""
+
+    def attach(
+        self, engine: Engine | None, sampling: SamplingParams, get_step: Callable[[], int], *, sleeps: bool
+    ) -> None:
+        self._engine, self._sampling, self._get_step, self.sleeps = engine, sampling, get_step, sleeps
+
+    def sync_weights(self) -> None:
+        if self.sleeps:
+            torch.cuda.empty_cache()
+            self.accelerator.wait_for_everyone()
+        send_from_main(self.accelerator, self._iter_named_params(), self._update)
+
+    def sleep(self) -> None:
+        """Drops the weights, so `sync_weights` must come before the next `generate`."""
+        self.accelerator.wait_for_everyone()
+        on_main(self.accelerator, lambda: self._main_engine.sleep(level=2))
+
+    def generate(
+        self, prompts: list[Tokens], images: list[Any] | None, num_generations: int, profiler: Any = None
+    ) -> tuple[list[Tokens], list[Tokens], list[list[list[float]]], list[list[Tokens]], None]:
+        """One completion for each of `prompts`, which TRL has already repeated. Processes may bring unequal numbers."""
+        by_process, with_images = zip(*gather_object([(prompts, any(images or ()))]), strict=True)
+        if any(with_images):
+            raise InvalidRequestError("pdray cannot be used with images: it reads only text")
+        with profiler or contextlib.nullcontext():
+            samples = on_main(self.accelerator, lambda: self._sample(itertools.chain(*by_process)))
+        start = sum(map(len, by_process[: self.accelerator.process_index]))
+        own = samples[start : start + len(prompts)]
+        logprobs = [[[logprob] for logprob in each] for _, each in own]
+        return prompts, [ids for ids, _ in own], logprobs, [[[token] for token in ids] for ids, _ in own], None
+
+    @property
+    def _main_engine(self) -> Engine:
+        assert self._engine is not None, "only the main process holds the engine"
+        return self._engine
+
+    def _update(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        engine = self._main_engine
+        engine.wake_up(["weights"])  # which changes nothing if it is awake
+        engine.update_weights(named_tensors, weight_version=self._get_step())
+        if self.sleeps:
+            torch.cuda.empty_cache()  # of what gathering and merging took
+        engine.wake_up(["kv_cache"])
+
+    def _sample(self, prompts: Iterable[Tokens]) -> list[tuple[Tokens, list[float]]]:
+        # A group's prompts are compared, not assumed equal: an environment may give each sample its own.
+        groups = [(prompt, len(list(repeats))) for prompt, repeats in itertools.groupby(prompts)]
+        if not groups:
+            return []
+        # The trainer seeds `random`, and keeps its state in checkpoints.
+        params = [dataclasses.replace(self._sampling, n=n, sampling_seed=random.getrandbits(63)) for _, n in groups]
+        results = self._main_engine.generate([prompt for prompt, _ in groups], params, wait_for_room=True)
+        return [(result.token_ids, result.logprobs) for result in require_finished(results)]

@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 HAS_PACKAGES := $(shell $(PYTHON) -c 'from importlib.util import find_spec as f; f("torch") and f("ray") and f("nixl") and print(1)')
 
-.PHONY: demo gpu test programs lint test-long test-install test-clients
+.PHONY: demo gpu test programs lint test-long test-install test-clients test-trl
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
@@ -34,8 +35,12 @@ test-install: .venv/dev
 	$(BIN)/python -m pytest -m install
 
 # Runs AReaL, sglang-router and guidellm, from an environment of their own, and the openai package against real engines.
-test-clients: .venv/dev .venv-clients/installed
+test-clients: .venv/dev .venv-clients/installed test-trl
 	$(BIN)/python -m pytest -m 'not install' tests/clients tests/server/test_openai.py
+
+# Trains with TRL, from an environment of its own.
+test-trl: .venv-trl/installed
+	.venv-trl/bin/python -m pytest -m clients tests/integrations/trl
 
 # Fetches what the tests run and this machine lacks (Prometheus, strace, ip, Triton's interpreter) into .programs.
 programs: .venv/dev
@@ -54,4 +59,11 @@ programs: .venv/dev
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
 	.venv-clients/bin/pip install --quiet --no-deps --requirement tests/clients/requirements-no-deps.txt
+	touch $@
+
+# It borrows .venv's packages, so torch is not installed twice.
+.venv-trl/installed: .venv/dev
+	$(BIN)/python -m venv .venv-trl
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-trl/bin/python -c '$(SITE_PACKAGES)')/borrowed.pth"
+	.venv-trl/bin/pip install --quiet --constraint constraints.txt --editable '.[trl]' peft
 	touch $@

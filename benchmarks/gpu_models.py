@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, Qwen3_5MoeTextC
 from benchmarks.gpu_setup import DEVICE, REHEARSAL, scaled
 from pdray.model.config import RunnerConfig
 from pdray.model.description import read_spec
-from pdray.protocol.geometry import PAGE_TOKENS, pages_for
+from pdray.protocol.geometry import PAGE_TOKENS, default_logits_dtype, pages_for
 
 HEAD_DIM = 128
 
@@ -108,6 +108,7 @@ def runner_config(config: PretrainedConfig, requests: int, context: int) -> Runn
         spec=spec,
         device=DEVICE,
         dtype="bfloat16",
+        logits_dtype=default_logits_dtype(DEVICE, "bfloat16"),
         max_sequences=requests,
         max_step_tokens=requests,
         context_length=context,

@@ -15,7 +15,7 @@ from pdray.model.fp8 import Fp8Matrix, quantize
 from pdray.model.kernels import torch_experts
 from pdray.model.kernels.interface import DeltaWeights, HeadNorm, Kernels, TokenPlacement
 from pdray.model.kv_cache import KVCache
-from pdray.model.linear import can_pack, linear, pack
+from pdray.model.linear import can_pack, linear, linear_to_float32, pack
 from pdray.model.sampling.truncation import lowest_kept
 from pdray.protocol.geometry import PAGE_TOKENS, Device, PoolGeometry, pages_for
 from pdray.protocol.layers import Attention, DeltaNet, Experts
@@ -152,6 +152,13 @@ def _product(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
     return tuple(linear(batch, held) for batch in batches), expected
 
 
+def _float32_product(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    size = inputs.spec.hidden_size
+    weight, batches = inputs.normal(200, size) / size**0.5, [inputs.normal(count, size) for count in (1, 5, _TOKENS)]
+    expected = tuple(F.linear(batch.double(), weight.double()) for batch in batches)
+    return tuple(linear_to_float32(batch, weight) for batch in batches), expected
+
+
 def _experts(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
     from pdray.model.kernels import triton_experts  # torch for CPUs comes without Triton
 
@@ -203,6 +210,7 @@ _EVERYWHERE: dict[str, Comparison] = {
     "decode attention": _attention([0, 15, 16, 130, 1500], [1] * 5),
     # A GPU looks for shared prefixes only among eight rows or more.
     "shared-prefix attention": _attention([520, 530, 600, 513, 77, 3, 40, 16], [1] * 8, num_shared=4),
+    "float32 head": _float32_product,
     "FP8 linear": _fp8_product,
     "chunked delta rule": delta_rule([(40, 1), (0, 150), (127, 2), (5, 64)]),
     "recurrent delta rule": delta_rule([(0, 1), (1, 1), (900, 1), (2, 20)], as_decodes=True),

@@ -19,7 +19,7 @@ from pdray.model.backend import backend_for
 from pdray.model.config import RunnerConfig
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.deployment import Survey
-from pdray.protocol.geometry import Device, DType
+from pdray.protocol.geometry import Device, DType, default_logits_dtype
 from pdray.protocol.model_spec import ModelSpec
 
 
@@ -70,6 +70,7 @@ def small_runner_config(spec: ModelSpec, device: Device, dtype: DType) -> Runner
         spec=spec,
         device=device,
         dtype=dtype,
+        logits_dtype=default_logits_dtype(device, dtype),
         max_sequences=8,
         max_step_tokens=64,
         context_length=2048,

@@ -12,6 +12,7 @@ class RunnerConfig:
     spec: ModelSpec
     device: Device
     dtype: DType
+    logits_dtype: DType
     max_sequences: int
     max_step_tokens: int
     context_length: int
@@ -25,3 +26,8 @@ class RunnerConfig:
     host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
     shares_device: bool = False  # with a trainer, so the pool gives up no room for staging
     shard: Shard = field(default_factory=Shard)
+
+    @property
+    def has_float32_head(self) -> bool:
+        """Whether the head's product leaves its sums in float32, rather than round them as the layers' do."""
+        return self.logits_dtype != self.dtype

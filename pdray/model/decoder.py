@@ -17,7 +17,7 @@ from pdray.model.layers.context import ForwardPass, LayerContext
 from pdray.model.layers.delta_net import DeltaNetLayer
 from pdray.model.layers.experts import ExpertsLayer
 from pdray.model.layers.mlp import MlpLayer
-from pdray.model.linear import linear
+from pdray.model.linear import linear, linear_to_float32
 from pdray.model.ranks import RankGroup
 from pdray.model.weight_buffer import WeightTensors
 from pdray.protocol.geometry import PAGE_TOKENS
@@ -53,6 +53,8 @@ class Decoder:
         self._has_unrotated_layers = not all(layer.rope for layer in spec.layers(Attention))
         self._final_norm = tensors["model.norm.weight"]
         self._head = tensors[LM_HEAD]
+        self._has_float32_head = config.has_float32_head
+        self._logits_dtype: torch.dtype = getattr(torch, config.logits_dtype)
         frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32, device=cache.pool.device)
         self._signed_frequencies = torch.cat([-frequencies, frequencies])
 
@@ -81,7 +83,8 @@ class Decoder:
         return kernels.add_rms_norm(hidden, residual, self._final_norm, eps, offset)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, self._head)
+        product = linear_to_float32 if self._has_float32_head else linear
+        logits = product(hidden, self._head).to(self._logits_dtype)
         if self._tensor_group is None:
             return logits
         padded = F.pad(logits, (0, len(self._vocabularies[-1]) - logits.shape[1]))

@@ -11,7 +11,7 @@ from pdray.model.fp8 import Fp8Matrix, Matrix
 from pdray.model.kernels import native_fp8
 from pdray.model.kernels.native_library import tables
 
-_EXPANDED_AT_ONCE = 1 << 20  # values of a matrix in FP8, so that a CPU still has them in its cache for the product
+_EXPANDED_AT_ONCE = 1 << 20  # values of a narrow matrix, so that a CPU still has them in its cache for the product
 _TILE_ROWS = 64
 
 
@@ -49,22 +49,45 @@ def linear(inputs: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor
     elif weight.is_mkldnn:
         outputs = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     elif weight.is_cpu and (product := _native_product(weight.dtype)):
-        (tokens, size), features = inputs.shape, weight.shape[0]
-        if size != weight.shape[1] or inputs.dtype != weight.dtype:
-            raise ValueError(f"cannot multiply {inputs.dtype} {inputs.shape} by {weight.dtype} {weight.shape}")
-        inputs, weight, outputs = inputs.contiguous(), weight.contiguous(), inputs.new_empty(tokens, features)
-        bias_address = None if bias is None else bias.data_ptr()
-        product(inputs.data_ptr(), weight.data_ptr(), bias_address, outputs.data_ptr(), tokens, features, size)
+        outputs = _run_native(product, inputs, weight, bias, inputs.dtype)
     else:
         outputs = F.linear(inputs, weight, bias)
     return outputs
+
+
+def linear_to_float32(inputs: Tensor, weight: Tensor) -> Tensor:
+    """The sums as they were added up, unrounded. `weight` must not be packed, as that product always rounds."""
+    if weight.dtype == torch.float32:
+        return linear(inputs, weight)
+    if not weight.is_cpu:
+        return torch.mm(inputs, weight.T, out_dtype=torch.float32)  # which torch lacks on a CPU
+    if tables():
+        return _run_native(tables()[weight.dtype].linear_to_float32, inputs, weight, None, torch.float32)
+    wide = inputs.float()
+    return torch.cat([F.linear(wide, rows.float()) for rows in torch.split(weight, _rows_to_expand(weight))], 1)
+
+
+def _run_native(
+    product: Callable[..., None], inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    (tokens, size), features = inputs.shape, weight.shape[0]
+    if size != weight.shape[1] or inputs.dtype != weight.dtype:
+        raise ValueError(f"cannot multiply {inputs.dtype} {inputs.shape} by {weight.dtype} {weight.shape}")
+    inputs, weight, outputs = inputs.contiguous(), weight.contiguous(), inputs.new_empty(tokens, features, dtype=dtype)
+    bias_address = None if bias is None else bias.data_ptr()
+    product(inputs.data_ptr(), weight.data_ptr(), bias_address, outputs.data_ptr(), tokens, features, size)
+    return outputs
+
+
+def _rows_to_expand(weight: Matrix) -> int:
+    return max(1, _EXPANDED_AT_ONCE // weight.shape[1] // _TILE_ROWS) * _TILE_ROWS
 
 
 def _fp8_on_cpu(inputs: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> Tensor:
     if tables() and len(inputs) <= native_fp8.MOST_TOKENS:
         return native_fp8.linear(inputs, weight, bias)
     dequantize = native_fp8.dequantize if tables() else Fp8Matrix.dequantize
-    outputs, step = [], max(1, _EXPANDED_AT_ONCE // weight.shape[1] // _TILE_ROWS) * _TILE_ROWS
+    outputs, step = [], _rows_to_expand(weight)
     for first in range(0, len(weight), step):
         own_bias = None if bias is None else bias[first : first + step]
         outputs.append(linear(inputs, dequantize(weight.rows(first, step), inputs.dtype), own_bias))

@@ -41,7 +41,12 @@ class Runner:
             limit_kernel_caches()
         layout, dtype = WeightLayout(config.spec, config.shard), getattr(torch, config.dtype)
         self.weights = Weights(
-            layout, dtype, torch.device(config.device), has_room_to_stage(config, self.geometry), asleep=asleep
+            layout,
+            dtype,
+            torch.device(config.device),
+            has_room_to_stage(config, self.geometry),
+            asleep=asleep,
+            plain_head=config.has_float32_head,
         )
         self._cache: KVCache | None = None
         self._host_tier: HostTier | None = None

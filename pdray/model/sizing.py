@@ -127,7 +127,8 @@ def _working_bytes(config: RunnerConfig) -> int:
     """An upper estimate of all that a runner holds besides weights and KV."""
     spec, shard, itemsize = config.spec, config.shard, DTYPE_BYTES[config.dtype]
     total = _RUNTIME_BYTES[config.device] + eager_bytes(config) + graph_bytes(config)
-    if spec.tied_embeddings and can_pack(getattr(torch, config.dtype), torch.device(config.device)):
+    packs = can_pack(getattr(torch, config.dtype), torch.device(config.device))
+    if spec.tied_embeddings and packs and not config.has_float32_head:
         total += spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks  # the head is a packed copy
     return total
 

@@ -38,11 +38,13 @@ class Weights:
         room_to_stage: bool,
         *,
         asleep: bool = False,
+        plain_head: bool = False,
     ) -> None:
         self.layout = layout
         self.room_to_stage = room_to_stage  # the device's memory was divided to leave room for a second copy
         self._dtype = cast(DType, str(dtype).removeprefix("torch."))
         self._home, self._packs = device, can_pack(dtype, device)
+        self._never_packed = {EMBEDDING, LM_HEAD} if plain_head else {EMBEDDING}
         self._device = _HOST if asleep else device
         self._pinned: Tensor | None = None  # kept for the next sleep, as pinning takes far longer than copying
         self.starts_at_zero = True  # for the warm-up. After that, a full update comes before any use of new memory
@@ -146,13 +148,13 @@ class Weights:
         tensors = WeightTensors()
         for name, parameter in self.layout.parameters.items():
             values = view_of(buffer, self.layout, self._dtype, parameter)
-            if self._packs and parameter.dtype is None and values.ndim == 2 and name != EMBEDDING:
+            if self._packs and parameter.dtype is None and values.ndim == 2 and name not in self._never_packed:
                 tensors[name] = pack(torch.zeros_like(values))
             else:
                 tensors[name] = values.zero_() if zeroed else values
         tensors.in_fp8 = {name: self._in_fp8(buffer, tensors[name], each) for name, each in self.layout.blocks.items()}
         # Rows cannot be looked up in a packed matrix, so a tied head that is packed has to be a copy.
-        self._head_is_copy = self._packs and LM_HEAD not in tensors
+        self._head_is_copy = self._packs and LM_HEAD not in tensors and LM_HEAD not in self._never_packed
         tensors.setdefault(LM_HEAD, pack(tensors[EMBEDDING]) if self._head_is_copy else tensors[EMBEDDING])
         self.buffer, self.tensors = buffer, tensors
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from pdray.protocol.cluster import NodeResources, Role
-from pdray.protocol.geometry import Device, DType
+from pdray.protocol.geometry import Device, DType, default_logits_dtype
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.settings import Settings
 
@@ -61,6 +61,11 @@ class Deployment(Struct, frozen=True):
     @property
     def served_name(self) -> str:
         return self.settings.served_model_name or self.settings.model
+
+    @property
+    def logits_dtype(self) -> DType:
+        given = self.settings.logits_dtype
+        return default_logits_dtype(self.device, self.dtype) if given == "auto" else given
 
     def chunk_tokens(self, role: Role) -> int:
         """A CPU prefill node's are small, as the last chunk's write overlaps nothing and may fault pages in."""

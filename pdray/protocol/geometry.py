@@ -12,6 +12,11 @@ DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 PAGE_TOKENS = 16
 
 
+def default_logits_dtype(device: Device, dtype: DType) -> DType:
+    """Float32 is closer to every kind of trainer, but a CPU's fastest product, on its matrix units, always rounds."""
+    return "float32" if device == "cuda" else dtype
+
+
 def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_TOKENS)
 

@@ -28,6 +28,7 @@ _EQUIVALENTS = {
     "chunk_tokens": ("max_num_batched_tokens chunked_prefill_size max_prefill_tokens", ""),
     "max_running_requests": ("max_num_seqs", ""),
     "dtype": ("torch_dtype", ""),
+    "logits_dtype": ("enable_fp32_lm_head", "a type, such as float32"),
     "overlap": ("async_scheduling disable_overlap_schedule", "true or false"),
     "node_timeout": ("watchdog_timeout", ""),
     "gateways": ("api_server_count tokenizer_worker_num", ""),

@@ -60,6 +60,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         Device | Literal["auto"], Meta(description="auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
     ] = "auto"
     dtype: Annotated[DType | Literal["auto"], Meta(description="auto, float32, bfloat16 or float16")] = "auto"
+    logits_dtype: Annotated[
+        DType | Literal["auto"],
+        Meta(description="auto, float32, bfloat16 or float16; auto is float32 on a GPU, and dtype on a CPU"),
+    ] = "auto"
     quantization: Annotated[
         Literal["fp8"] | None,
         Meta(description="only fp8, which holds a 16- or 32-bit model's matrices in FP8; by default as in its config"),
@@ -233,7 +237,11 @@ def _plain(name: str, value: object) -> object:
         value = value.item()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if name in ("dtype", "device"):  # torch's objects, told by their text, as clients do not import torch
+    if name in (
+        "dtype",
+        "logits_dtype",
+        "device",
+    ):  # torch's objects, told by their text, as clients do not import torch
         return str(value).removeprefix("torch.")
     if name == "gpu_ids":
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)

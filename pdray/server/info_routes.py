@@ -74,7 +74,7 @@ async def server_info(request: Request) -> Response:
         settings
         | await _model_info(request)
         | {"name": deployment.name, "device": deployment.device, "dtype": deployment.dtype, "version": VERSION}
-        | {"quantization": deployment.spec.quantization}
+        | {"logits_dtype": deployment.logits_dtype, "quantization": deployment.spec.quantization}
         | {"port": request.scope["server"][1]}  # the setting may be 0
         | {"context_length": limits.context_length, "max_total_num_tokens": limits.pool_tokens}
         | {

@@ -17,6 +17,7 @@ from tests.engines import (
     wait_until,
 )
 from tests.faults import one_corrupt_page
+from tests.http import get
 from tests.models import Oracle, save_random_model
 
 FAMILIES = ("llama", "qwen2", "qwen3")  # with nothing but pages, so that any prefix can be a hit
@@ -46,6 +47,18 @@ def served(request, shared_ray, tmp_path_factory):
             patch.setitem(TRANSPORTS, "tcp", {"UCX_TLS": "tcp,cuda_copy"})
         with launch(model, **settings, **PATHS[path]) as engine:
             yield engine, Oracle(model), path != "local"
+
+
+@pytest.mark.long
+def test_logits_dtype_reaches_the_head(shared_ray, tmp_path):
+    folder = save_random_model(tmp_path)
+    with launch(folder, prefill=0, logits_dtype="bfloat16", port=0) as engine:
+        (result,) = engine.generate([7, 8, 9], params(1), top_logprobs_num=20)
+        assert get(engine, "/server_info").json()["logits_dtype"] == "bfloat16"
+    logits = Oracle(folder).model(torch.tensor([[7, 8, 9]])).logits[0, -1].detach()
+    logprobs, token_ids = map(list, zip(*result.output_scores[0].top, strict=True))
+    assert logprobs == pytest.approx(logits.bfloat16().float().log_softmax(0)[token_ids].tolist(), abs=1e-4)
+    assert logprobs != pytest.approx(logits.log_softmax(0)[token_ids].tolist(), abs=1e-3)
 
 
 def test_prompts_around_page_and_chunk_boundaries(served):

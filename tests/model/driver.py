@@ -11,7 +11,7 @@ from pdray.model.backend import Backend
 from pdray.model.description import describe
 from pdray.model.ranks import RankGroup
 from pdray.model.runner import Runner, RunnerConfig
-from pdray.protocol.geometry import PoolGeometry, pages_for
+from pdray.protocol.geometry import PoolGeometry, default_logits_dtype, pages_for
 from pdray.protocol.layers import Attention, Block, Experts, Mlp
 from pdray.protocol.model_spec import ModelSpec
 from pdray.protocol.plan import PENDING_TOKEN, PageGrant, RowKind, Sampling, SlotSetup, StepPlan
@@ -63,7 +63,9 @@ def runner_config(spec: ModelSpec, **overrides) -> RunnerConfig:
         "threads": 1,
         "decodes": True,
     }
-    return RunnerConfig(spec, **(defaults | overrides))
+    fields = defaults | overrides
+    fields.setdefault("logits_dtype", default_logits_dtype(fields["device"], fields["dtype"]))
+    return RunnerConfig(spec, **fields)
 
 
 def load_runner(folder: Path, backend: Backend | None = None, group: RankGroup | None = None, **overrides) -> Runner:

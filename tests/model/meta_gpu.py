@@ -222,7 +222,10 @@ class _Operations(TorchDispatchMode):
             gpu.wait(name)
             return 0 if operation is aten._local_scalar_dense.default else tensors[0]
 
-        results = operation(*arguments, **options)
+        if operation is aten.mm.dtype:  # which the meta device of torch 2.9 lacks
+            results = aten.mm.default(*arguments[:2]).to(arguments[2])
+        else:
+            results = operation(*arguments, **options)
         if operation.is_view or operation is aten._unsafe_view.default:
             return results
         outputs = [each for each in tree_leaves(results) if isinstance(each, Tensor)]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pdray.model import decoder, upload
 from pdray.model.backend import triton_kernels
 from pdray.model.layers import projection
-from pdray.model.linear import linear
+from pdray.model.linear import linear, linear_to_float32
 from pdray.protocol.shard import Shard
 from tests.model.meta_gpu import CaptureError
 from tests.model.real_shapes import QWEN3_8B, MetaRunner, step_plan
@@ -28,8 +28,12 @@ WAITS = {
 
 def plant(monkeypatch, fault):
     """Into each of the decoder's products, those of the head among them."""
-    for module in decoder, projection:
-        monkeypatch.setattr(module, "linear", lambda hidden, *others: (fault(hidden), linear(hidden, *others))[1])
+
+    def with_fault(product):
+        return lambda hidden, *others: (fault(hidden), product(hidden, *others))[1]
+
+    monkeypatch.setattr(projection, "linear", with_fault(linear))
+    monkeypatch.setattr(decoder, "linear_to_float32", with_fault(linear_to_float32))
 
 
 @pytest.fixture(scope="module")

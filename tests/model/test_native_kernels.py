@@ -16,7 +16,7 @@ from pdray.model.kernels import native_fp8, native_library
 from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.native_attention import cut
 from pdray.model.kv_cache import KVCache
-from pdray.model.linear import linear
+from pdray.model.linear import linear, linear_to_float32
 from pdray.protocol.geometry import PoolGeometry, pages_for
 from pdray.protocol.layers import DeltaNet
 from pdray.protocol.plan import PageGrant, StepPlan
@@ -237,6 +237,42 @@ def test_product_is_the_exact_one_rounded(tokens, features, size, dtype):
         with two_threads():
             actual = linear(inputs, weight, extra)
         torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-4)
+
+
+def assert_sums_are_unrounded(dtype):
+    for tokens, (features, size) in itertools.product([0, 1, 5, 16, 35], [(192, 576), (501, 120), (3, 6), (40, 33)]):
+        inputs, weight = randn(dtype, tokens, size + 1)[:, 1:], randn(dtype, 3, features, size)[1]
+        with two_threads():
+            actual = linear_to_float32(inputs, weight)
+        torch.testing.assert_close(actual, F.linear(inputs.double(), weight.double()).float(), rtol=0, atol=2e-4)
+
+
+def test_product_to_float32_is_not_rounded(dtype):
+    assert_sums_are_unrounded(dtype)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+def test_nor_is_it_without_a_compiler(half, monkeypatch):
+    monkeypatch.setattr("pdray.model.linear.tables", dict)
+    monkeypatch.setattr("pdray.model.linear._EXPANDED_AT_ONCE", 1)
+    torch.manual_seed(0)
+    assert_sums_are_unrounded(half)
+
+
+@ON_X86
+@pytest.mark.long
+@pytest.mark.parametrize("amx", [False, True])
+def test_nor_is_it_where_pairs_of_bfloat16_are_multiplied(amx, monkeypatch):
+    """The code for such CPUs runs on any other, with a macro in place of its one instruction."""
+    halves = (f"Floats(Words(a) {half}) * Floats(Words(b) {half})" for half in ("<< 16", "& 0xffff0000"))
+    flags = ["-march=haswell", "-mno-f16c", "-D__AVX512BF16__", f"-Dasm(...)=sum += {' + '.join(halves)}"]
+    table = native_library.load(native_library.build(["c++", *flags, *["-D__AMX_BF16__"] * amx]))[torch.bfloat16]
+    monkeypatch.setitem(native_library.tables(), torch.bfloat16, table)
+    assert bool(table.linear) != amx
+    torch.manual_seed(0)
+    assert_sums_are_unrounded(torch.bfloat16)
+    if not amx:
+        test_product_is_the_exact_one_rounded(35, 501, 120, torch.bfloat16)
 
 
 def test_every_fp8_value_is_read_exactly(dtype):

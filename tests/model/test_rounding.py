@@ -9,6 +9,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pdray.model.description import describe
+from pdray.protocol.geometry import pages_for
 from pdray.protocol.plan import LogprobSpec, PageGrant, Sampling, ScoreRun, StepPlan
 from pdray.protocol.scores import own_logprob
 from tests.engines import SMOL, TOLERANCE
@@ -79,6 +80,59 @@ def test_so_is_that_of_the_delta_rule_with_heads_of_their_real_size(tmp_path, de
     Oracle(tmp_path / "wide").model.bfloat16().save_pretrained(tmp_path / "rounded")
     prompts = [*random_prompts(5, 90, 1000), [7] * 900]
     assert_within_the_bfloat16_bound(tmp_path / "rounded", device, prompts, chunk=400)
+
+
+def logprobs_by_pdray(runner, outputs) -> np.ndarray:
+    scores = []
+    for output in outputs:
+        tokens = output.prompt + output.token_ids[:-1]
+        plan = StepPlan(slots=[0], starts=[0], counts=[len(tokens)], token_ids=tokens)
+        plan.grants = [PageGrant(0, 0, list(range(pages_for(len(tokens)))))]
+        plan.score_runs = [ScoreRun(len(output.prompt) - 1, output.token_ids, LogprobSpec())]
+        runner.launch(plan)
+        scores.append(list(map(own_logprob, runner.collect().prompt_scores[0])))
+    return np.array(scores)
+
+
+@torch.no_grad()
+def logprobs_by_each_head(model, outputs) -> tuple[np.ndarray, np.ndarray]:
+    """With the head's product in bfloat16, and in float32 outside any autocast, from one pass through the layers."""
+    rounded, unrounded, head = [], [], model.lm_head.weight.float()
+    for output in outputs:
+        tokens = torch.tensor([output.prompt + output.token_ids[:-1]])
+        hidden = model.model(tokens).last_hidden_state[0, len(output.prompt) - 1 :]
+        with torch.autocast("cpu", enabled=False):
+            # Adding up in float32 and rounding once is what a product in bfloat16 does, but is fast on any CPU.
+            both = (hidden.bfloat16().float() @ head.T).bfloat16().float(), hidden.float() @ head.T
+        for picked, logits in zip((rounded, unrounded), both, strict=True):
+            picked.append(logits.log_softmax(1)[range(len(logits)), output.token_ids])
+    return torch.stack(rounded).numpy(), torch.stack(unrounded).numpy()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_float32_logits_are_closer_to_each_kind_of_trainer(folder):
+    outputs = generate(load_runner(folder), chats_for(folder), new_tokens=160, sampling=Sampling(seed=1))
+    ours = [
+        logprobs_by_pdray(load_runner(folder, dtype="bfloat16", logits_dtype=dtype), outputs)
+        for dtype in ("bfloat16", "float32")
+    ]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    theirs = {"float32": logprobs_by_transformers(model, outputs)}
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs["autocast"], theirs["autocast, float32 head"] = logprobs_by_each_head(model, outputs)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    theirs["bfloat16"], theirs["bfloat16, float32 head"] = logprobs_by_each_head(model, outputs)
+
+    gains = {}
+    for trainer, logprobs in theirs.items():
+        rounded, unrounded = (np.abs(each - logprobs).ravel() for each in ours)
+        gain = gains[trainer] = rounded - unrounded
+        print(
+            f"{trainer}: mean gap {rounded.mean():.4f} with logits in bfloat16, {unrounded.mean():.4f} in float32; "
+            f"their difference has a standard error of {gain.std() / len(gain) ** 0.5:.4f}"
+        )
+    assert all(gain.mean() > 0 for gain in gains.values())
 
 
 def chats_for(folder) -> list[list[int]]:

@@ -130,6 +130,7 @@ def test_hints_lead_from_names_that_we_lack_to_names_that_we_have():
 
 
 def test_a_trainers_own_objects_are_accepted():
+    assert make_settings({"model": "org/model", "logits_dtype": torch.float32}).logits_dtype == "float32"
     given = {"dtype": torch.bfloat16, "device": torch.device("cuda"), "decode": np.int64(2), "overlap": np.True_}
     given |= {"node_timeout": np.float32(4), "weight_version": np.int32(7), "model": Path("/model")}
     expected = {"dtype": "bfloat16", "device": "cuda", "decode": 2, "overlap": True}
@@ -142,6 +143,7 @@ def test_a_trainers_own_objects_are_accepted():
     [
         ("device", torch.device("cuda:1"), "CUDA_VISIBLE_DEVICES"),
         ("dtype", torch.int8, "bfloat16 or float16"),
+        ("logits_dtype", torch.float64, "logits_dtype cannot be torch.float64.*float32, bfloat16 or float16"),
         ("decode", np.float32(1.5), "decode cannot be"),
         ("weight_version", True, "weight_version cannot be"),
     ],

@@ -12,6 +12,7 @@ def runner_config(deployment: Deployment, resources: NodeResources, shard: Shard
         spec=spec,
         device=deployment.device,
         dtype=deployment.dtype,
+        logits_dtype=deployment.logits_dtype,
         max_sequences=settings.max_running_requests,
         max_step_tokens=deployment.chunk_tokens(resources.role) + settings.max_running_requests,
         context_length=spec.context_length,

@@ -39,6 +39,7 @@ class Table(ctypes.Structure):
         ("attend", _signature(4, 0)),
         ("delta_rule", _signature(8, 1, 1)),
         ("linear", _signature(4, 3)),
+        ("linear_to_float32", _signature(4, 3)),
         ("linear_fp8", _signature(6, 5)),
         ("expand_fp8", _signature(4, 4)),
     )

@@ -17,9 +17,9 @@ template <class T> constexpr auto linear_if_fastest() -> decltype(&linear<T>) {
 }
 
 template <class T> struct Table {
-    void* kernels[8] = {(void*)add_rms_norm<T>, (void*)rotate_and_store<T>, (void*)silu_mul<T>, (void*)attend<T>,
-                        (void*)delta_rule<T>, (void*)linear_if_fastest<T>(), (void*)linear_fp8<T>,
-                        (void*)expand_fp8<T>};
+    void* kernels[9] = {(void*)add_rms_norm<T>, (void*)rotate_and_store<T>, (void*)silu_mul<T>, (void*)attend<T>,
+                        (void*)delta_rule<T>, (void*)linear_if_fastest<T>(), (void*)linear<T, float>,
+                        (void*)linear_fp8<T>, (void*)expand_fp8<T>};
 };
 
 EXPORT Table<float> float32;

@@ -7,10 +7,12 @@
 constexpr long PANEL_CACHE_BYTES = 384 << 10;  // inputs that stay in the second-level cache while weights pass
 
 // `inputs` is [token, size] and `weight` is [feature, size]. `bias` may be null.
-template <class T>
-void linear(const T* inputs, const T* weight, const T* bias, T* outputs, long tokens, long features, long size) {
+template <class T, class Out = T>
+void linear(const T* inputs, const T* weight, const T* bias, Out* outputs, long tokens, long features, long size) {
+    // Panels are multiplied by whole words of weights, so those that have to be widened take dot products.
+    bool fills_words = PER_WORD<T> * sizeof(T) == sizeof(Word) && size % PER_WORD<T> == 0;
     // A panel costs the same however few of its lanes are used, so a few last tokens take dot products instead.
-    long num_panels = size % PER_WORD<T> ? 0 : (tokens + LANES / 2 - 1) / LANES;
+    long num_panels = fills_words ? (tokens + LANES / 2 - 1) / LANES : 0;
     long words = size / PER_WORD<T>, stride = ceil_div(size, PER_WORD<T> * LANES) * LANES;
     static thread_local Scratch<Floats> scratch;
     Panels panels{scratch.take(num_panels * stride), stride};

@@ -1,22 +1,20 @@
 """TRL's `AsyncGRPOTrainer`, on rollouts from pdray."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 from unittest.mock import patch
 
-import ray
 import trl
-from torch import Tensor
 from trl.trainer import async_grpo_trainer
 
 from pdray.client.engine import Engine
 from pdray.integrations.trl import options
 from pdray.integrations.trl.engines import EngineSource, open_engine
-from pdray.integrations.trl.processes import send_from_main
+from pdray.integrations.trl.processes import on_main
 from pdray.integrations.trl.rollout_loop import AsyncRolloutLoop
+from pdray.integrations.trl.updates import Updater
 from pdray.protocol.errors import SettingsError
-from pdray.runtime import local_engines
 
 _SHARED_MEMORY_FRACTION = 0.3  # what `GRPOConfig` gives an engine on the trainer's GPUs
 
@@ -54,14 +52,12 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):
 
         source = EngineSource(engine, engine_settings, self.args.vllm_server_base_url)
         opened = open_engine(self, source, {"memory_fraction": _SHARED_MEMORY_FRACTION})
-        self.engine = opened.handle
+        self.engine, self._updater = opened.handle, Updater(self.accelerator, opened)
         if self.args.token_budget is None:
             self.args.token_budget = opened.max_tokens
         if self.engine is not None:
             self.engine.wake_up()
-            is_private = self.engine.name in local_engines.addresses()
-            address = None if is_private else ray.get_runtime_context().gcs_address
-            self.rollout_worker._loop_kwargs |= {"engine_name": self.engine.name, "ray_address": address}
+            self.rollout_worker._loop_kwargs |= {"engine_name": opened.name, "ray_address": opened.ray_address}
 
     def _init_lora_sync(self, model: Any) -> bool:
         """pdray serves no adapters, so TRL merges them into the weights."""
@@ -71,12 +67,10 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):
         """Returns when the pause, the barrier and the transfer ended. Unlike TRL, it sends with no pause in force."""
         self.accelerator.wait_for_everyone()
         barrier_ended = time.time()
-        send_from_main(self.accelerator, self._streaming_iter(), self._update)
+        version = on_main(self.accelerator, lambda: self.model_version + 1)  # TRL counts only there
+        self._updater.update(self.model, weight_version=version, mode="in_place")
+        if self.accelerator.is_main_process:
+            # Only now, so that no group counts as fresher than the weights that began it.
+            self.model_version = version
+            self.rollout_worker.update_model_version(version)
         return t0, barrier_ended, time.time()
-
-    def _update(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
-        assert self.engine is not None
-        self.engine.update_weights(named_tensors, weight_version=self.model_version + 1, mode="in_place")
-        # Only now, so that no group counts as fresher than the weights that began it.
-        self.model_version += 1
-        self.rollout_worker.update_model_version(self.model_version)

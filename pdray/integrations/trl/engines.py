@@ -6,16 +6,19 @@ import socket
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
+import ray
 from accelerate.utils import gather_object
 
 import pdray
 from pdray.client.engine import Engine
 from pdray.integrations.trl.processes import on_main
+from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import EngineUnavailableError, SettingsError, quote
+from pdray.runtime import local_engines
 
 logger = logging.getLogger(__name__)
 
@@ -48,15 +51,19 @@ class EngineSource:
 @dataclass(frozen=True)
 class TrainersEngine:
     handle: Engine | None  # only in the main process
+    name: str
+    ray_address: str | None  # None for a private cluster, which `connect` finds by the name
     max_tokens: int  # of a prompt and its completion
     shares_gpus: bool
+    takes_shards: bool
 
 
 def open_engine(trainer: Any, source: EngineSource, defaults: Mapping[str, Any]) -> TrainersEngine:
     """Every process calls this. `defaults` are the settings that TRL's configuration gives a launch."""
-    gpu_ids, dtype, engine = _gpus_of_main_host(trainer.accelerator), _compute_dtype(trainer), source.engine
+    gpu_ids, dtypes, engine = _gpus_of_main_host(trainer.accelerator), _dtypes(trainer), source.engine
+    hosts = set(gather_object([socket.gethostname()]))
 
-    def open_on_main() -> tuple[int, bool]:
+    def open_on_main() -> TrainersEngine:
         nonlocal engine
         shares_gpus = False
         if engine is None and source.settings is None and source.url:
@@ -64,15 +71,22 @@ def open_engine(trainer: Any, source: EngineSource, defaults: Mapping[str, Any])
         elif engine is None:
             given = source.settings or {}
             shares_gpus = bool(gpu_ids) and not _is_placed(given)
-            engine = _launch(trainer, launch_settings({**defaults, "dtype": dtype}, given, gpu_ids))
+            engine = _launch(trainer, launch_settings({**defaults, **dtypes}, given, gpu_ids))
         info = engine._handle.connect().info
-        if info.deployment.dtype != dtype:
-            message = "the engine computes in %s but the trainer in %s, which widens the gap between their logprobs"
-            logger.warning(message, info.deployment.dtype, dtype)
-        return min(info.deployment.spec.context_length, info.pool_tokens), shares_gpus
+        _warn_of_other_dtypes(info.deployment, **dtypes)
+        address = None if engine.name in local_engines.addresses() else ray.get_runtime_context().gcs_address
+        max_tokens = min(info.deployment.spec.context_length, info.pool_tokens)
+        return TrainersEngine(None, engine.name, address, max_tokens, shares_gpus, takes_shards(info.deployment, hosts))
 
-    max_tokens, shares_gpus = on_main(trainer.accelerator, open_on_main)
-    return TrainersEngine(engine if trainer.accelerator.is_main_process else None, max_tokens, shares_gpus)
+    opened = on_main(trainer.accelerator, open_on_main)
+    return replace(opened, handle=engine) if trainer.accelerator.is_main_process else opened
+
+
+def takes_shards(deployment: Deployment, hosts: set[str]) -> bool:
+    """Whether processes on these hosts can each send their own. FSDP's shards would cut through FP8's blocks."""
+    nodes = [] if deployment.loopback else ray.nodes()
+    reached = {socket.gethostname(), *(node["NodeManagerHostname"] for node in nodes if node["Alive"])}
+    return hosts <= reached and not deployment.spec.quantization
 
 
 def launch_settings(defaults: Mapping[str, Any], given: Mapping[str, Any], gpu_ids: list[str]) -> dict[str, Any]:
@@ -133,6 +147,20 @@ def _gpus_of_main_host(accelerator: Any) -> list[str]:
     return list(dict.fromkeys(gpu for host, gpu in places if host == places[0][0]))
 
 
-def _compute_dtype(trainer: Any) -> str:
+def _dtypes(trainer: Any) -> dict[str, str]:
+    """The types of the trainer's products. TRL's head has that of the others, unless it is cast out of autocast."""
     mixed = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision)
-    return mixed or str(trainer.model.dtype).removeprefix("torch.")
+    # `model.dtype` is the embedding's, which is cast with a head that is tied to it.
+    norms = (each.dtype for name, each in trainer.model.named_parameters() if name.endswith("layernorm.weight"))
+    dtype = mixed or str(next(norms, trainer.model.dtype)).removeprefix("torch.")
+    is_cast = getattr(trainer.args, "cast_lm_head_to_fp32", False)  # the async trainer has no such option
+    return {"dtype": dtype, "logits_dtype": "float32" if is_cast else dtype}
+
+
+def _warn_of_other_dtypes(deployment: Deployment, dtype: str, logits_dtype: str) -> None:
+    if deployment.dtype != dtype:
+        message = "the engine computes in %s but the trainer in %s, which widens the gap between their logprobs"
+        logger.warning(message, deployment.dtype, dtype)
+    elif deployment.logits_dtype not in (logits_dtype, "float32"):  # float32 is close to any trainer's
+        message = "the engine's logits are in %s but the trainer's in %s; launch it with logits_dtype=float32"
+        logger.warning(message, deployment.logits_dtype, logits_dtype)

@@ -12,8 +12,10 @@ from accelerate.utils import gather_object
 from trl.generation.vllm_generation import VLLMGeneration
 
 from pdray.client.engine import Engine
-from pdray.integrations.trl.processes import on_main, send_from_main
+from pdray.integrations.trl.engines import TrainersEngine
+from pdray.integrations.trl.processes import on_main
 from pdray.integrations.trl.results import require_finished
+from pdray.integrations.trl.updates import Updater
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.params import SamplingParams
 
@@ -21,21 +23,27 @@ Tokens = list[int]
 
 
 class PdrayGeneration(VLLMGeneration):
-    """Every process makes each call. From TRL it inherits the walk over the parameters, which merges LoRA adapters."""
+    """Every process makes each call."""
 
     def _init_vllm(self) -> None:
         """The engine comes with `attach`, once nothing else can refuse the configuration."""
 
     def attach(
-        self, engine: Engine | None, sampling: SamplingParams, get_step: Callable[[], int], *, sleeps: bool
+        self, engine: TrainersEngine, sampling: SamplingParams, get_step: Callable[[], int], *, sleeps: bool
     ) -> None:
-        self._engine, self._sampling, self._get_step, self.sleeps = engine, sampling, get_step, sleeps
+        self._engine, self._sampling, self._get_step, self.sleeps = engine.handle, sampling, get_step, sleeps
+        self._updater = Updater(self.accelerator, engine)
 
     def sync_weights(self) -> None:
         if self.sleeps:
             torch.cuda.empty_cache()
             self.accelerator.wait_for_everyone()
-        send_from_main(self.accelerator, self._iter_named_params(), self._update)
+        on_main(self.accelerator, lambda: self._main_engine.wake_up(["weights"]))  # nothing, if it is awake
+        self._updater.update(self.model, weight_version=self._get_step())
+        if self.sleeps:
+            torch.cuda.empty_cache()  # of what merging and sending took
+            self.accelerator.wait_for_everyone()
+        on_main(self.accelerator, lambda: self._main_engine.wake_up(["kv_cache"]))
 
     def sleep(self) -> None:
         """Drops the weights, so `sync_weights` must come before the next `generate`."""
@@ -60,14 +68,6 @@ class PdrayGeneration(VLLMGeneration):
     def _main_engine(self) -> Engine:
         assert self._engine is not None, "only the main process holds the engine"
         return self._engine
-
-    def _update(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        engine = self._main_engine
-        engine.wake_up(["weights"])  # which changes nothing if it is awake
-        engine.update_weights(named_tensors, weight_version=self._get_step())
-        if self.sleeps:
-            torch.cuda.empty_cache()  # of what gathering and merging took
-        engine.wake_up(["kv_cache"])
 
     def _sample(self, prompts: Iterable[Tokens]) -> list[tuple[Tokens, list[float]]]:
         # A group's prompts are compared, not assumed equal: an environment may give each sample its own.

@@ -52,7 +52,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         opened = open_engine(self, source, defaults)
         self.engine, self._max_tokens = opened.handle, opened.max_tokens
         sleeps = args.vllm_enable_sleep_mode or opened.shares_gpus
-        self.vllm_generation.attach(self.engine, sampling, lambda: self.state.global_step, sleeps=sleeps)
+        self.vllm_generation.attach(opened, sampling, lambda: self.state.global_step, sleeps=sleeps)
 
     def _generate(self, prompts: list[Any]) -> Any:
         """A whole rollout, so the engine stays awake between the turns of a tool loop."""

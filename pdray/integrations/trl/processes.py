@@ -1,11 +1,9 @@
-"""Lets the main process, which alone holds the engine, act for all of a trainer's processes."""
+"""Gives all of a trainer's processes the outcome of work that any of them does."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from accelerate.utils import broadcast_object_list
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from accelerate.utils import broadcast_object_list, gather_object
 
 from pdray.protocol.errors import PdrayError
 
@@ -29,24 +27,13 @@ def on_main(accelerator: Any, work: Callable[[], R]) -> R:
     return result  # type: ignore[no-any-return]
 
 
-def send_from_main(
-    accelerator: Any,
-    named_tensors: Iterable[tuple[str, Tensor]],
-    send: Callable[[Iterable[tuple[str, Tensor]]], None],
-) -> None:
-    """Gathers one tensor at a time. That is a collective, so every process goes to the end, even if `send` fails."""
-    whole = ((name, each.full_tensor() if isinstance(each, DTensor) else each) for name, each in named_tensors)
-
-    def drain() -> None:
-        for _ in whole:
-            pass
-
-    def send_and_drain() -> None:
-        try:
-            send(whole)
-        finally:
-            drain()
-
-    if not accelerator.is_main_process:
-        drain()
-    on_main(accelerator, send_and_drain)
+def on_each(accelerator: Any, work: Callable[[], None]) -> None:
+    """Every process does the work, and raises an error if any of them did."""
+    try:
+        work()
+    except Exception as error:
+        gather_object([f"{type(error).__name__}: {error}"])
+        raise
+    for index, failure in enumerate(gather_object([None])):
+        if failure:
+            raise PdrayError(f"{f'process {index}' if index else 'the main process'} failed with {failure}")

@@ -1,13 +1,18 @@
 """What each of two processes runs, for `test_processes.py`."""
 
+import copy
+import dataclasses
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from transformers import AutoTokenizer
 
 import pdray
 from pdray.integrations.trl import AsyncGRPOTrainer, GRPOTrainer
@@ -50,19 +55,36 @@ def with_tools(model, folder, engine):
     return {"lengths": lengths, "calls": logged(trainer, "tools/call_frequency")}
 
 
-def with_shards(trainer, model):
+def with_shards(trainer, model, *, gathered=False, lora=False):
     """accelerate sets up FSDP only on GPUs, so this shards a model itself. Its second update has a bad name."""
-    generation, policy = trainer.vllm_generation, AutoModelForCausalLM.from_pretrained(model)
-    generation.model = fully_shard(policy, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-    generation.sync_weights()
-    prompt = [7, 8, 9 + trainer.accelerator.process_index]
-    _, (token_ids,), (logprobs,), _, _ = generation.generate([prompt], None, 1)
-    gap = (torch.tensor(logprobs)[:, 0] - torch.tensor(Oracle(model).logprobs(prompt, token_ids))).abs().max()
+    generation, oracle = trainer.vllm_generation, Oracle(model)
+    policy, mesh = oracle.model, torch.distributed.init_device_mesh("cpu", (2,))
+    torch.manual_seed(2 * gathered + lora)  # so that the engine does not hold these weights already
+    policy.lm_head.weight.data += 0.1 * torch.randn_like(policy.lm_head.weight)
+    layers = policy.model.layers
+    if lora:
+        policy = get_peft_model(policy, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    oracle.model = copy.deepcopy(policy)
+    for module in *layers, policy:
+        fully_shard(module, mesh=mesh)
+    with torch.no_grad():
+        policy(torch.tensor([[7]]))  # as an evaluation does, which leaves the root's parameters whole
 
-    policy.register_parameter("stray", torch.nn.Parameter(torch.ones(1)))
-    with pytest.raises(pdray.PdrayError) as refusal:
+    opened = generation._updater._engine
+    assert opened.takes_shards
+    whole = patch.object(DTensor, "full_tensor", autospec=True, side_effect=DTensor.full_tensor)
+    changes = {"_engine": dataclasses.replace(opened, takes_shards=not gathered)}
+    with patch.object(generation, "model", policy), patch.multiple(generation._updater, **changes), whole as gathers:
         generation.sync_weights()
-    return {"gap": gap.item(), "refusal": str(refusal.value)}
+        prompt = [7, 8, 9 + trainer.accelerator.process_index]
+        _, (token_ids,), (logprobs,), _, _ = generation.generate([prompt], None, 1)
+        gap = (torch.tensor(logprobs)[:, 0] - torch.tensor(oracle.logprobs(prompt, token_ids))).abs().max()
+
+        stray = distribute_tensor(torch.ones(2), mesh, [Shard(0)])
+        layers[0].register_parameter("stray", torch.nn.Parameter(stray))
+        with pytest.raises(pdray.PdrayError) as refusal:
+            generation.sync_weights()
+    return {"gap": gap.item(), "gathers": gathers.call_count, "refusal": f"{refusal.typename}: {refusal.value}"}
 
 
 def asynchronously(model, folder, engine):
@@ -74,7 +96,9 @@ def asynchronously(model, folder, engine):
 
 def main(model, folder):
     trainer, slept = with_sleep(model, folder)
-    seen = {"sleep": slept, "shards": with_shards(trainer, model)}
+    seen = {"sleep": slept}
+    for name, gathered in ("shards", False), ("gathered", True):
+        seen[name] = [with_shards(trainer, model, gathered=gathered, lora=lora) for lora in (False, True)]
     seen["tools"] = with_tools(model, folder, trainer.engine)
     seen["async"] = asynchronously(model, folder, trainer.engine)
     (Path(folder) / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))

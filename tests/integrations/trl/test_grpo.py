@@ -1,5 +1,7 @@
 """TRL's GRPOTrainer on real engines, in one process."""
 
+from unittest.mock import patch
+
 import httpx
 import pytest
 import torch
@@ -137,3 +139,22 @@ def test_another_type_than_the_trainers_is_warned_of(served, model, tmp_path, ca
     config = grpo_config(tmp_path, model_init_kwargs={"dtype": "bfloat16"})
     GRPOTrainer(model, low_tokens, config, prompts(), engine=served)
     assert "the engine computes in float32 but the trainer in bfloat16" in caplog.text
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_launch_follows_the_types_of_the_trainers_products(model, tmp_path, autocast, is_cast):
+    """A tied head that is cast takes the embedding with it."""
+    policy = AutoModelForCausalLM.from_pretrained(model, dtype="float32" if autocast else "bfloat16")
+    policy.config.tie_word_embeddings, policy.lm_head.weight = True, policy.model.embed_tokens.weight
+    config = grpo_config(tmp_path, bf16=autocast, cast_lm_head_to_fp32=is_cast)
+    with patch("pdray.launch", side_effect=InterruptedError) as launch, pytest.raises(InterruptedError):
+        GRPOTrainer(policy, low_tokens, config, prompts())
+    settings = launch.call_args.kwargs
+    assert (settings["dtype"], settings["logits_dtype"]) == ("bfloat16", "float32" if is_cast else "bfloat16")
+
+
+def test_coarser_logits_than_the_trainers_are_warned_of(shared_ray, model, tmp_path, caplog):
+    config = grpo_config(tmp_path, bf16=True, cast_lm_head_to_fp32=True)
+    GRPOTrainer(model, low_tokens, config, prompts(), engine_settings={"logits_dtype": "bfloat16"}).engine.close()
+    assert "logits are in bfloat16 but the trainer's in float32; launch it with logits_dtype=float32" in caplog.text

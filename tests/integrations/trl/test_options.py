@@ -4,12 +4,14 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
 
 import pdray
 from pdray.integrations.trl import AsyncGRPOTrainer, GRPOTrainer
-from pdray.integrations.trl.engines import launch_settings
+from pdray.integrations.trl.engines import launch_settings, takes_shards
 from pdray.integrations.trl.options import check_trainer
+from pdray.model.quantization_config import fp8_parameters
 from pdray.protocol.settings import make_settings
 from tests.integrations.trl.training import async_config, grpo_config, low_tokens, prompts
 
@@ -112,3 +114,12 @@ def test_a_launch_fills_the_trainers_gpus_unless_it_is_placed(given, gpus, expec
     chosen = launch_settings({"tp": 1, "memory_fraction": 0.3}, given, list(gpus))
     settings = make_settings(chosen, needs_model=False)
     assert {name: getattr(settings, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("loopback", [True, False])
+def test_shards_go_only_from_the_hosts_of_the_engines_cluster_and_not_to_fp8(served, loopback):
+    deployment, here = replace(served._handle.connect().deployment, loopback=loopback), socket.gethostname()
+    assert takes_shards(deployment, {here})
+    assert not takes_shards(deployment, {here, "another-host"})
+    in_fp8 = replace(deployment.spec, fp8_parameters=fp8_parameters(deployment.spec, {}))
+    assert not takes_shards(replace(deployment, spec=in_fp8), {here})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -40,14 +41,19 @@ def test_each_process_trains_on_its_own_samples_from_the_latest_weights(seen):
     assert [each["sleep"]["asleep"] for each in seen] == [True, None]
 
 
-def test_sharded_parameters_are_gathered(seen):
-    assert all(each["shards"]["gap"] < TOLERANCE for each in seen)
+def test_each_process_sends_its_shards_with_any_adapter_merged(seen):
+    assert [(run["gap"] < TOLERANCE, run["gathers"]) for each in seen for run in each["shards"]] == [(True, 0)] * 4
+
+
+def test_they_are_gathered_for_an_engine_that_cannot_take_them(seen):
+    assert all(run["gap"] < TOLERANCE and run["gathers"] for each in seen for run in each["gathered"])
 
 
 def test_a_refused_update_raises_in_every_process(seen):
-    main, other = (each["shards"]["refusal"] for each in seen)
-    assert "'stray'" in main
-    assert other == f"the main process failed with WeightUpdateError: {main}"
+    for kind, prefix in ("shards", ""), ("gathered", "PdrayError: the main process failed with "):
+        for main, other in zip(*(each[kind] for each in seen), strict=True):
+            assert re.match(r"WeightUpdateError: .*'model.layers.0.stray'", main["refusal"])
+            assert other["refusal"] == prefix + main["refusal"]
 
 
 def test_tool_loops_of_unequal_lengths_end_within_the_engines_context(seen):

@@ -92,7 +92,7 @@ def test_a_wrong_kernel_fails_its_own_line_and_no_other(folder, dtype, planted, 
     failures = [finding for finding in findings.all if finding.outcome == "failed"]
     assert [finding.name for finding in failures] == [f"kernel {name}" for name in expected]
     assert all("set CXX to another compiler" in finding.advice for finding in failures)
-    assert sum(finding.outcome == "passed" for finding in findings.all) == 10 - len(expected)
+    assert sum(finding.outcome == "passed" for finding in findings.all) == 11 - len(expected)
     assert findings.passed == (not expected)
 
 

@@ -154,6 +154,15 @@ def test_a_launch_follows_the_types_of_the_trainers_products(model, tmp_path, au
     assert (settings["dtype"], settings["logits_dtype"]) == ("bfloat16", "float32" if is_cast else "bfloat16")
 
 
+def test_it_trains_in_bfloat16_with_a_float32_head_on_both_sides(shared_ray, model, tmp_path, caplog):
+    config = grpo_config(tmp_path, bf16=True, cast_lm_head_to_fp32=True, max_steps=2)
+    trainer = GRPOTrainer(model, low_tokens, config, prompts())
+    with trainer.engine:
+        trainer.train()
+    assert [TOLERANCE < gap < 0.25 for gap in logged(trainer, GAP)] == [True, True]
+    assert "the engine" not in caplog.text
+
+
 def test_coarser_logits_than_the_trainers_are_warned_of(shared_ray, model, tmp_path, caplog):
     config = grpo_config(tmp_path, bf16=True, cast_lm_head_to_fp32=True)
     GRPOTrainer(model, low_tokens, config, prompts(), engine_settings={"logits_dtype": "bfloat16"}).engine.close()

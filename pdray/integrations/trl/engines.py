@@ -148,19 +148,19 @@ def _gpus_of_main_host(accelerator: Any) -> list[str]:
 
 
 def _dtypes(trainer: Any) -> dict[str, str]:
-    """The types of the trainer's products. TRL's head has that of the others, unless it is cast out of autocast."""
+    """The types of the trainer's products. A head that rounds is not followed, as float32 logits are closer to it."""
     mixed = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision)
     # `model.dtype` is the embedding's, which is cast with a head that is tied to it.
     norms = (each.dtype for name, each in trainer.model.named_parameters() if name.endswith("layernorm.weight"))
     dtype = mixed or str(next(norms, trainer.model.dtype)).removeprefix("torch.")
     is_cast = getattr(trainer.args, "cast_lm_head_to_fp32", False)  # the async trainer has no such option
-    return {"dtype": dtype, "logits_dtype": "float32" if is_cast else dtype}
+    return {"dtype": dtype} | ({"logits_dtype": "float32"} if is_cast else {})
 
 
-def _warn_of_other_dtypes(deployment: Deployment, dtype: str, logits_dtype: str) -> None:
+def _warn_of_other_dtypes(deployment: Deployment, dtype: str, logits_dtype: str | None = None) -> None:
     if deployment.dtype != dtype:
         message = "the engine computes in %s but the trainer in %s, which widens the gap between their logprobs"
         logger.warning(message, deployment.dtype, dtype)
-    elif deployment.logits_dtype not in (logits_dtype, "float32"):  # float32 is close to any trainer's
+    elif logits_dtype not in (None, deployment.logits_dtype):
         message = "the engine's logits are in %s but the trainer's in %s; launch it with logits_dtype=float32"
         logger.warning(message, deployment.logits_dtype, logits_dtype)

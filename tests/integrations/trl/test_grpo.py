@@ -151,7 +151,7 @@ def test_a_launch_follows_the_types_of_the_trainers_products(model, tmp_path, au
     with patch("pdray.launch", side_effect=InterruptedError) as launch, pytest.raises(InterruptedError):
         GRPOTrainer(policy, low_tokens, config, prompts())
     settings = launch.call_args.kwargs
-    assert (settings["dtype"], settings["logits_dtype"]) == ("bfloat16", "float32" if is_cast else "bfloat16")
+    assert (settings["dtype"], settings.get("logits_dtype")) == ("bfloat16", "float32" if is_cast else None)
 
 
 def test_it_trains_in_bfloat16_with_a_float32_head_on_both_sides(shared_ray, model, tmp_path, caplog):

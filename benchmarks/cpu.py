@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import psutil
 import torch
@@ -18,7 +19,6 @@ from benchmarks.measuring import (
     at_most,
     handoff,
     main,
-    median_after_warm_up,
     median_ms,
     prompts,
     record_steps,
@@ -29,6 +29,7 @@ from benchmarks.measuring import (
     staged_update_gap,
 )
 from pdray.model.hardware import has_native_bfloat16
+from pdray.transfer.agent import Agent
 
 DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
 QWEN3_5_SMALL = Qwen3_5TextConfig(
@@ -111,22 +112,29 @@ def pause() -> Figures:
 
 
 def update() -> Figures:
-    """From a trainer's tensors, in the serving type, to both nodes committed."""
+    """From a trainer's tensors, in the serving type, to every node committed. The token gaps are those on two nodes."""
     weights = dict(AutoModelForCausalLM.from_pretrained(SMOL, dtype=DTYPE).named_parameters())
     source = torch.cat([tensor.detach().flatten() for tensor in weights.values()])
-    target = source.clone()
-    with pdray.launch(SMOL, device="cpu") as engine:
-        copy = median_after_warm_up(lambda: seconds(lambda: target.copy_(source)))
-        whole = median_after_warm_up(lambda: seconds(lambda: engine.update_weights(weights)))
-        gaps = staged_update_gap(engine, weights)
+    target, figures = source.clone(), {"weights_mb": source.nbytes / 1e6}
+
+    def measure(engine: pdray.Engine, num_nodes: int) -> Figures:
+        stages = (lambda: target.copy_(source)), (lambda: engine.update_weights(weights))
+        times = median_ms([tuple(map(seconds, stages)) for _ in range(8)], "one_copy_ms", "update_ms")
+        with mock.patch.object(Agent, "write", autospec=True, side_effect=Agent.write) as write:
+            engine.update_weights(weights)
+        return times | {
+            "copies_per_node": at_most(4, times["update_ms"] / times["one_copy_ms"] / num_nodes),
+            "trainer_sent_mb": sum(int(call.args[3][:, 2].sum()) for call in write.call_args_list) / 1e6,
+        }
+
+    for name, (prefill, decode) in {"1_node": (0, 1), "2_nodes": (1, 1), "4_nodes": (1, 3)}.items():
+        with pdray.launch(SMOL, prefill=prefill, decode=decode, device="cpu", kv_tokens=8192) as engine:
+            figures[name] = measure(engine, prefill + decode)
+            if name == "2_nodes":
+                gaps = staged_update_gap(engine, weights)
     longest = max(gaps["longest_gap_while_staging_ms"], gaps["longest_gap_at_commit_ms"])
-    return {
-        "update_ms": 1000 * whole,
-        "one_copy_ms": 1000 * copy,
-        "copies_per_node": at_most(4, whole / copy / 2),
-        **gaps,
-        "longest_gap_ms": at_most(2 * gaps["usual_gap_ms"] + 1000 * copy + 50, longest),
-    }
+    allowed = 2 * gaps["usual_gap_ms"] + figures["2_nodes"]["one_copy_ms"] + 50
+    return figures | gaps | {"longest_gap_ms": at_most(allowed, longest)}
 
 
 def sleep() -> Figures:

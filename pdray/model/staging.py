@@ -65,17 +65,24 @@ class Staging:
         # These writes replaced whatever was staged under the same names before.
         self.names -= written
         with self._own_stream:
-            for parameter in self._layout.parameters.values():
-                parts = [part for part in parameter.parts if part.name in written]
-                if len(parts) < len(parameter.parts) or not is_finite(self.view(parameter)):
-                    for part in parts:
-                        require_finite(part.name, self.view(part))
+            self._require_finite(written)
         self.names |= written
         if tied_head is not None:
             rows = self._layout.entries[EMBEDDING].window.rows
             places, terms = torch.frombuffer(bytearray(tied_head), dtype=torch.int64).view(-1, 2).T
             sums = terms.new_zeros(self._layout.shapes[EMBEDDING][0]).index_add_(0, places, terms)
             self.tied_head = sums[rows.start : rows.stop]
+
+    def _require_finite(self, names: set[str]) -> None:
+        """In as few passes as it can. A long one that fails is divided, as it may only have met a gap's old bytes."""
+        layout = self._layout
+        if names >= layout.entries.keys() and all(is_finite(self.view(region)) for region in layout.regions):
+            return
+        for parameter in layout.parameters.values():
+            parts = [part for part in parameter.parts if part.name in names]
+            if len(parts) < len(parameter.parts) or not is_finite(self.view(parameter)):
+                for part in parts:
+                    require_finite(part.name, self.view(part))
 
 
 def _allocate_for_gpu(num_bytes: int, room_on_device: bool) -> Tensor:

@@ -13,7 +13,7 @@ from pdray.model.fp8 import Fp8Matrix
 from pdray.model.linear import can_pack, pack
 from pdray.model.pinned import copy_pinned, pinned_in_pieces
 from pdray.model.staging import Staging
-from pdray.model.weight_buffer import WeightTensors, view_of
+from pdray.model.weight_buffer import WeightTensors, copy_on_host, view_of
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.geometry import DType
@@ -100,6 +100,9 @@ class Weights:
 
     def commit(self, staging: Staging) -> None:
         """Copies in whatever has been staged, and leaves the other tensors as they are."""
+        if self._home == _HOST and not self._packs and staging.names >= self.layout.entries.keys():
+            copy_on_host(self.buffer, staging.buffer)
+            return
         for parameter in self.layout.parameters.values():
             staged = [part for part in parameter.parts if part.name in staging.names]
             for piece in [parameter] if len(staged) == len(parameter.parts) else staged:

@@ -104,6 +104,11 @@ class WeightLayout:
         return sum(self._ends.values())
 
     @property
+    def regions(self) -> list[Extent]:
+        """All that is held in each type, with the gaps that align its parameters."""
+        return [Extent(str(dtype), (end,), 0, end, dtype) for dtype, end in self._ends.items() if end]
+
+    @property
     def why_unquantized(self) -> str:
         if self.spec.quantization:
             return "this engine does not keep that module in FP8 (see modules_to_not_convert); give it 16 or 32 bits"

@@ -1,6 +1,7 @@
 """Writes tensors into other processes' staging buffers."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import logging
@@ -8,7 +9,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _BUFFER_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 _STALL_SECONDS = 30.0  # in which nothing lands in a peer
+_ONE_THREAD_NUMEL = 32768  # torch copies up to this many values on the caller's thread
 _HOST = torch.device("cpu")
 
 _Block = tuple[int, int, int]  # source, destination and length, in bytes
@@ -37,12 +39,23 @@ Patch = tuple[str, Window, Tensor]
 
 
 class _Load:
-    """What one buffer holds, for the peers that are written to from it."""
+    """What one buffer holds, for the peers that are written to from it. One half is filled as the other is sent."""
 
     def __init__(self, buffer: Tensor, peers: list[Endpoint]) -> None:
         self.buffer, self.peers, self.shards = buffer, peers, {peer.shard for peer in peers}
-        self.filled = 0
+        self.filled, self.end = 0, len(buffer) // 2
         self.blocks = defaultdict[Shard, list[_Block]](list)
+        self.writes: list[Future[None]] = []  # from the other half
+
+    def switch_halves(self) -> None:
+        middle = len(self.buffer) // 2
+        self.filled, self.end = (middle, len(self.buffer)) if self.end == middle else (0, middle)
+        self.blocks.clear()
+
+    def finish_writes(self) -> None:
+        wait(self.writes)
+        for write in self.writes:
+            write.result()
 
 
 class TensorWriter:
@@ -89,6 +102,8 @@ class TensorWriter:
         for source, pieces in itertools.groupby(self._pieces(patches, peers), lambda piece: piece[0].device):
             with contextlib.ExitStack() as mappings:  # only for now: a peer that dies must get its memory back
                 loads = self._route(source, peers, mappings)
+                for load in loads:
+                    mappings.callback(load.finish_writes)
                 for values, dtype, targets in pieces:
                     for load in loads:
                         own = [target for target in targets if target[0] in load.shards]
@@ -129,11 +144,11 @@ class TensorWriter:
         done, height, width = 0, len(values), values.shape[1] * dtype.itemsize
         while targets and done < height:
             load.filled += -load.filled % dtype.itemsize
-            if load.filled + width > len(load.buffer):
+            if load.filled + width > load.end:
                 self._flush(load, threads)
-            rows = min(height - done, (len(load.buffer) - load.filled) // width)
-            room = load.buffer[load.filled : load.filled + rows * width]
-            room.view(dtype).view(rows, -1).copy_(values[done : done + rows])
+                load.filled += -load.filled % dtype.itemsize
+            rows = min(height - done, (load.end - load.filled) // width)
+            _fill(load.buffer[load.filled : load.filled + rows * width], values[done : done + rows], dtype)
             for shard, offset, stride in targets:
                 load.blocks[shard] += _blocks(load.filled, offset + done * stride, rows, width, stride)
             load.filled, done = load.filled + rows * width, done + rows
@@ -142,27 +157,30 @@ class TensorWriter:
         if load.buffer.is_cuda:
             torch.cuda.current_stream(load.buffer.device).synchronize()
         blocks = {shard: np.array(own, dtype=np.uint64) for shard, own in load.blocks.items()}
-        writes = {
-            peer.agent: threads.submit(self._send, memory_of(load.buffer), peer, blocks[peer.shard])
-            for peer in load.peers
-            if peer.shard in blocks and peer.agent not in self.unreached
-        }
-        for name, write in writes.items():
-            try:
-                write.result()
-            except TransferError as error:
-                self.unreached[name] = error
-        load.filled = 0
-        load.blocks.clear()
+        load.finish_writes()
+        peers = [peer for peer in load.peers if peer.shard in blocks and peer.agent not in self.unreached]
+        # UCX makes copies within the host one at a time, and a second thread would only spin on its lock.
+        local = [peer for peer in peers if peer.device == "cpu" and self._agent.is_near(peer)]
+        groups = filter(None, [local, *([peer] for peer in peers if peer not in local)])
+        load.writes = [threads.submit(self._send, memory_of(load.buffer), group, blocks) for group in groups]
+        load.switch_halves()
 
-    def _send(self, source: Memory, peer: Endpoint, blocks: Blocks) -> None:
-        moved_at = time.monotonic()
+    def _send(self, source: Memory, peers: list[Endpoint], blocks: dict[Shard, Blocks]) -> None:
+        moved_at = 0.0
 
         def on_progress() -> None:
             nonlocal moved_at
             moved_at = time.monotonic()
 
-        self._agent.write(source, peer, blocks, lambda: time.monotonic() - moved_at > _STALL_SECONDS, on_progress)
+        def has_stalled() -> bool:
+            return time.monotonic() - moved_at > _STALL_SECONDS
+
+        for peer in peers:
+            on_progress()
+            try:
+                self._agent.write(source, peer, blocks[peer.shard], has_stalled, on_progress)
+            except TransferError as error:
+                self.unreached[peer.agent] = error
 
     def _keep_only(self, peers: list[Endpoint]) -> None:
         for name in self._peers.keys() - {peer.agent for peer in peers}:
@@ -196,6 +214,15 @@ def buffer_device(source: torch.device, peer: Endpoint, is_near: bool) -> torch.
 @functools.cache
 def _warn_once(message: str) -> None:
     logger.warning(message)
+
+
+def _fill(room: Tensor, values: Tensor, dtype: torch.dtype) -> None:
+    """torch's threads spin after a large copy, on the cores that the write needs, so libc makes those that it can."""
+    is_plain = type(values) is Tensor and values.is_cpu and values.is_contiguous() and not values.is_neg()
+    if is_plain and room.is_cpu and values.dtype == dtype and values.numel() > _ONE_THREAD_NUMEL:
+        ctypes.memmove(room.data_ptr(), values.data_ptr(), len(room))
+    else:
+        room.view(dtype).view(values.shape).copy_(values)
 
 
 def _blocks(source: int, destination: int, rows: int, width: int, stride: int) -> list[_Block]:

@@ -69,6 +69,24 @@ def test_commits_change_the_results_but_no_address(tmp_path, device, tied):
     )
 
 
+def test_a_whole_update_is_checked_in_every_tensor_but_not_in_the_gaps_between_them(tmp_path):
+    layout = load_runner(save_random_model(tmp_path)).weights.layout
+    staging = Staging(layout, "float32", "cpu")
+    staging.buffer.zero_()
+    for name, entry in layout.entries.items():
+        staging.view(entry).view(-1)[-1] = torch.inf
+        with pytest.raises(WeightUpdateError, match=re.escape(name)):
+            staging.accept(layout.shapes)
+        staging.view(entry).zero_()
+
+    staging.buffer.fill_(255)
+    for entry in layout.entries.values():
+        staging.view(entry).zero_()
+    assert staging.buffer.view(torch.float32).isnan().any()
+    staging.accept(layout.shapes)
+    assert staging.names == layout.shapes.keys()
+
+
 def test_partial_commit_changes_only_its_part_of_a_fused_parameter(tmp_path, device):
     folder = save_random_model(tmp_path)
     runner = load_runner(folder, device=device)

@@ -1,4 +1,5 @@
 import os
+import time
 import weakref
 
 import psutil
@@ -41,6 +42,47 @@ def test_peers_that_need_different_buffers_each_get_everything(monkeypatch):
     assert next(sizes, None) is None
     first.assert_holds(weights)
     second.assert_holds(weights)
+
+
+def slowed(write):
+    def slow(*arguments):
+        time.sleep(0.01)
+        write(*arguments)
+
+    return slow
+
+
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.double, lambda values: values.T.contiguous().T.clone()])
+def test_a_slow_write_sends_what_each_tensor_held_when_it_was_given(monkeypatch, form):
+    monkeypatch.setitem(tensor_writer._BUFFER_BYTES, "cpu", 300_002)
+    receivers, weights, writer = [Receiver(), Receiver()], random_weights(), new_writer()
+    writer._agent.write = slowed(writer._agent.write)
+
+    def gathered_and_freed():
+        for name, window, values in patches_of(weights):
+            yield name, window, (own := form(values))
+            own.zero_()
+
+    writer.write(gathered_and_freed(), [receiver.endpoint for receiver in receivers])
+    for receiver in receivers:
+        receiver.assert_holds(weights)
+
+
+def test_a_write_that_fails_after_the_tensors_have_stopped_coming_is_still_reported(monkeypatch):
+    monkeypatch.setitem(tensor_writer._BUFFER_BYTES, "cpu", 2_000_000)
+    receiver, writer = Receiver(), new_writer()
+
+    def fail(*_):
+        raise TransferError("planted")
+
+    def broken_off():
+        yield patches_of(random_weights())[0]
+        raise KeyError
+
+    writer._agent.write = slowed(fail)
+    with pytest.raises(KeyError):
+        writer.write(broken_off(), [receiver.endpoint])
+    assert list(writer.unreached) == [receiver.endpoint.agent]
 
 
 @pytest.mark.parametrize("theirs", [{}, {"UCX_NET_DEVICES": "mlx5_0:1", "UCX_TCP_CONN_NB": "n"}])

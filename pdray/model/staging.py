@@ -1,6 +1,6 @@
 """A checked copy of new weights that waits beside those being served."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from pdray.model.pinned import pinned_in_pieces
 from pdray.model.weight_buffer import view_of
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
-from pdray.protocol.weight_layout import EMBEDDING, Extent, WeightLayout
+from pdray.protocol.weight_layout import EMBEDDING, Entry, Extent, WeightLayout
 
 
 class Staging:
@@ -43,6 +43,13 @@ class Staging:
 
     def view(self, extent: Extent) -> Tensor:
         return view_of(self.buffer, self._layout, self._dtype, extent)
+
+    def export(self, names: Iterable[str]) -> Iterator[tuple[Entry, Tensor]]:
+        """What is held of these tensors, each as a matrix, whether or not it has been checked."""
+        may_be_pinned = self._device.type == "cuda" and self.buffer.is_cpu  # in pieces, which no upload may span
+        for entry in filter(None, map(self._layout.entries.get, names)):
+            values = self.view(entry).view(entry.shape[0], -1)
+            yield entry, values.clone() if may_be_pinned else values
 
     def clear(self) -> None:
         self.names.clear()

@@ -50,6 +50,7 @@ class Endpoint(Struct, frozen=True):
     shard: Shard = Shard()
     followers: tuple["Endpoint", ...] = ()  # a node's further ranks, which are on the same machine
     is_open: bool = True
+    pid: int = 0  # of the process whose memory it is
 
     @property
     def ranks(self) -> tuple["Endpoint", ...]:

@@ -13,6 +13,8 @@ class Writer(Struct, frozen=True):
 
     machine: str
     pid: int
+    follower_pids: tuple[int, ...] = ()  # if it is a node, those of its further ranks
+    is_relay: bool = False
 
 
 class Commit(Struct, frozen=True):

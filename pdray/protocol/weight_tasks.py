@@ -33,6 +33,9 @@ class WeightStore(Protocol):
     def open(self, update_id: str) -> None:
         """Gives this update an empty buffer. One that an earlier writer may still reach is never used again."""
 
+    def reopen(self, update_id: str) -> None:
+        """Like `open`, for the update that has the buffer already."""
+
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent: ...
 
     def admit(self, grant: GrantId, writer: Writer) -> Endpoint:
@@ -43,6 +46,15 @@ class WeightStore(Protocol):
 
     def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
         """That writer has given up. Unless it names this rank's agent, all that it wrote here has landed."""
+
+    def relay(self, update_id: str, names: list[str], ranks: list[Endpoint]) -> None:
+        """Writes this rank's part of these staged tensors to the ranks of another node."""
+
+    def unfinished_relays(self) -> list[str]:
+        """The agents in which bytes that this rank relayed may yet land."""
+
+    def dismiss_relays(self, writers: list[Writer], unfinished: list[str]) -> None:
+        """Like `dismiss`, for every grant of these writers'."""
 
     def seal(self, update_id: str) -> None:
         """Confirms that the buffer still holds this update, and that any tied head in it equals the embedding."""

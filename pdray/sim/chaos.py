@@ -101,6 +101,7 @@ class Chaos:
             self._lose_client: 1,
             self._stop_client: 1,
             self._crash_in_a_pause: 2,
+            self._disturb_relay: 2,
         }
         # Each seed leaves some moves out, since a few kinds repeated reach deeper than all kinds mixed.
         moves = {move: weight for move, weight in weights.items() if random.random() < 0.6}
@@ -194,6 +195,17 @@ class Chaos:
         if node.name in cluster.nodes and self._can_spare(node):
             cluster.kill(node.name)
             self._fault("node")
+
+    def _disturb_relay(self) -> None:
+        """A relay is over in milliseconds, so faults at random times seldom meet one."""
+        cluster, random = self._cluster, self._random
+        if len(cluster.nodes) > 2:
+            self._update()
+            self._world.clock.run(0.5, lambda: bool(cluster.controller.controller.transaction.leases))
+            self._world.clock.run(0.5, lambda: not cluster.controller.controller.transaction.leases)
+            cluster.run_for(random.uniform(0, 0.012))
+            for _ in range(random.choice([1, 1, 2])):
+                random.choice([self._crash, self._stop, self._cut, self._cut, self._crash_controller])()
 
     def _update_and_resume(self) -> None:
         trainer = self._cluster.trainer(next(self._numbers))

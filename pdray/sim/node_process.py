@@ -83,7 +83,7 @@ class NodeProcess(Process):
         super().stop()
 
     def report(self) -> Report:
-        return Report(self.id, self.role, self.status, self.counters)
+        return Report(self.id, self.role, self.status, self.counters, pid=self.id.incarnation)
 
     def enlist(self, term: int, send_report: Callable[[Report], None]) -> None:
         if term >= self._term:

@@ -1,5 +1,7 @@
 """A node's weights and staging buffer, in which each row holds the number of the weights that it came from."""
 
+from functools import partial
+
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError
@@ -20,7 +22,8 @@ class NumberedWeights(WeightStore):
         self.weights: int | None = None  # None until they have been loaded, and while they are being replaced
         self._world, self._node = world, node
         self._update_id: str | None = None
-        self._writers: set[GrantId] = set()
+        self._writers: dict[GrantId, Writer] = {}
+        self._unreached: list[str] = []
         self._accepted: set[str] = set()
         self._is_dropped = False
         self._allocate()
@@ -33,7 +36,7 @@ class NumberedWeights(WeightStore):
         staged = self._buffer if self._update_id == open_update and not self._writers else None
         self._allocate()
         if staged is None:
-            self._update_id, self._writers, self._accepted = None, set(), set()
+            self._update_id, self._writers, self._accepted = None, {}, set()
         self._buffer |= staged or {}
 
     def load_checkpoint(self) -> RankDigest:
@@ -47,7 +50,11 @@ class NumberedWeights(WeightStore):
     def open(self, update_id: str) -> None:
         if self._writers:
             self._allocate()
-        self._update_id, self._writers, self._accepted = update_id, set(), set()
+        self._update_id, self._writers, self._accepted = update_id, {}, set()
+
+    def reopen(self, update_id: str) -> None:
+        self._require(update_id)
+        self.open(update_id)
 
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
         self._require(update_id)
@@ -58,17 +65,37 @@ class NumberedWeights(WeightStore):
 
     def admit(self, grant: GrantId, writer: Writer) -> Endpoint:
         self._require(grant.update_id)
-        self._writers.add(grant)
+        self._writers[grant] = writer
         return Endpoint(self._agent, 0, b"", 0, "cpu", 0, 0, 0, "", False)
 
     def accept(self, grant: GrantId, names: list[str], tied_head: bytes | None) -> None:
         self._require(grant.update_id)
-        self._writers.discard(grant)
+        self._writers.pop(grant, None)
         self._accepted.update(names)
 
     def dismiss(self, grant: GrantId, unfinished: list[str]) -> None:
         if self._agent not in unfinished:
-            self._writers.discard(grant)
+            self._writers.pop(grant, None)
+
+    def relay(self, update_id: str, names: list[str], ranks: list[Endpoint]) -> None:
+        """Over a link that is cut, half lands at once. The write is then given up, and yet the rest lands later."""
+        self._require(update_id)
+        world, agent = self._world, ranks[0].agent
+        rows, (target, _) = [item for item in self._buffer.items() if item[0][0] in names], world.buffers[agent]
+        if target.alive and not world.network.is_cut(self._node, target):
+            self._land(agent, rows)
+            return
+        self._land(agent, rows[::2])
+        world.outside.after(world.random.choice([0.01, 0.5, 5]), partial(self._land, agent, rows[1::2]))
+        self._unreached.append(agent)
+        raise WeightUpdateError("the node that needs the weights could not be written to")
+
+    def unfinished_relays(self) -> list[str]:
+        return list(self._unreached)
+
+    def dismiss_relays(self, writers: list[Writer], unfinished: list[str]) -> None:
+        for grant in [grant for grant, writer in self._writers.items() if writer in writers]:
+            self.dismiss(grant, unfinished)
 
     def seal(self, update_id: str) -> None:
         self._require(update_id)
@@ -91,11 +118,16 @@ class NumberedWeights(WeightStore):
         assert len(sources) == 1, f"a node committed a mix of weights: {self._buffer}"
         self.weights, self._is_dropped = sources.pop(), False
 
+    def _land(self, agent: str, rows: list[tuple[tuple[str, int], int]]) -> None:
+        assert not self._world.unlent[agent](), "a relay wrote into a buffer for which it had no grant"
+        self._world.buffers[agent][1].update(rows)
+
     def _require(self, update_id: str) -> None:
         if update_id != self._update_id:
             raise WeightUpdateError("a node was given other weights while it staged these")
 
     def _allocate(self) -> None:
-        self._agent = f"staging-{next(self._world.numbers)}"
+        self._agent = agent = f"staging-{next(self._world.numbers)}"
         self._buffer: dict[tuple[str, int], int] = {}
         self._world.buffers[self._agent] = self._node, self._buffer
+        self._world.unlent[agent] = lambda: self._agent == agent and not self._writers

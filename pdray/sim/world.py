@@ -28,6 +28,7 @@ class World:
 
         self.stored_state: ClusterState | None = None  # with Ray's head
         self.buffers: dict[str, tuple[Process, dict[tuple[str, int], int]]] = {}  # for staging, by agent
+        self.unlent: dict[str, Callable[[], bool]] = {}  # by agent: whether its buffer is in use, with no writer
         self.short_of: dict[str, Tag] = {}  # by node: memory that a wake does not find
         self.checkpoints: dict[str, Callable[[], int]] = {}  # what reading each folder gives
 

@@ -75,6 +75,7 @@ class Agent:
             machine=this_machine(),
             tcp_only=self._tcp_only,
             ipc_handle=cuda.ipc_handle(memory.device_index, memory.address) if memory.device == "cuda" else b"",
+            pid=os.getpid(),
         )
 
     def connect(self, peer: Endpoint) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -64,7 +65,9 @@ class PageTransport:
         self._shard, self._num_kv_heads, self._loopback = shard, num_kv_heads, loopback
         self._num_state_heads, self._writes, self._on_progress = num_state_heads, writes, on_progress
         self._links: dict[str, _Connection] = {}
-        self.endpoint = Endpoint(name, -1, b"", 0, device, 0, 0, 0, this_machine(), False, shard=shard, is_open=False)
+        self.endpoint = Endpoint(
+            name, -1, b"", 0, device, 0, 0, 0, this_machine(), False, shard=shard, is_open=False, pid=os.getpid()
+        )
 
     def open(self, pool: Memory) -> None:
         """Registers the pool with a new agent, so that nothing a peer knew of an earlier one can reach it."""

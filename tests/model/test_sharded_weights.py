@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +21,7 @@ from pdray.protocol.shard import Shard
 from pdray.protocol.updates import Bucket, Grant, GrantId, Writer
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, WeightLayout
 from pdray.runtime.controller_api import ControllerApi
+from pdray.transfer.agent import this_machine
 from tests.model.driver import assert_matches_transformers, model_spec, random_prompts, runner_config
 from tests.model.node import Node
 from tests.models import Oracle, save_random_model
@@ -121,6 +124,34 @@ def test_donor_fills_a_joiner_of_another_sharding(folders, giver, taker):
     assert joiner.checksum() == donor.checksum()
     for copied, loaded in zip(joiner.weights, Ranks.load(folders[1], *taker).weights, strict=True):
         assert all(torch.equal(a, b) for (_, a), (_, b) in zip(copied.export(), loaded.export(), strict=True))
+
+
+@pytest.mark.parametrize(("giver", "taker"), [(TP2, TP1), (TP4, TP2), (TP2, DP4), (DP2, TP4)], ids=str)
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_node_relays_what_it_has_staged_to_one_of_another_sharding(folders, giver, taker, is_partial):
+    source, target = Ranks.load(folders[0], *giver), Ranks.load(folders[0], *taker)
+    tensors, before = mixed_names(folders[1]), source.checksum()
+    names = send({FUSED: tensors[FUSED]} if is_partial else tensors, source)
+    source.call("relay", GRANT.update_id, names, target.endpoints())
+    target.call("accept", GRANT, names, None)
+    assert source.checksum() == target.checksum() == before
+    for node in source, target:
+        node.call("commit")
+    assert source.checksum() == target.checksum() != before
+
+
+@pytest.mark.parametrize("ending", ["it answers", "its write was given up", "only its first rank has died"])
+def test_a_buffer_is_set_aside_while_a_relay_can_reach_it(folders, ending):
+    with subprocess.Popen(["true"]) as dead:
+        writer = Writer(this_machine(), dead.pid, (os.getpid(),), is_relay=True)
+    (rank,) = Ranks.load(folders[0]).each
+    rank.open(GRANT.update_id)
+    agent, buffer = rank.admit(GRANT, writer).agent, weakref.ref(rank._staging.buffer)
+    rank.reopen(GRANT.update_id)
+    assert rank.admit(GRANT._replace(number=1), Writer("elsewhere", 0)).address != buffer().data_ptr()
+    if ending != "only its first rank has died":
+        rank.dismiss_relays([writer], [] if ending == "it answers" else [agent])
+    assert (buffer() is None) == (ending == "it answers")
 
 
 def test_checksum_sees_a_fault_in_any_copy(folders):

@@ -12,6 +12,7 @@ from pdray.sim.chaos import run_seed
 from pdray.sim.cluster import Cluster
 from pdray.sim.model import LAUNCH_WEIGHTS, VOCABULARY, undisturbed
 from pdray.sim.setup import HANDOFF, Setup
+from pdray.sim.weight_store import ROWS
 
 on_both_transports = pytest.mark.parametrize("transport", ["direct", "tcp"])
 
@@ -40,6 +41,26 @@ def finish_exactly(cluster, *streams, weights=LAUNCH_WEIGHTS, **limit):
     for stream in streams:
         assert stream.succeeded, stream.ending
         assert stream.tokens == undisturbed(stream.request, weights)
+
+
+def do(cluster, trainer, story):
+    """Plays a story to its end, and returns its error as text."""
+    cluster.finish(call := cluster.train(trainer, story))
+    return call.error and str(call.error)
+
+
+def serves(cluster, weights):
+    finish_exactly(cluster, submit(cluster, 1), weights=weights)
+    cluster.check_ending()
+    assert {node.weights for node in cluster.nodes.values()} == {weights}
+
+
+def writing(cluster, trainer, rows=ROWS, **more):
+    """Starts a bucket, and returns in the middle of it."""
+    before, trainer.row_seconds = trainer.num_rows_sent, 0.1
+    call = cluster.train(trainer, trainer.stage(rows, **more))
+    cluster.run_until(lambda: trainer.num_rows_sent > before)
+    return call
 
 
 def stall_a_write(cluster, *arguments, **fields):

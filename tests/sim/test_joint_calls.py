@@ -9,8 +9,7 @@ from pdray.protocol.updates import JointCall
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS
-from tests.sim.stories import succeed
-from tests.sim.test_transaction import serves
+from tests.sim.stories import serves, succeed
 
 
 def start(cluster, rank, weights=1, row_seconds=0.1, rows=None):

@@ -12,27 +12,7 @@ from pdray.protocol.errors import EngineUnavailableError, WeightUpdateError
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS, NumberedWeights
-from tests.sim.stories import assert_random_runs_find, finish_exactly, submit, submit_many, succeed
-
-
-def do(cluster, trainer, story):
-    """Plays a story to its end, and returns its error as text."""
-    cluster.finish(call := cluster.train(trainer, story))
-    return call.error and str(call.error)
-
-
-def serves(cluster, weights):
-    finish_exactly(cluster, submit(cluster, 1), weights=weights)
-    cluster.check_ending()
-    assert {node.weights for node in cluster.nodes.values()} == {weights}
-
-
-def writing(cluster, trainer, rows=ROWS, **more):
-    """Starts a bucket, and returns in the middle of it."""
-    before, trainer.row_seconds = trainer.num_rows_sent, 0.1
-    call = cluster.train(trainer, trainer.stage(rows, **more))
-    cluster.run_until(lambda: trainer.num_rows_sent > before)
-    return call
+from tests.sim.stories import assert_random_runs_find, do, serves, submit_many, succeed, writing
 
 
 def test_writers_that_each_hold_part_of_a_tensor_add_up_to_one_update():

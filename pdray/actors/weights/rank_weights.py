@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import LaunchError, WeightUpdateError
 from pdray.protocol.geometry import Device
 from pdray.protocol.updates import GrantId, Writer
+from pdray.protocol.weight_layout import Entry
 from pdray.protocol.weight_tasks import CheckpointContent, WeightStore
 from pdray.runtime import directory
 from pdray.transfer.addressing import memory_of
@@ -30,7 +31,8 @@ from pdray.transfer.tensor_writer import TensorWriter
 class _Quarantined(NamedTuple):
     """Closing an agent does not stop a writer on this machine, so the memory must outlive its write."""
 
-    writer: psutil.Process
+    writer: Writer
+    processes: list[psutil.Process]
     agent: str
     buffer: Tensor
 
@@ -48,6 +50,7 @@ class RankWeights(WeightStore):
         self._update_id: str | None = None  # whose tensors the buffer holds
         self._writers: dict[GrantId, Writer] = {}  # those that may still reach it
         self._quarantine: dict[GrantId, _Quarantined] = {}
+        self._unreached: list[str] = []  # the agents that its own writes failed in
 
     def drop(self) -> None:
         """There is then no old version to protect, so the next update goes straight into place."""
@@ -89,6 +92,10 @@ class RankWeights(WeightStore):
         self._end_update()
         self._update_id = update_id
 
+    def reopen(self, update_id: str) -> None:
+        self._require(update_id)
+        self.open(update_id)
+
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
         staging = self._buffer_of(update_id)
         digest = staging.read_checkpoint(folder)
@@ -113,6 +120,18 @@ class RankWeights(WeightStore):
         if (quarantined := self._quarantine.get(grant)) and quarantined.agent not in unfinished:
             self._quarantine.pop(grant, None)
 
+    def relay(self, update_id: str, names: list[str], ranks: list[Endpoint]) -> None:
+        self._send(self._buffer_of(update_id).export(names), ranks)
+
+    def unfinished_relays(self) -> list[str]:
+        return self._unreached
+
+    def dismiss_relays(self, writers: list[Writer], unfinished: list[str]) -> None:
+        quarantined = {grant: each.writer for grant, each in self._quarantine.copy().items()}
+        for grant, writer in (self._writers | quarantined).items():
+            if writer in writers:
+                self.dismiss(grant, unfinished)
+
     def seal(self, update_id: str) -> None:
         staging = self._buffer_of(update_id)
         with _finding_room():
@@ -126,18 +145,7 @@ class RankWeights(WeightStore):
         self._end_update()
 
     def send_to(self, ranks: list[Endpoint]) -> None:
-        """Writes what this rank is the first to hold, so a node's ranks together send everything once."""
-        layout = self._weights.layout
-        patches = (
-            (entry.name, entry.window, values)
-            for entry, values in self._weights.export()
-            if layout.shard.rank % entry.copies == 0
-        )
-        writer = TensorWriter(layout.spec, self._deployment.dtype, loopback=self._deployment.loopback)
-        with contextlib.closing(writer):
-            writer.write(patches, ranks)
-        for error in writer.unreached.values():
-            raise WeightUpdateError(f"the node that needs the weights could not be written to: {error}")
+        self._send(self._weights.export(), ranks)
 
     def install_from_peer(self, grant: GrantId) -> None:
         self.accept(grant, list(self._weights.layout.shapes), None)
@@ -146,9 +154,27 @@ class RankWeights(WeightStore):
     def checksum(self) -> str:
         return self._weights.checksum()
 
-    def _buffer_of(self, update_id: str) -> Staging:
+    def _send(self, held: Iterable[tuple[Entry, Tensor]], ranks: list[Endpoint]) -> None:
+        """Writes what this rank is the first to hold, so a node's ranks together send everything once."""
+        layout = self._weights.layout
+        patches = (
+            (entry.name, entry.window, values) for entry, values in held if layout.shard.rank % entry.copies == 0
+        )
+        writer = TensorWriter(layout.spec, self._deployment.dtype, loopback=self._deployment.loopback)
+        with contextlib.closing(writer):
+            try:
+                writer.write(patches, ranks)
+            finally:
+                self._unreached += writer.unreached
+        for error in writer.unreached.values():
+            raise WeightUpdateError(f"the node that needs the weights could not be written to: {error}")
+
+    def _require(self, update_id: str) -> None:
         if update_id != self._update_id:
             raise WeightUpdateError("a node was given other weights while it staged these; send them again")
+
+    def _buffer_of(self, update_id: str) -> Staging:
+        self._require(update_id)
         return self._buffer()
 
     def _buffer(self) -> Staging:
@@ -185,10 +211,11 @@ class RankWeights(WeightStore):
         if self._staging and self._exposed:
             for grant, writer in writers.items():
                 if writer.machine == this_machine():
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process = psutil.Process(writer.pid)
-                        self._quarantine[grant] = _Quarantined(process, self._exposed[1].agent, self._staging.buffer)
-        self._quarantine = {grant: each for grant, each in self._quarantine.copy().items() if _runs(each.writer)}
+                    processes, agent = list(_processes_of(writer)), self._exposed[1].agent
+                    self._quarantine[grant] = _Quarantined(writer, processes, agent, self._staging.buffer)
+        self._quarantine = {
+            grant: each for grant, each in self._quarantine.copy().items() if any(map(_runs, each.processes))
+        }
         is_in_place = self._is_in_place
         if is_in_place and writers.keys() & self._quarantine.keys():
             self._weights.free(may_reuse=False)
@@ -210,6 +237,12 @@ def _finding_room() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise WeightUpdateError(f"there is no room to stage the weights: {error}") from None
+
+
+def _processes_of(writer: Writer) -> Iterator[psutil.Process]:
+    for pid in writer.pid, *writer.follower_pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield psutil.Process(pid)
 
 
 def _runs(process: psutil.Process) -> bool:

@@ -56,7 +56,7 @@ class Controller:
         self._calls = NodeCalls(context, self.membership)
         joining = Joining(context, self.membership, self.holders, self._calls)
         self._coordinator = Coordinator(context, self.membership, self.holders, joining)
-        self.transaction = Transaction(context, self._coordinator, self._calls, tensors)
+        self.transaction = Transaction(context, self.membership, self._coordinator, self._calls, tensors)
         self._broadcasts = BroadcastRounds(context, self.transaction)
         self.joint_calls = JointCalls(context, self.transaction)
         self._recalled: set[str] = set()

@@ -18,6 +18,14 @@ class Coverage:
     def is_empty(self) -> bool:
         return not self._gaps
 
+    @property
+    def touched(self) -> list[str]:
+        return list(self._gaps)
+
+    @property
+    def whole(self) -> list[str]:
+        return [name for name, gaps in self._gaps.items() if not gaps]
+
     def add(self, parts: Iterable[Part]) -> list[str]:
         """Returns those of the parts' tensors that are now whole."""
         touched = {}

@@ -8,7 +8,7 @@ from pdray.core.controller.operation import Operation, Steps
 from pdray.protocol.digest import node_digest
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.events import WeightsInstalled
-from pdray.protocol.updates import GrantId, Writer
+from pdray.protocol.updates import GrantId
 from pdray.protocol.weight_tasks import WeightStore, task
 
 
@@ -54,9 +54,8 @@ class Joining:
     def _copy(self, record: NodeRecord, donor: NodeRecord, installed: WeightsInstalled) -> Steps[None]:
         if donor.status.endpoint is None:
             raise WeightUpdateError(f"{donor.id.name} was lost")
-        ask, writer = self._calls.ask, Writer(donor.status.endpoint.machine, donor.pid)
-        grant = GrantId(self._context.new_id(), 0)
+        ask, grant = self._calls.ask, GrantId(self._context.new_id(), 0)
         yield from ask([record.id], task(WeightStore.open, grant.update_id))
-        endpoints = yield from ask([record.id], task(WeightStore.admit, grant, writer))
+        endpoints = yield from ask([record.id], task(WeightStore.admit, grant, donor.writer))
         yield from ask([donor.id], task(WeightStore.send_to, endpoints[record.id]))
         yield from ask([record.id], task(WeightStore.install_from_peer, grant).then(installed))

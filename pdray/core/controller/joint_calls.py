@@ -43,7 +43,7 @@ class JointCalls:
             progress.arrived.add(call.rank)
             while not (is_first or progress.update):
                 yield from self._keep_waiting(call, progress)
-            grant = yield from self._transaction.open_write(Bucket(call.owner), writer, progress.update)
+            grant = yield from self._transaction.open_write(Bucket(call.owner, joint=call), writer, progress.update)
             progress.update = progress.update or self._transaction.open
             return grant
 

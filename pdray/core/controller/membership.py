@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from pdray.core.controller.context import ControllerContext
 from pdray.protocol.cluster import Member, NodeId, NodeResources, Report, Role, Status
+from pdray.protocol.updates import Writer
 
 _STARTUP_TIMEOUT = 120.0  # importing libraries can hold the interpreter far longer than serving ever does
 _KILL_INTERVAL = 30.0
@@ -23,6 +24,14 @@ class NodeRecord:
     gone: bool = False  # the last call to it failed, as calls to a dead process do
     killed_at: float = -_KILL_INTERVAL
     join_error: str | None = None
+
+    @property
+    def writer(self) -> Writer:
+        """Its processes, as a node that they write weights to must know them."""
+        endpoint = self.status.endpoint
+        if endpoint is None:
+            return Writer("", self.pid)
+        return Writer(endpoint.machine, self.pid, tuple(rank.pid for rank in endpoint.followers))
 
 
 class Membership:

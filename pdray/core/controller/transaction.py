@@ -9,8 +9,10 @@ from pdray.core.controller.context import ControllerContext, UpdateEnded
 from pdray.core.controller.coordinator import Coordinator
 from pdray.core.controller.coverage import Coverage
 from pdray.core.controller.leases import Lease, Leases
+from pdray.core.controller.membership import Membership
 from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.operation import Operation, Steps
+from pdray.core.controller.relay import Relay
 from pdray.core.controller.update import ANYONE, Update
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.digest import node_digest
@@ -31,16 +33,21 @@ R = TypeVar("R")
 class Transaction:
     """One update is open at a time: begin, add, and then commit or discard.
 
-    Any number of writers may add to it together. Beginning, reading a checkpoint and committing wait until none does.
-    A node that is lost or cannot be reached drops out of the update, and copies the weights afterwards. Any other
-    failure discards it.
+    Any number of writers may add to it together. Beginning, reading a checkpoint, relaying and committing wait until
+    none does. A node that is lost or cannot be reached drops out of the update, and copies the weights afterwards. Any
+    other failure discards it.
 
     The cluster state lists each update that is `unfinished`, until it commits or its owner is told that it failed. So
     no owner takes a lost update for a committed one, even under another controller.
     """
 
     def __init__(
-        self, context: ControllerContext, coordinator: Coordinator, calls: NodeCalls, tensors: Mapping[str, Window]
+        self,
+        context: ControllerContext,
+        membership: Membership,
+        coordinator: Coordinator,
+        calls: NodeCalls,
+        tensors: Mapping[str, Window],
     ) -> None:
         self.open: Update | None = None
         self.leases = Leases(context)
@@ -48,6 +55,7 @@ class Transaction:
         self._is_busy = False
         self._failures: dict[str, str] = {}  # by update
         self._grant_numbers = itertools.count()
+        self._relay = Relay(context, membership, calls, self._grant_numbers)
 
     def owned_by(self, owner: str) -> Update | None:
         update = self.open
@@ -67,6 +75,8 @@ class Transaction:
         with self._turn():
             update = yield from self._update_for(bucket)
             with self._failing(update):
+                update.is_untouched = False
+                yield from self._relay.run(update)  # as every node reads for itself
                 read = yield from self._ask(update, task(WeightStore.read_checkpoint, update.id, folder))
                 if len({node_digest([rank.digest for rank in ranks]) for ranks in read.values()}) > 1:
                     raise WeightUpdateError(f"the nodes read different weights from {folder}; did it change meanwhile?")
@@ -81,6 +91,9 @@ class Transaction:
         yield from self._wait_for_turn(shared_if=lambda: not bucket.commit and self.owned_by(bucket.owner) is not None)
         with self._turn():
             update = joined or (yield from self._update_for(bucket))
+            if update.is_untouched:
+                update.is_untouched = False
+                self._relay.choose_first_nodes(update, bucket.joint.num_ranks if bucket.joint else 1)
             grant = GrantId(update.id, next(self._grant_numbers))
             try:
                 with self._failing(update):
@@ -97,6 +110,7 @@ class Transaction:
         with self.leases.ending(lease), self._failing(update := lease.update):
             try:
                 unreached = {lease.node_of[agent] for agent in written.unreached}
+                self._relay.note_unreached(unreached)
                 update.nodes = [node for node in update.nodes if node not in unreached]
                 if not update.nodes:
                     raise WeightUpdateError(
@@ -106,6 +120,7 @@ class Transaction:
                 names = update.coverage.add(written.parts)
                 update.coverage.partners |= written.partners
                 update.has_tied_head |= written.tied_head is not None
+                update.tied_head = written.tied_head or update.tied_head
                 yield from self._ask(update, task(WeightStore.accept, grant, names, written.tied_head))
                 untold -= set(update.nodes)
             finally:
@@ -114,6 +129,10 @@ class Transaction:
         if bucket.commit:
             with self._turn():
                 yield from self._commit(update, bucket.commit)
+        elif not (self._is_busy or self.leases) and self._relay.is_due(update):
+            with self._turn(), self._failing(update):
+                yield from self._relay.run(update)
+                update.end_phase("stage", self._context.now)
         return update
 
     def abandon_write(self, owner: str, grant: GrantId, unfinished: list[str], lost_trainer: str | None) -> None:
@@ -202,6 +221,8 @@ class Transaction:
                 listed = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")
                 raise WeightUpdateError(f"the update was discarded, as it lacks {len(missing)} tensors: {listed}")
             update.is_committing, update.lap_began_at = True, self._context.now
+            yield from self._relay.run(update)
+            update.end_phase("stage", self._context.now)
             yield from self._ask(update, task(WeightStore.seal, update.id).then(Staged(update.id)))
             update.end_phase("check", self._context.now)
             try:
@@ -234,6 +255,7 @@ class Transaction:
         with self._failing(update):
             while not update.nodes:
                 nodes = yield from self._coordinator.find_targets(may_replace_last_holder=may_be_full)
+                yield from self._relay.end_inherited(nodes)
                 update.nodes = [*(yield from self._calls.try_each(nodes, task(WeightStore.open, update.id)))]
         return update
 

@@ -17,9 +17,12 @@ class Update:
     is_single_call: bool  # that call commits it, so it is no business of a continue
     lap_began_at: float
     nodes: list[NodeId] = field(default_factory=list)  # those that have all of it so far
+    waiting: list[NodeId] = field(default_factory=list)  # those that have none of it, until it is relayed to them
+    is_untouched: bool = True  # nothing has begun to add to it
     weight_version: str | None = None
     folder: str | None = None  # the last that it was read from
     has_tied_head: bool = False
+    tied_head: bytes | None = None  # the last that was written
     is_committing: bool = False
     failure: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by phase

@@ -25,6 +25,8 @@ from tests.fp8 import save_fp8_model
 from tests.sharded_trainer import sharded_trainer
 from tests.trainer import Trainer, ok
 
+pytestmark = pytest.mark.long
+
 SETTINGS = {"prefill": 1, "decode": 2, "kv_tokens": 2048}
 NORM = "model.norm.weight"
 
@@ -75,11 +77,7 @@ def forbid_joining(engine, node):
 
 @pytest.mark.parametrize(
     ("victim", "number"),
-    [
-        ("decode-0", signal.SIGKILL),
-        pytest.param("decode-0", signal.SIGSTOP, marks=pytest.mark.long),
-        pytest.param("prefill-0", signal.SIGKILL, marks=pytest.mark.long),
-    ],
+    [("decode-0", signal.SIGKILL), ("decode-0", signal.SIGSTOP), ("prefill-0", signal.SIGKILL)],
     ids=["the relaying node dies", "the relaying node stalls", "the receiving node dies"],
 )
 def test_an_update_goes_ahead_past_a_node_lost_midway_through_a_relay(engine, checkpoints, victim, number):
@@ -131,7 +129,6 @@ def test_a_node_checks_what_is_relayed_to_it(engine, checkpoints):
     assert_all_serve(engine, checkpoints[0])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("transport", ["direct", "tcp"])
 def test_every_way_of_sending_reaches_a_node_of_another_sharding(shared_ray, tmp_path, transport):
     models = [
@@ -170,7 +167,6 @@ def test_every_way_of_sending_reaches_a_node_of_another_sharding(shared_ray, tmp
         assert pids(engine) == before
 
 
-@pytest.mark.long
 def test_a_sharded_trainers_update_is_relayed(engine, checkpoints):
     folder = checkpoints[1].folder
     midway_through_a_relay(engine, lambda: None)

@@ -1,6 +1,6 @@
 """A checked copy of new weights that waits beside those being served."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from pdray.model.pinned import pinned_in_pieces
 from pdray.model.weight_buffer import view_of
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
-from pdray.protocol.weight_layout import EMBEDDING, Extent, WeightLayout
+from pdray.protocol.weight_layout import EMBEDDING, Entry, Extent, WeightLayout
 
 
 class Staging:
@@ -44,6 +44,13 @@ class Staging:
     def view(self, extent: Extent) -> Tensor:
         return view_of(self.buffer, self._layout, self._dtype, extent)
 
+    def export(self, names: Iterable[str]) -> Iterator[tuple[Entry, Tensor]]:
+        """What is held of these tensors, each as a matrix, whether or not it has been checked."""
+        may_be_pinned = self._device.type == "cuda" and self.buffer.is_cpu  # in pieces, which no upload may span
+        for entry in filter(None, map(self._layout.entries.get, names)):
+            values = self.view(entry).view(entry.shape[0], -1)
+            yield entry, values.clone() if may_be_pinned else values
+
     def clear(self) -> None:
         self.names.clear()
         self.tied_head = None
@@ -65,17 +72,24 @@ class Staging:
         # These writes replaced whatever was staged under the same names before.
         self.names -= written
         with self._own_stream:
-            for parameter in self._layout.parameters.values():
-                parts = [part for part in parameter.parts if part.name in written]
-                if len(parts) < len(parameter.parts) or not is_finite(self.view(parameter)):
-                    for part in parts:
-                        require_finite(part.name, self.view(part))
+            self._require_finite(written)
         self.names |= written
         if tied_head is not None:
             rows = self._layout.entries[EMBEDDING].window.rows
             places, terms = torch.frombuffer(bytearray(tied_head), dtype=torch.int64).view(-1, 2).T
             sums = terms.new_zeros(self._layout.shapes[EMBEDDING][0]).index_add_(0, places, terms)
             self.tied_head = sums[rows.start : rows.stop]
+
+    def _require_finite(self, names: set[str]) -> None:
+        """In as few passes as it can. A long one that fails is divided, as it may only have met a gap's old bytes."""
+        layout = self._layout
+        if names >= layout.entries.keys() and all(is_finite(self.view(region)) for region in layout.regions):
+            return
+        for parameter in layout.parameters.values():
+            parts = [part for part in parameter.parts if part.name in names]
+            if len(parts) < len(parameter.parts) or not is_finite(self.view(parameter)):
+                for part in parts:
+                    require_finite(part.name, self.view(part))
 
 
 def _allocate_for_gpu(num_bytes: int, room_on_device: bool) -> Tensor:

@@ -101,7 +101,6 @@ class Chaos:
             self._lose_client: 1,
             self._stop_client: 1,
             self._crash_in_a_pause: 2,
-            self._disturb_relay: 2,
         }
         # Each seed leaves some moves out, since a few kinds repeated reach deeper than all kinds mixed.
         moves = {move: weight for move, weight in weights.items() if random.random() < 0.6}
@@ -109,6 +108,8 @@ class Chaos:
         for move in random.choices(list(moves), list(moves.values()), k=num_moves):
             move()
             cluster.run_for(random.choice([0, 0.005, 0.02, 0.1, 0.5]) * random.random())
+        for _ in range(random.choice([0, 1, 2])):
+            self._disturb_relay()
         self._recover()
         cluster.check_ending()
         for stream in cluster.streams:

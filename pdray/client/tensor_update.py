@@ -31,10 +31,14 @@ def send_tensors(
             return
         if shard is not None:
             update.ranks = ranks_of(shard)
+        try:
+            ranks = TrainerRanks(controller.engine, update.ranks)
+            call = ranks.meet(_spelling(bucket.commit), owner, is_wanted)
+        except BaseException:  # the engine has heard nothing, and a rank that was late still knows of the update
+            update.joint, update.is_alone = last, was_alone
+            raise
         if was_alone:
             controller.get(ControllerApi.discard_update, bucket.owner)
-        ranks = TrainerRanks(controller.engine, update.ranks)
-        call = ranks.meet(_spelling(bucket.commit), owner, is_wanted)
         if was_alone and not bucket.commit:  # a partial commit would silently lack those
             raise controller.get(ControllerApi.fail_joint_call, call, _STAGED_ALONE)
         own = (item for item in tensors if ranks.is_mine_to_send(call, *item))

@@ -5,8 +5,8 @@ from fastapi import APIRouter, HTTPException
 router = APIRouter()
 
 WAYS_TO_UPDATE = (
-    "engine.update_weights in Python, pdray.integrations.trl under TRL, or an update from disk (/update_weights with "
-    "weight_dir, or /update_weights_from_disk)"
+    "engine.update_weights in Python, pdray.integrations.trl, rollout.name=pdray in verl, or an update from disk "
+    "(/update_weights with weight_dir, or /update_weights_from_disk)"
 )
 _VLLM_TRANSFER = f"belongs to vLLM's raw NCCL group and pickled IPC handles, which pdray lacks; use {WAYS_TO_UPDATE}"
 _REASONS = {

@@ -165,6 +165,21 @@ def test_a_call_from_one_rank_changes_nothing(engine, trainer, checkpoints):
     assert_serves(engine, checkpoints[0], "start")
 
 
+def test_a_bucket_that_is_sent_again_after_a_missed_meeting_adds_to_the_earlier_ones(engine, trainer, checkpoints):
+    def stage(rank, half):
+        rank.engine.stage_weights(list(rank.model.state_dict().items())[half::2])
+
+    def without_the_last_rank(rank):
+        with mock.patch("pdray.client.trainer_ranks.MEETING_TIMEOUT", 0.1):
+            stage(rank, 1)
+
+    trainer.run(lambda rank: stage(rank, 0))
+    assert "did not call" in common_error(trainer.outcomes(without_the_last_rank, slice(1)))
+    trainer.run(lambda rank: stage(rank, 1))
+    trainer.run(lambda rank: rank.engine.commit_weights(weight_version="both", partial=True))
+    assert_serves(engine, checkpoints[1], "both")
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("level", "awake"), [(1, None), (2, None), (2, ["weights"])])
 def test_a_sleeping_engine_takes_shards(engine, trainer, checkpoints, level, awake):

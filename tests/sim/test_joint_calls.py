@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from pdray.protocol.errors import WeightUpdateError
-from pdray.protocol.updates import JointCall
+from pdray.protocol.updates import Bucket, Commit, JointCall
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS
@@ -67,6 +67,19 @@ def test_another_trainer_replaces_their_update_and_none_of_them_takes_it_back():
     succeed(cluster, cluster.train(other, other.commit()))
     assert "another caller's update replaced it" in common_error(cluster, *calls)
     serves(cluster, 2)
+
+
+def test_a_partial_update_does_not_cost_the_last_holder():
+    cluster = Cluster(Setup(prefill=0))
+    succeed(cluster, cluster.update(1))
+    (holder := cluster.nodes["d0"]).stop()
+    cluster.run_for(30)
+    trainer = cluster.trainer(1)
+    bucket = Bucket("ranks", Commit(partial=True), joint=JointCall("call", "ranks", 0, 1))
+    cluster.finish(call := cluster.train(trainer, trainer.write(ROWS[:2], bucket)))
+    assert call.error and holder.alive
+    holder.resume()
+    serves(cluster, 1)
 
 
 def test_shards_that_leave_a_gap_fail_every_rank():

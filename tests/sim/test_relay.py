@@ -65,15 +65,15 @@ def test_a_trainer_writes_to_two_nodes_however_many_there_are(num_nodes, calls):
     assert all(calls.count(call) <= 3 for call in calls)
 
 
-@pytest.mark.parametrize(("num_ranks", "num_relays"), [(2, 2), (4, 0)])
-def test_a_sharded_trainer_writes_to_as_many_nodes_as_it_has_ranks(num_ranks, num_relays, calls):
+@pytest.mark.parametrize("num_ranks", [2, 4])
+def test_a_sharded_trainer_writes_to_two_nodes_however_many_ranks_it_has(num_ranks, calls):
     cluster, updates = Cluster(FOUR), []
     for rank in range(num_ranks):
         trainer, call = cluster.trainer(1), JointCall("call", "owner", rank, num_ranks)
         updates.append(cluster.train(trainer, trainer.update_jointly(call, ROWS[rank::num_ranks])))
     succeed(cluster, *updates)
     serves(cluster, 1)
-    assert len(calls) == num_relays
+    assert len(calls) == 2
 
 
 def test_the_two_nodes_are_on_different_machines():

@@ -175,7 +175,7 @@ class Controller:
 
     def open_write(self, bucket: Bucket, writer: Writer) -> Steps[Grant]:
         if bucket.joint:
-            return (yield from self.joint_calls.open_write(bucket.joint, writer))
+            return (yield from self.joint_calls.open_write(bucket.joint, bucket.commit, writer))
         return (yield from (self._broadcasts if bucket.is_broadcast else self.transaction).open_write(bucket, writer))
 
     def renew_write(self, grant: GrantId, num_sent: int) -> None:

@@ -37,13 +37,14 @@ class JointCalls:
         self._context, self._transaction = context, transaction
         self._calls: dict[str, _Progress] = {}
 
-    def open_write(self, call: JointCall, writer: Writer) -> Steps[Grant]:
+    def open_write(self, call: JointCall, commit: Commit | None, writer: Writer) -> Steps[Grant]:
         with self._failing_together(call) as progress:
             is_first = not progress.arrived
             progress.arrived.add(call.rank)
             while not (is_first or progress.update):
                 yield from self._keep_waiting(call, progress)
-            grant = yield from self._transaction.open_write(Bucket(call.owner, joint=call), writer, progress.update)
+            bucket = Bucket(call.owner, is_partial=bool(commit and commit.partial))
+            grant = yield from self._transaction.open_write(bucket, writer, progress.update)
             progress.update = progress.update or self._transaction.open
             return grant
 

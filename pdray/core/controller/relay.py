@@ -32,15 +32,15 @@ class Relay:
         self._unreached_at: dict[str, float] = {}  # by node, when a trainer last failed to write to it
         self._may_have_inherited = True  # relays that an earlier controller began, and nobody has seen to their end
 
-    def choose_first_nodes(self, update: Update, num_writers: int) -> None:
-        """Leaves the others waiting. Each rank of a sharded trainer has a link of its own, and so adds a node."""
+    def choose_first_nodes(self, update: Update) -> None:
+        """Leaves the others waiting."""
         records, on_machine, ranking = self._membership.records, Counter[str](), {}
         living = [records[node.name] for node in update.nodes if not self._membership.loss(node)]
         # Decode nodes first, as the first of them is the one that no resize removes.
         for record in sorted(living, key=lambda record: record.role != "decode"):
             on_machine[record.writer.machine] += 1
             ranking[record.id] = self._unreached_at.get(record.id.name, -1.0), on_machine[record.writer.machine]
-        update.waiting = sorted(ranking, key=ranking.__getitem__)[max(_LEAST_COPIES, num_writers) :]
+        update.waiting = sorted(ranking, key=ranking.__getitem__)[_LEAST_COPIES:]
         update.nodes = [node for node in update.nodes if node not in update.waiting]
 
     def note_unreached(self, nodes: Iterable[NodeId]) -> None:

@@ -93,7 +93,7 @@ class Transaction:
             update = joined or (yield from self._update_for(bucket))
             if update.is_untouched:
                 update.is_untouched = False
-                self._relay.choose_first_nodes(update, bucket.joint.num_ranks if bucket.joint else 1)
+                self._relay.choose_first_nodes(update)
             grant = GrantId(update.id, next(self._grant_numbers))
             try:
                 with self._failing(update):
@@ -251,7 +251,7 @@ class Transaction:
         update.weight_version = bucket.weight_version
         if not update.is_single_call:
             self._remember(owner, update)
-        may_be_full = not (bucket.commit and bucket.commit.partial)
+        may_be_full = not (bucket.commit.partial if bucket.commit else bucket.is_partial)
         with self._failing(update):
             while not update.nodes:
                 nodes = yield from self._coordinator.find_targets(may_replace_last_holder=may_be_full)

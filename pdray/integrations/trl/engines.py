@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -108,6 +109,8 @@ def _launch(trainer: Any, settings: Mapping[str, Any]) -> Engine:
     """From the config in memory, which may differ from any checkpoint's. The weights come with the first update."""
     with tempfile.TemporaryDirectory(prefix="pdray-trl-") as folder:
         trainer.model.config.save_pretrained(folder)
+        # It may name more end tokens. Its `save_pretrained` would refuse sampling defaults that do not agree.
+        trainer.model.generation_config.to_json_file(Path(folder, "generation_config.json"))
         getattr(trainer.processing_class, "tokenizer", trainer.processing_class).save_pretrained(folder)
         return pdray.launch(folder, **settings)
 
@@ -148,7 +151,7 @@ def _gpus_of_main_host(accelerator: Any) -> list[str]:
 
 
 def _dtypes(trainer: Any) -> dict[str, str]:
-    """The types of the trainer's products. A head that rounds is not followed, as float32 logits are closer to it."""
+    """The types of the trainer's products. A head that rounds gets the default, as float32 logits are closer to it."""
     mixed = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision)
     # `model.dtype` is the embedding's, which is cast with a head that is tied to it.
     norms = (each.dtype for name, each in trainer.model.named_parameters() if name.endswith("layernorm.weight"))

@@ -5,6 +5,7 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 HAS_PACKAGES := $(shell $(PYTHON) -c 'from importlib.util import find_spec as f; f("torch") and f("ray") and f("nixl") and print(1)')
 
 .PHONY: demo gpu test programs lint test-long test-install test-clients test-trl
+.PHONY: test-lowest
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
@@ -42,6 +43,11 @@ test-clients: .venv/dev .venv-clients/installed test-trl
 test-trl: .venv-trl/installed
 	.venv-trl/bin/python -m pytest -m clients tests/integrations/trl
 
+# Runs the tests that lean on other libraries' calls, with the lowest versions that pyproject.toml admits.
+# Two are left out: transformers 5.3 imports torch to render a chat, and spells one default as [] where later ones have None.
+test-lowest: programs .venv-lowest/installed
+	PDRAY_TESTS_NEED_PROGRAMS=1 .venv-lowest/bin/python -m pytest -m 'not install and not clients' @tests/lowest.txt
+
 # Fetches what the tests run and this machine lacks (Prometheus, strace, ip, Triton's interpreter) into .programs.
 programs: .venv/dev
 	$(BIN)/python -m tests.programs
@@ -59,6 +65,13 @@ programs: .venv/dev
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
 	.venv-clients/bin/pip install --quiet --no-deps --requirement tests/clients/requirements-no-deps.txt
+	touch $@
+
+# Each dependency's `>=` becomes an `==`.
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	sed -n '/^dependencies/,/^]/s/^ *"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > .venv-lowest/floors.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/floors.txt --editable . openai pytest pytest-timeout
 	touch $@
 
 # It borrows .venv's packages, so torch is not installed twice.

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 
 from tests.models import save_random_model
 
@@ -67,7 +67,7 @@ class Fp8Checkpoint:
 
     def __init__(self, source: Path, kept=(), scale_dtype=torch.float32):
         self.source, self.folder, self.twin = source, Path(f"{source}-fp8"), Path(f"{source}-dequantized")
-        self.floats = load_file(source / "model.safetensors")
+        self.floats = load((source / "model.safetensors").read_bytes())  # not mapped, as the file is saved over
         self.floats |= {name: uneven(tensor) for name, tensor in self.floats.items() if _CONVERTED.fullmatch(name)}
         self.tensors = in_fp8(self.floats, kept, scale_dtype)
         for folder in self.folder, self.twin:

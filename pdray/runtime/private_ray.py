@@ -2,13 +2,12 @@
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray.exceptions import RayError
 
 from pdray.protocol.errors import LaunchError
 from pdray.runtime.folders import ray_folder, records_folder, require_room
@@ -17,6 +16,7 @@ LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray asks a public DNS address for its own IP
+    "RAY_AUTH_MODE": "token",  # or, in older releases, any user of this host could run code in the cluster
 }
 _TUNING = {
     "RAY_memory_monitor_refresh_ms": "0",  # or a trainer's spike has Ray kill the nodes, and with them the weights
@@ -58,9 +58,19 @@ def require_folders() -> None:
     require_room(records_folder(), "XDG_CACHE_HOME")
     require_room(ray_folder(), "RAY_TMPDIR")
     try:
-        ensure_token_if_auth_enabled()  # in the real home, where other processes look for it
-    except (OSError, RuntimeError, RayError) as error:
+        _ensure_token(Path.home() / ".ray/auth_token")  # in the real home, where other processes look for it
+    except OSError as error:
         raise LaunchError(f"cannot keep Ray's token in {Path.home() / '.ray'}: {error}") from None
+
+
+def _ensure_token(path: Path) -> None:
+    """Older releases of Ray would make one that every user can read."""
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH") or path.exists():
+        return
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
+        print(secrets.token_hex(32), end="", file=draft, flush=True)
+        os.link(draft.name, path)  # of two launches at once, both get the first one's
 
 
 def _end(keeper: "subprocess.Popen[bytes]") -> None:

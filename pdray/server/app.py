@@ -44,7 +44,7 @@ def make_app(access: Access) -> FastAPI:
     app = FastAPI(title="pdray", version=VERSION, docs_url=None, redoc_url=None, exception_handlers=handlers)
     app.state.engine, app.state.turns, app.state.rests = None, Turns(), Rests()
     app.state.probe, app.state.retry_hint = health_routes.Probe(), RetryHint()
-    app.add_middleware(_OriginGuard, access)
+    app.add_middleware(_OriginGuard, access=access)
     for routes in health_routes, docs_route:
         app.include_router(routes.router)
     for routes in generate_route, openai_routes, token_route, info_routes, metrics_route:

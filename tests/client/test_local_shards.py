@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the back end, as sharding needs no collective
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor.debug import _clear_fast_path_sharding_prop_cache, _clear_python_sharding_prop_cache
 
 from pdray import WeightUpdateError
 from pdray.client.local_shards import boxes_of
@@ -35,7 +35,8 @@ def as_rank(rank, num_ranks, store=None):
         yield
     finally:
         dist.destroy_process_group()
-        _clear_sharding_prop_cache()  # or the next rank's tensors would get this one's mesh
+        _clear_python_sharding_prop_cache()  # or the next rank's tensors would get this one's mesh
+        _clear_fast_path_sharding_prop_cache()
 
 
 def assert_adds_up(layout, whole, num_ranks, source_for_rank):

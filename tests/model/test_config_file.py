@@ -1,6 +1,6 @@
 """Every key of a config is honoured, changes nothing, or is refused, at launch and in an update."""
 
-import dataclasses
+import inspect
 import json
 import shutil
 
@@ -97,8 +97,13 @@ UNDECLARED = {
 }
 
 
+def defaults_of(family) -> dict:
+    parameters = inspect.signature(CONFIG_MAPPING[family]).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind != each.VAR_KEYWORD}
+
+
 def keys_of(family) -> list[str]:
-    return [field.name for field in dataclasses.fields(CONFIG_MAPPING[family])]
+    return list(defaults_of(family))
 
 
 @pytest.fixture(scope="module")
@@ -126,10 +131,8 @@ def test_every_key_of_transformers_is_accounted_for(family):
 def test_absent_keys_have_the_defaults_of_transformers(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     ours, theirs = read_config(tmp_path), CONFIG_MAPPING[family]
-    shared = [field for field in dataclasses.fields(theirs) if field.name in ours.__struct_fields__]
-    assert {field.name: getattr(ours, field.name) for field in shared} == {
-        field.name: field.default for field in shared
-    }
+    shared = {key: default for key, default in defaults_of(family).items() if key in ours.__struct_fields__}
+    assert {key: getattr(ours, key) for key in shared} == shared
     assert ours.rope["rope_theta"] == theirs().rope_parameters["rope_theta"]
 
 

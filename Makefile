@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 HAS_PACKAGES := $(shell $(PYTHON) -c 'from importlib.util import find_spec as f; f("torch") and f("ray") and f("nixl") and print(1)')
 
-.PHONY: demo gpu test programs lint test-long test-install test-clients test-trl
+.PHONY: demo gpu test programs lint test-long test-install test-clients test-trl test-verl
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
@@ -35,12 +35,16 @@ test-install: .venv/dev
 	$(BIN)/python -m pytest -m install
 
 # Runs AReaL, sglang-router and guidellm, from an environment of their own, and the openai package against real engines.
-test-clients: .venv/dev .venv-clients/installed test-trl
+test-clients: .venv/dev .venv-clients/installed test-trl test-verl
 	$(BIN)/python -m pytest -m 'not install' tests/clients tests/server/test_openai.py
 
 # Trains with TRL, from an environment of its own.
 test-trl: .venv-trl/installed
 	.venv-trl/bin/python -m pytest -m clients tests/integrations/trl
+
+# Trains with verl, from an environment of its own. Some of .venv's pytest plug-ins cannot load there.
+test-verl: .venv-verl/installed
+	.venv-verl/bin/python -m pytest --disable-plugin-autoload -p timeout -m clients tests/integrations/verl
 
 # Fetches what the tests run and this machine lacks (Prometheus, strace, ip, Triton's interpreter) into .programs.
 programs: .venv/dev
@@ -66,4 +70,12 @@ programs: .venv/dev
 	$(BIN)/python -m venv .venv-trl
 	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-trl/bin/python -c '$(SITE_PACKAGES)')/borrowed.pth"
 	.venv-trl/bin/pip install --quiet --constraint constraints.txt --editable '.[trl]' peft
+	touch $@
+
+# The same, but verl needs an older transformers than constraints.txt names, and that needs an older kernels.
+.venv-verl/installed: .venv/dev tests/integrations/verl/constraints.txt
+	$(BIN)/python -m venv .venv-verl
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-verl/bin/python -c '$(SITE_PACKAGES)')/borrowed.pth"
+	.venv-verl/bin/pip install --quiet --constraint tests/integrations/verl/constraints.txt --editable '.[verl]' kernels
+	rm -rf .venv-verl/lib/python*/site-packages/tests  # verl installs its own, which would hide ours
 	touch $@

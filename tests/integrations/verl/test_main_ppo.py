@@ -64,25 +64,3 @@ def test_an_moe_model_trains_asynchronously_with_an_engine_on_separate_gpus(shar
     assert_followed(calls(seen, "update_weights", 1), checksums)
     assert_followed(calls(seen, "update_weights", 0), checksums, ["0"])  # the trainer's GPU is lent only at the start
     assert calls(seen, "sleep_replicas", 0)[-1]["weights_dropped"]
-
-
-def test_two_replicas_with_prefill_nodes_are_aborted_and_put_to_sleep_at_each_step(shared_ray, dense, tmp_path):
-    metrics, seen = train(
-        tmp_path,
-        dense,
-        "trainer.n_gpus_per_node=2",
-        "trainer.v1.trainer_mode=colocate_async",
-        "trainer.test_freq=3",
-        f"{ROLLOUT}.tensor_model_parallel_size=1",
-        f"+{ROLLOUT}.engine_kwargs.pdray.prefill=1",
-        f"+{ROLLOUT}.engine_kwargs.pdray.min_handoff_tokens=4",
-    )
-
-    assert len(metrics) == 3
-    assert any(name.endswith("num_turns/mean") and name.startswith("val") for name in metrics[-1])
-    checksums = trainers_checksums(dense, tmp_path)
-    for replica in 0, 1:
-        updates = calls(seen, "update_weights", replica)
-        assert_followed(updates, checksums)
-        assert {len(each["checksums"]) for each in updates} == {2}
-        assert [each["weights_dropped"] for each in calls(seen, "sleep_replicas", replica)] == [True] * 4

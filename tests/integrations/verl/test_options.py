@@ -24,7 +24,7 @@ GPUS = ["10.0.0.5:2", "10.0.0.5:3"]
 def settings_for(model, overrides, *, device="cuda", is_shared=True, **role):
     """Makes the checks of a launch, in their order. An override that starts with `model.` is not the rollout's."""
     placed = [
-        re.sub(r"^(\+?)", rf"\1{ROLLOUT}.", each).replace("rollout.model.", "model.") for each in overrides.split()
+        re.sub(r"^([+~]?)", rf"\1{ROLLOUT}.", each).replace("rollout.model.", "model.") for each in overrides.split()
     ]
     config = configured(model, *placed).actor_rollout_ref
     replica = get_rollout_replica_class("pdray")(0, config.rollout, config.model, **role)
@@ -104,6 +104,7 @@ def test_the_first_of_these_options_is_refused_by_name(dense, overrides):
         ("+server.timeout=1", {}, "rollout.server"),
         ("agent.custom_async_server.path=a.py", {}, "agent.custom_async_server"),
         ("model.mtp.enable=True model.mtp.enable_rollout=True", {}, "mtp.enable_rollout"),
+        ("~qat +qat.enable=True", {}, "qat.enable"),
         ("", {"device": "npu"}, "npu"),
         ("", {"is_reward_model": True}, "reward model"),
         ("", {"is_teacher_model": True}, "teacher model"),

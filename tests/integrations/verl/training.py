@@ -45,6 +45,7 @@ _VARIABLES = LOOPBACK_ONLY | {
     "VERL_ENGINE_DEVICE": "cuda",  # the name under which verl registers its FSDP engine
     "PYTHONPATH": str(ROOT),
     "GLOO_SOCKET_IFNAME": "lo",
+    "RES_OPTIONS": "attempts:0",  # or torch's store asks DNS for the name of loopback
     "HF_HUB_OFFLINE": "1",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_worker_prestart": "0",

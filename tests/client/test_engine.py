@@ -175,7 +175,8 @@ def test_a_handle_that_is_dropped_ends_its_thread_once_its_stream_has(smol):
 
 
 def test_ray_tasks_reach_the_engine_while_it_leaves_them_every_cpu(smol):
-    @ray.remote(num_cpus=ray.cluster_resources()["CPU"])
+    # Its own environment gets it a new worker. One that Ray used for another test may have imported torch there.
+    @ray.remote(num_cpus=ray.cluster_resources()["CPU"], runtime_env={"env_vars": {"UNUSED_WORKER": "1"}})
     def task(name, passed):
         texts = [engine.generate(QUESTION, GREEDY)[0].text for engine in (pdray.connect(name), passed)]
         return texts, "torch" in sys.modules

@@ -12,7 +12,7 @@ from pdray.model.quantizing import quantized_patches
 from pdray.protocol.arrival import place_arrival
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.quantization import FP8_BLOCK
-from pdray.protocol.updates import Part
+from pdray.protocol.updates import Part, Written
 from pdray.protocol.weight_layout import LM_HEAD, WeightLayout, Window
 from pdray.transfer.tensor_writer import Patch
 
@@ -20,12 +20,13 @@ _ROWS_AT_ONCE = 4096
 
 
 class Patcher:
-    """Serves one write. Its fields are those of `Written`, for the patches that it has made so far."""
+    """Serves one write."""
 
     def __init__(self, layout: WeightLayout, dtype: torch.dtype) -> None:
         self.parts: list[Part] = []
-        self.tied_head: bytes | None = None
-        self.partners: dict[str, str] = {}
+        self._tied_head: bytes | None = None
+        self._partners: dict[str, str] = {}
+        self._matrices_quantized: list[str] = []
         self._layout, self._dtype = layout, dtype
 
     def patches(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Patch]:
@@ -34,12 +35,16 @@ class Patcher:
                 self.parts.append(Part(part, None if window == self._layout.whole(part) else window))
                 yield part, window, values
 
+    def written(self, unreached: list[str]) -> Written:
+        return Written(self.parts, unreached, self._tied_head, self._partners, self._matrices_quantized)
+
     def _cut(self, name: str, tensor: Tensor) -> Iterator[Patch]:
         try:
             arrival = place_arrival(self._layout, name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
         except WeightUpdateError as error:
             raise WeightUpdateError(f"{error}{why_misshapen(tensor)}") from None
-        self.partners |= arrival.partners
+        self._partners |= arrival.partners
+        self._matrices_quantized += arrival.quantized
         if arrival.copied or arrival.quantized:
             for box in boxes_of(name, tensor):
                 for matrix, index in arrival.quantized.items():
@@ -49,7 +54,7 @@ class Patcher:
                     if held := box.matrix_in(index):
                         yield part, *held
         elif name == LM_HEAD:
-            self.tied_head = b"".join(map(self._row_terms, boxes_of(name, tensor))) or None
+            self._tied_head = b"".join(map(self._row_terms, boxes_of(name, tensor))) or None
 
     def _quantized(self, matrix: str, held: Window, values: Tensor) -> Iterator[Patch]:
         for span, size, axis in zip(held, self._layout.matrices[matrix].shape, ("rows", "columns"), strict=True):

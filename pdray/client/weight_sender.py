@@ -13,7 +13,7 @@ from pdray.client.control import ControllerClient
 from pdray.client.weight_patches import Patcher
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError
-from pdray.protocol.updates import Bucket, GrantId, Part, Writer, Written
+from pdray.protocol.updates import Bucket, GrantId, Part, Writer
 from pdray.protocol.weight_layout import WeightLayout
 from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
@@ -55,7 +55,7 @@ class WeightSender:
                 raise
             for agent, failure in self._writer.unreached.items():
                 logger.warning("%s could not be written to, so its node will copy the weights: %s", agent, failure)
-            written = Written(patcher.parts, list(self._writer.unreached), patcher.tied_head, patcher.partners)
+            written = patcher.written(list(self._writer.unreached))
             self._control.get(ControllerApi.finish_write, bucket, grant.id, written)
 
     def _abandon(self, bucket: Bucket, grant: GrantId, error: BaseException) -> PdrayError | None:

@@ -69,6 +69,7 @@ class Written(Struct, frozen=True):
     # Nodes have no room for one. These are pairs of int64: a row, and a term of its checksum. So shards' can be joined.
     tied_head: bytes | None = None
     partners: dict[str, str] = {}  # each matrix that came in FP8 names its scales, and scales name their matrix
+    quantized: list[str] = []  # the matrices that came in 16 or 32 bits, and were written with scales of their own
 
 
 HTTP_OWNER = "http"

@@ -48,7 +48,7 @@ def assert_adds_up(layout, whole, num_ranks, source_for_rank):
             ranks, call = TrainerRanks("engine", ranks_of(first)), JointCall("call", "owner", rank, num_ranks)
             patcher = Patcher(layout, torch.float32)
             patches += patcher.patches(item for item in unwrapped(items) if ranks.is_mine_to_send(call, *item))
-            head += patcher.tied_head or b""
+            head += patcher.written([]).tied_head or b""
     found, expected = assemble(layout, patches), assemble(layout, Patcher(layout, torch.float32).patches(whole.items()))
     assert [name for name in layout.shapes if not torch.equal(found[name], expected[name])] == []
     return head

@@ -87,6 +87,27 @@ def test_a_partial_update_needs_both_halves(engine, models):
     assert engine.weights_checksums() == before
 
 
+def test_values_never_serve_with_the_scales_of_another_form(engine, models):
+    before, (values, scales) = engine.weights_checksums(), scales_last(models[1].tensors)
+    floats = list(models[0].floats.items())
+    for buckets in [values, floats, scales], [scales, floats, values], [values + floats + scales]:
+        for bucket in buckets:
+            engine.stage_weights(bucket)
+        with pytest.raises(WeightUpdateError, match="came both in float8_e4m3fn and in 16 or 32 bits"):
+            engine.commit_weights()
+    for first, last in (values, scales), (scales, values):
+        for source in first, models[0].folder, last:
+            engine.stage_weights(source)
+        with pytest.raises(WeightUpdateError, match="came without"):
+            engine.commit_weights()
+    assert engine.weights_checksums() == before
+
+    for source in floats, values, models[0].source, values, scales:
+        engine.stage_weights(source)
+    engine.commit_weights()
+    assert_serves(engine, models[1])
+
+
 @pytest.mark.long
 def test_a_restarted_node_copies_the_weights_in_fp8(engine, models):
     engine.update_weights(models[1].floats)

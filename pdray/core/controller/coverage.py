@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from pdray.protocol.updates import Part
+from pdray.protocol.quantization import FP8_TYPE, SCALES_SUFFIX, unpaired_message
+from pdray.protocol.updates import Part, Written
 from pdray.protocol.weight_layout import Window
 
 
@@ -12,7 +13,8 @@ class Coverage:
     def __init__(self, tensors: Mapping[str, Window]) -> None:
         self._tensors = tensors
         self._gaps: dict[str, list[Window]] = {}  # of the tensors that have been touched
-        self.partners: dict[str, str] = {}  # as in `Written`
+        self._partners: dict[str, str] = {}  # both as in `Written`
+        self._quantized: set[str] = set()
 
     @property
     def is_empty(self) -> bool:
@@ -35,13 +37,34 @@ class Coverage:
             touched[name] = self._gaps[name] = [rest for gap in gaps for rest in _without(gap, window or whole)]
         return [name for name, gaps in touched.items() if not gaps]
 
+    def add_written(self, written: Written) -> list[str]:
+        self._partners |= written.partners
+        self._quantized.update(written.quantized)
+        return self.add(written.parts)
+
+    def add_checkpoint(self, names: list[str]) -> None:
+        """A folder holds each matrix with its scales, so it replaces both, whatever came before."""
+        self.add(map(Part, names))
+        replaced = {name for scales in names if scales.endswith(SCALES_SUFFIX) for name in _pair(scales)}
+        self._partners = {name: partner for name, partner in self._partners.items() if name not in replaced}
+        self._quantized -= replaced
+
     def missing(self, *, partial: bool = False) -> list[str]:
         """A partial update may leave a tensor out, but not half of one."""
         return [name for name in self._tensors if self._gaps.get(name, not partial)]
 
-    def unpaired(self) -> list[tuple[str, str]]:
-        """Each tensor that came without its partner, and would serve with one that was made for other values."""
-        return [(name, partner) for name, partner in self.partners.items() if partner not in self.partners]
+    def why_mispaired(self) -> str | None:
+        """Why a matrix in FP8 might serve with scales that were made for other values, if one might."""
+        for name, partner in self._partners.items():
+            if partner not in self._partners:
+                return unpaired_message(name, partner)
+            if name in self._quantized:
+                return f"tensor {name!r} came both in {FP8_TYPE} and in 16 or 32 bits; send it in one form"
+        return None
+
+
+def _pair(scales: str) -> tuple[str, str]:
+    return scales.removesuffix(SCALES_SUFFIX), scales
 
 
 def _without(gap: Window, cover: Window) -> Iterator[Window]:

@@ -18,8 +18,7 @@ from pdray.protocol.cluster import NodeId
 from pdray.protocol.digest import node_digest
 from pdray.protocol.errors import PdrayError, WeightUpdateError
 from pdray.protocol.events import Staged
-from pdray.protocol.quantization import unpaired_message
-from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Part, Writer, Written
+from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Writer, Written
 from pdray.protocol.weight_layout import Window
 from pdray.protocol.weight_tasks import WeightStore, WeightTask, task
 
@@ -80,7 +79,7 @@ class Transaction:
                 read = yield from self._ask(update, task(WeightStore.read_checkpoint, update.id, folder))
                 if len({node_digest([rank.digest for rank in ranks]) for ranks in read.values()}) > 1:
                     raise WeightUpdateError(f"the nodes read different weights from {folder}; did it change meanwhile?")
-                update.coverage.add(Part(name) for name in next(iter(read.values()))[0].names)
+                update.coverage.add_checkpoint(next(iter(read.values()))[0].names)
                 update.folder = folder
                 update.end_phase("stage", self._context.now)
             if bucket.commit:
@@ -117,8 +116,7 @@ class Transaction:
                         "the update was discarded, as every node that had it could not be written to"
                     )
                 self.leases.require_no_overlap(lease, written.parts)
-                names = update.coverage.add(written.parts)
-                update.coverage.partners |= written.partners
+                names = update.coverage.add_written(written)
                 update.has_tied_head |= written.tied_head is not None
                 update.tied_head = written.tied_head or update.tied_head
                 yield from self._ask(update, task(WeightStore.accept, grant, names, written.tied_head))
@@ -214,8 +212,8 @@ class Transaction:
 
     def _commit(self, update: Update, commit: Commit) -> Steps[None]:
         with self._failing(update):
-            for name, partner in update.coverage.unpaired():
-                raise WeightUpdateError(f"the update was discarded: {unpaired_message(name, partner)}")
+            if reason := update.coverage.why_mispaired():
+                raise WeightUpdateError(f"the update was discarded: {reason}")
             partial = commit.partial and not update.coverage.is_empty and self._coordinator.has_weights
             if missing := update.coverage.missing(partial=partial):
                 listed = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")

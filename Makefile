@@ -81,7 +81,7 @@ programs: .venv/dev
 .venv-trl/installed: .venv/dev
 	$(BIN)/python -m venv .venv-trl
 	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-trl/bin/python -c '$(SITE_PACKAGES)')/borrowed.pth"
-	.venv-trl/bin/pip install --quiet --constraint constraints.txt --editable '.[trl]' peft
+	.venv-trl/bin/pip install --quiet --constraint constraints.txt --editable '.[trl]'
 	touch $@
 
 # The same, but verl needs an older transformers than constraints.txt names, and that needs an older kernels.

@@ -12,6 +12,7 @@ class Version(NamedTuple):
 
     epoch: int = 0
     name: str = "default"
+    adapter: str | None = None  # the name that a load route gave the merged adapter, which requests must then ask for
 
 
 class Span(NamedTuple):

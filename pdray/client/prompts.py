@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from pdray.client.sample import Sample
 from pdray.client.text.chat import ChatTemplate
 from pdray.client.text.vocabulary import Vocabulary
-from pdray.protocol.budget import PYTHON_BUDGET, Budget, cost_of_params, cost_of_prompt
+from pdray.protocol.budget import PYTHON_BUDGET, Budget, cost_of_masks, cost_of_params, cost_of_prompt
 from pdray.protocol.deployment import EngineInfo, TokenizerSpec
 from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.options import Options
@@ -72,6 +72,9 @@ class PromptReader:
                 )
                 cost = cost_of_prompt(request, own_params.n, rules.route_shape)
             spent = budget.spend(spent, cost)
+            if options.get("return_sampling_mask"):
+                spent = budget.spend(spent, cost_of_masks(request, own_params.n, self.limits.vocab_size))
+                rules = replace(rules, max_mask_ids=budget.mask_ids // spent.samples)
             firsts.append((request, rules, own_params.n))
         return [
             Sample(replace(request, sample_index=sample_index), rules, index, self.vocabulary)

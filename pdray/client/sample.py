@@ -5,9 +5,10 @@ import time
 
 from pdray.client.text.detokenizer import Detokenizer
 from pdray.client.text.vocabulary import Vocabulary
+from pdray.protocol.masks import SamplingMask, mask_size
 from pdray.protocol.requests import FinishReason, Output, Request, Span, StepTokens, Version, clip_spans
 from pdray.protocol.results import KVVersions, Result, VersionSpan
-from pdray.protocol.scores import NO_SCORES, TokenScores, unscored_row
+from pdray.protocol.scores import NO_SCORES, TokenScores, own_logprob, row_bytes, unscored_row
 from pdray.protocol.validation import TextRules
 
 _EXPERT_ID_BYTES = 4
@@ -19,6 +20,7 @@ class Sample:
         self._text = Detokenizer(vocabulary, rules) if vocabulary else None
         self._min_new_tokens = request.sampling.min_new_tokens
         self._num_tokens = self._num_route_bytes = self._num_cached_tokens = self._num_retractions = 0
+        self._num_mask_ids = 0
         self._version: Version | None = None  # of the last token
         self._versions: list[VersionSpan] = []
         self._prompt_versions: list[VersionSpan] = []
@@ -38,18 +40,19 @@ class Sample:
             self._prompt_versions = _named(clip_spans(output.kv_spans, len(self.request.prompt)))
             self._kv_versions = [*self._kv_versions, KVVersions(self._num_tokens, _named(output.kv_spans))]
         self._note_waits(output)
-        piece = self._piece(output.version, output.token_ids, output.logprobs, output.finish)
-        self._add_extras(piece, output.output_scores, output.routes)
+        piece = self._piece_with_extras(
+            output.version, output.token_ids, output.logprobs, output.finish, output.output_scores, output.routes
+        )
         if output.prompt_scores is not None and (scoring := self.request.scoring):
             first = [unscored_row(self.request.prompt[0], scoring.logprob_spec)] * self.rules.scores_from_start
             piece.prompt_scores = TokenScores([*first, *output.prompt_scores], scoring.logprob_spec)
         return piece
 
     def piece_for_row(self, step: StepTokens, row: int) -> Result:
-        piece = self._piece(step.version, [step.token_ids[row]], [step.logprobs[row]], None)
+        tokens, logprobs = [step.token_ids[row]], [step.logprobs[row]]
         if step.scores[row] or step.routes[row]:
-            self._add_extras(piece, [step.scores[row]], step.routes[row])
-        return piece
+            return self._piece_with_extras(step.version, tokens, logprobs, None, [step.scores[row]], step.routes[row])
+        return self._piece(step.version, tokens, logprobs, None)
 
     def _piece(self, version: Version, tokens: list[int], logprobs: list[float], finish: FinishReason | None) -> Result:
         count, finish = self._read(tokens, finish)
@@ -70,6 +73,7 @@ class Sample:
         piece.token_ids = tokens
         piece.logprobs = logprobs
         piece.output_scores = piece.prompt_scores = NO_SCORES
+        piece.sampling_mask = None
         piece.finish_reason = finish
         piece.weight_version = (self._version or version).name
         piece.weight_versions = self._versions.copy()
@@ -95,14 +99,45 @@ class Sample:
                     return count, FinishReason("stop", matched=stop)
         return len(tokens), finish
 
-    def _add_extras(self, piece: Result, scores: list[bytes], routes: bytes) -> None:
-        """Less those of any tokens that were dropped."""
-        if spec := self.request.sampling.logprob_spec:
+    def _piece_with_extras(
+        self,
+        version: Version,
+        tokens: list[int],
+        logprobs: list[float],
+        finish: FinishReason | None,
+        scores: list[bytes],
+        routes: bytes,
+    ) -> Result:
+        """The scores, masks and routes of any tokens that are dropped go with them."""
+        spec, masks = self.request.sampling.logprob_spec, None
+        if spec and spec.truncated:
+            logprobs = list(map(own_logprob, scores))
+        if spec and spec.with_mask:
+            split = row_bytes(spec)
+            scores, masks = [score[:split] for score in scores], [score[split:] for score in scores]
+            if (count := self._count_affordable(masks)) < len(tokens):
+                tokens, logprobs, finish = tokens[:count], logprobs[:count], self._over_budget()
+        piece = self._piece(version, tokens, logprobs, finish)
+        if spec and (spec.top or spec.token_ids):
             piece.output_scores = TokenScores(scores[: len(piece.token_ids)], spec)
+        if masks is not None:
+            piece.sampling_mask = SamplingMask(masks[: len(piece.token_ids)])
         if shape := self.rules.route_shape:
             wanted = self.request.num_routes(self._num_tokens) * math.prod(shape) * _EXPERT_ID_BYTES
             piece.route_bytes += routes[: wanted - self._num_route_bytes]
             self._num_route_bytes += len(piece.route_bytes)
+        return piece
+
+    def _count_affordable(self, masks: list[bytes]) -> int:
+        for count, mask in enumerate(masks):
+            self._num_mask_ids += mask_size(mask)
+            if self._num_mask_ids > self.rules.max_mask_ids:
+                return count
+        return len(masks)
+
+    def _over_budget(self) -> FinishReason:
+        problem = f"its sampling masks passed {self.rules.max_mask_ids:,} token ids, its share of one call's limit"
+        return FinishReason("abort", message=f"{problem}; set top_k, lower top_p, or ask for fewer samples in each")
 
     def _note_waits(self, output: Output) -> None:
         if self._queue_time is None and output.queue_time is not None:

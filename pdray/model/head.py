@@ -14,7 +14,7 @@ from pdray.model.graphs import Capture, Graphs, head_sizes
 from pdray.model.ranks import RankGroup
 from pdray.model.sampling.pick import PICK_MODES, PickMode, pick
 from pdray.model.sampling.sampler import Sampler
-from pdray.model.scoring import Scores, score
+from pdray.model.scoring import Scores
 from pdray.model.upload import download, upload
 from pdray.protocol.plan import SlotSetup, StepPlan
 
@@ -70,20 +70,14 @@ class Head:
 
     def _pick_from_table(self, hidden: Tensor, mode: PickMode, table: Tensor) -> Tensor:
         last_of_row, slots = table[:2]
-        return self._record_tokens(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode))
+        return self._record_tokens(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode)[:2])
 
     def _sample_eagerly(self, hidden: Tensor, rows: Integers) -> Picks:
         _, slots, positions = rows
         last_of_row, device_slots, _ = upload(rows, self._device)
-        logits = self._logits_of(hidden[last_of_row])
-        ranked = list(logprob_specs := self._sampler.logprob_specs(slots))
-        if ranked:
-            device_rows = upload(np.array(ranked), self._device)
-            reported = self._sampler.reported_logits(logits[device_rows], slots[ranked], positions[ranked])
-        token_ids, logprobs = self._sampler.sample(logits, slots, positions)
-        pairs = download(self._record_tokens(device_slots, token_ids, logprobs))
-        scores = score(reported, token_ids[device_rows], list(logprob_specs.values())) if ranked else None
-        return Picks(pairs, ranked, scores)
+        picked, scores = self._sampler.sample(self._logits_of(hidden[last_of_row]), slots, positions)
+        pairs = download(self._record_tokens(device_slots, picked.tokens, picked.logprobs))
+        return Picks(pairs, list(self._sampler.logprob_specs(slots)), scores)
 
     def _record_tokens(self, slots: Tensor, token_ids: Tensor, logprobs: Tensor) -> Tensor:
         if self._tensor_group:

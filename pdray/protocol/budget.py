@@ -19,6 +19,7 @@ _NAMES = (
     "the most expert ids that return_routed_experts could give",
     "max_new_tokens times n times the logprobs for each token",
     "the length of all stop strings",
+    "max_new_tokens times n times the tokens in each sampling mask (top_k, or else the vocabulary)",
 )
 
 
@@ -29,6 +30,7 @@ class Budget(NamedTuple):
     expert_ids: int = 0
     output_logprobs: int = 0
     stop_chars: int = 0
+    mask_ids: int = 0
 
     def spend(self, spent: "Budget", cost: "Budget") -> "Budget":
         """Adds a cost to what has been spent, unless that would pass this budget."""
@@ -39,8 +41,8 @@ class Budget(NamedTuple):
         return total
 
 
-HTTP_BUDGET = Budget(1 << 14, 1 << 26, 1 << 22, 1 << 28, output_logprobs=1 << 25, stop_chars=1 << 21)
-PYTHON_BUDGET = Budget(1 << 20, *[1 << 50] * 5)  # the memory is the caller's own
+HTTP_BUDGET = Budget(1 << 14, 1 << 26, 1 << 22, 1 << 28, output_logprobs=1 << 25, stop_chars=1 << 21, mask_ids=1 << 27)
+PYTHON_BUDGET = Budget(1 << 20, *[1 << 50] * 6)  # the memory is the caller's own
 
 
 def cost_of_params(params: CheckedParams, num_prompts: int) -> Budget:
@@ -64,6 +66,15 @@ def cost_of_prompt(request: Request, n: int, route_shape: tuple[int, int] | None
         expert_ids=n * request.num_routes(request.max_new_tokens) * math.prod(route_shape or (0,)),
         output_logprobs=n * request.max_new_tokens * _width(output_spec) if output_spec else 0,
     )
+
+
+def cost_of_masks(request: Request, n: int, vocab_size: int) -> Budget:
+    """Where their size is known. Elsewhere the worst case is far above the usual, so they are counted as they come."""
+    sampling = request.sampling
+    if not (sampling.logprob_spec and sampling.logprob_spec.with_mask and sampling.temperature):
+        return Budget()
+    is_known = sampling.top_p == 1 and not sampling.min_p
+    return Budget(mask_ids=n * request.max_new_tokens * (sampling.top_k or vocab_size) * is_known)
 
 
 def _width(spec: LogprobSpec) -> int:

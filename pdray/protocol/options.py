@@ -16,6 +16,8 @@ class Options(TypedDict, total=False):
     top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
     token_ids_logprob: Sequence[int] | None  # and these
     prompt_top_logprobs_num: int | None  # in place of `top_logprobs_num` for the prompt, whose tokens it also ranks
+    return_sampling_mask: bool  # fill `Result.sampling_mask`
+    truncated_logprobs: bool | None  # take output logprobs over that mask; by default, if it is returned
     return_routed_experts: bool  # fill `Result.routed_experts`
     routed_experts_start_len: int | None  # from this position of the prompt
     routed_dp_rank: int | None  # the data-parallel rank to prefer

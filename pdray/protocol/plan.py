@@ -14,6 +14,9 @@ class LogprobSpec(Struct, frozen=True):
     top: int = 0
     token_ids: tuple[int, ...] = ()
     with_rank: bool = False  # of the position's own token
+    # These two are only for output.
+    truncated: bool = False  # logprobs are over the tokens that the draw was among
+    with_mask: bool = False  # those tokens are wanted
 
 
 class ScoreRun(Struct, frozen=True):
@@ -42,6 +45,10 @@ class Sampling(Struct, frozen=True):
     min_new_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # cannot be sampled before min_new_tokens
     logprob_spec: LogprobSpec | None = None
+
+    @property
+    def has_cuts(self) -> bool:
+        return bool(self.top_k or self.top_p < 1 or self.min_p)
 
     @property
     def has_penalties(self) -> bool:
@@ -127,6 +134,6 @@ class StepResult(Struct, frozen=True):
     token_ids: list[int]
     logprobs: list[float]
     # A score is a packed row, as `scores.ENTRY` describes.
-    output_scores: dict[int, bytes] = {}  # by entry, for those with a `LogprobSpec`
+    output_scores: dict[int, bytes] = {}  # by entry, for those with a `LogprobSpec`; any packed mask follows the row
     prompt_scores: list[list[bytes]] = []  # one list for each of the plan's `score_runs`
     routes: list[bytes] = []  # int32 [position, layer, expert], for each of the plan's `route_reads`

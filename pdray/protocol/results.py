@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pdray.protocol.masks import SamplingMask
 from pdray.protocol.requests import FinishReason
 from pdray.protocol.scores import NO_SCORES, TokenScores
 
@@ -33,8 +34,8 @@ class KVVersions(NamedTuple):
 class Result:
     """One sample of one prompt.
 
-    A stream yields it in pieces. A piece's `text`, `token_ids`, `logprobs`, scores and routes are what is new; its
-    other fields describe the sample so far, and `finish_reason` is None until the last piece.
+    A stream yields it in pieces. A piece's `text`, `token_ids`, `logprobs`, scores, masks and routes are what is
+    new; its other fields describe the sample so far, and `finish_reason` is None until the last piece.
     """
 
     rid: str
@@ -46,6 +47,7 @@ class Result:
     logprobs: list[float] = field(default_factory=list)
     output_scores: TokenScores = field(default_factory=lambda: NO_SCORES)
     prompt_scores: TokenScores = field(default_factory=lambda: NO_SCORES)
+    sampling_mask: SamplingMask | None = None
     finish_reason: FinishReason | None = None
     weight_version: str = "default"
     weight_versions: list[VersionSpan] = field(default_factory=list)
@@ -83,6 +85,9 @@ def join(earlier: Result | None, piece: Result) -> Result:
         if earlier.output_scores:
             earlier.output_scores.absorb(piece.output_scores)
             piece.output_scores = earlier.output_scores
+        if earlier.sampling_mask and piece.sampling_mask is not None:
+            earlier.sampling_mask.absorb(piece.sampling_mask)
+            piece.sampling_mask = earlier.sampling_mask
         piece.prompt_scores = earlier.prompt_scores or piece.prompt_scores
         piece.text = earlier.text + piece.text
         piece.token_ids, piece.logprobs, piece.route_bytes = earlier.token_ids, earlier.logprobs, earlier.route_bytes

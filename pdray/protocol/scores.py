@@ -32,6 +32,10 @@ def _row_width(spec: LogprobSpec) -> int:
     return 1 + spec.top + len(spec.token_ids) + spec.with_rank
 
 
+def row_bytes(spec: LogprobSpec) -> int:
+    return _row_width(spec) * ENTRY.itemsize
+
+
 def unscored_row(token_id: int, spec: LogprobSpec) -> bytes:
     """For a prompt's first token, which nothing predicts."""
     return np.array([(math.nan, token_id)] * _row_width(spec), ENTRY).tobytes()

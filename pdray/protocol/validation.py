@@ -49,6 +49,7 @@ class TextRules(Struct, frozen=True):
     prompt_only: bool = False  # the one output token is not wanted
     scores_from_start: bool = False
     route_shape: tuple[int, int] | None = None  # if routes are wanted
+    max_mask_ids: int = 1 << 62  # the sample's share of its call's budget
 
 
 class CheckedParams(NamedTuple):
@@ -74,8 +75,11 @@ class Validator:
         timeout, rank = given.get("timeout"), given.get("routed_dp_rank")
         self._limits = limits
         self.add_special_tokens = flag("add_special_tokens", given.get("add_special_tokens", True))
-        self._logprob_spec = _logprob_spec(given.get("top_logprobs_num", 0), given.get("token_ids_logprob"), limits)
-        self._prompt_spec = _prompt_spec(given, self._logprob_spec, limits)
+        logprob_spec = _logprob_spec(given.get("top_logprobs_num", 0), given.get("token_ids_logprob"), limits)
+        with_mask = flag("return_sampling_mask", given.get("return_sampling_mask", False))
+        truncated = flag("truncated_logprobs", given.get("truncated_logprobs", with_mask))
+        self._logprob_spec = replace(logprob_spec, truncated=truncated, with_mask=with_mask)
+        self._prompt_spec = _prompt_spec(given, logprob_spec, limits)
         self._scores_from = given.get("logprob_start_len", -1)
         self._routes_from = _routes_from(given, limits)
         self._record = Request(
@@ -166,7 +170,7 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logpr
     stop_ids = token_list("stop_token_ids", _in_any_order(values["stop_token_ids"]), limits)
     if not flag("ignore_eos", values["ignore_eos"]):
         stop_ids += limits.eos_token_ids
-    return Sampling(
+    sampling = Sampling(
         seed=integer("sampling_seed", seed, -(2**63), 2**64 - 1) % 2**64,
         temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
         top_p=within("top_p", 0, 1, above_low=True),
@@ -178,8 +182,10 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logpr
         logit_bias=_logit_bias(values["logit_bias"], limits),
         min_new_tokens=integer("min_new_tokens", values["min_new_tokens"], 0, max_new_tokens),
         stop_token_ids=frozenset(stop_ids),
-        logprob_spec=logprob_spec if logprob_spec != LogprobSpec() else None,
     )
+    if sampling.temperature and not sampling.has_cuts:  # it would change nothing, and keep the head from its graph
+        logprob_spec = replace(logprob_spec, truncated=False)
+    return sampling if logprob_spec == LogprobSpec() else replace(sampling, logprob_spec=logprob_spec)
 
 
 def _logprob_spec(top: object, chosen: object, limits: Limits) -> LogprobSpec:

@@ -18,6 +18,7 @@ from tests.engines import (
 )
 from tests.faults import one_corrupt_page
 from tests.http import get
+from tests.masks import CUTS, assert_masks_match, output_logits
 from tests.models import Oracle, save_random_model
 
 FAMILIES = ("llama", "qwen2", "qwen3")  # with nothing but pages, so that any prefix can be a hit
@@ -107,6 +108,18 @@ def test_prompt_top_and_chosen_logprobs_over_a_cached_prefix(served):
             assert [token_id for _, token_id in pairs[:3]] == [token, *chosen]
             assert [logprob for logprob, _ in pairs] == pytest.approx([expected[i] for _, i in pairs], abs=TOLERANCE)
             assert [logprob for logprob, _ in score.top] == pytest.approx(np.sort(expected)[:-4:-1], abs=TOLERANCE)
+
+
+def test_sampling_masks_through_preemption(served):
+    engine, oracle, _ = served
+    prompts, all_params = [fresh_prompt(31) for _ in CUTS], [params(20, sampling_seed=1, **cut) for cut in CUTS]
+
+    results = engine.generate(prompts, all_params, return_sampling_mask=True)
+
+    assert any(result.num_retractions for result in results)
+    for prompt, cut, result in zip(prompts, CUTS, results, strict=True):
+        logits = output_logits(oracle, prompt, result.token_ids)
+        assert_masks_match(logits, cut, result.token_ids, result.sampling_mask, result.logprobs)
 
 
 def test_preemption_when_pages_run_out(served):

@@ -18,7 +18,7 @@ EVERYTHING = Sampling(
     logit_bias=pack_biases([(3, 1.0)]),
     min_new_tokens=9,
     stop_token_ids=frozenset([2]),
-    logprob_spec=LogprobSpec(5, (1, 2)),
+    logprob_spec=LogprobSpec(5, (1, 2), with_mask=True),
 )
 FEW_GRAPHS = {"max_sequences": 2, "max_step_tokens": 64}
 

@@ -10,7 +10,9 @@ from transformers.generation import logits_process as hf
 
 from pdray.model.sampling.sampler import Sampler
 from pdray.protocol.biases import pack_biases, unpack_biases
-from pdray.protocol.plan import Sampling, SlotSetup
+from pdray.protocol.masks import SamplingMask
+from pdray.protocol.plan import LogprobSpec, Sampling, SlotSetup
+from pdray.protocol.scores import TokenScores, row_bytes
 from tests.model.driver import DEVICES
 
 VOCAB = 300  # two whole blocks of the draw and a part of one
@@ -96,7 +98,7 @@ def sample(device, samplings, logits=None, sample_indices=None, positions=None):
         sampler.set_up(SlotSetup(slot, sampling, index, len(PROMPT), PROMPT + OUTPUT))
     logits = LOGITS.expand(rows, -1) if logits is None else logits
     positions = np.array(positions or [len(PROMPT + OUTPUT)] * rows)
-    tokens, logprobs = sampler.sample(logits.to(device), slots, positions)
+    (tokens, logprobs, _), _ = sampler.sample(logits.to(device), slots, positions)
     return tokens.cpu().numpy(), logprobs.cpu().numpy()
 
 
@@ -148,6 +150,30 @@ def test_bias_penalty_ban_temperature_and_cuts_come_in_the_order_of_transformers
     np.testing.assert_allclose(logprobs, scores.log_softmax(1)[0].numpy()[tokens], atol=1e-4)
 
 
+def test_masks_and_truncated_logprobs_follow_the_reference_in_a_mixed_batch(device):
+    specs = [None, LogprobSpec(2), LogprobSpec(2, truncated=True), LogprobSpec(with_mask=True)]
+    specs.append(LogprobSpec(3, (RANKED[-1],), truncated=True, with_mask=True))
+    samplings = [Sampling(logprob_spec=spec, **each) for each in [*SETTINGS, {"temperature": 0}] for spec in specs]
+    sampler, slots = Sampler(len(samplings), VOCAB, device), np.arange(len(samplings))
+    for slot, sampling in enumerate(samplings):
+        sampler.set_up(SlotSetup(slot, sampling, 0, len(PROMPT), PROMPT + OUTPUT))
+
+    picked, scores = sampler.sample(LOGITS.expand(len(slots), -1).to(device), slots, slots * 0 + len(PROMPT + OUTPUT))
+
+    tokens = picked.tokens.cpu().view(-1, len(specs))
+    assert (tokens == tokens[:, :1]).all()  # asking changes no draw
+    for (row, spec), packed in zip(sampler.logprob_specs(slots).items(), scores.read(), strict=True):
+        chances, logprobs = reference(samplings[row], OUTPUT)
+        over_mask = torch.from_numpy(chances).log().clamp(min=-1e30).numpy()
+        (score,) = TokenScores([packed[: row_bytes(spec)]], spec)
+        values, ids = map(list, zip((score.logprob, score.token_id), *score.top, *score.chosen, strict=True))
+        assert values == pytest.approx((over_mask if spec.truncated else logprobs)[ids], rel=1e-6, abs=1e-4)
+        if spec.with_mask and not samplings[row].logit_bias:  # whose -1e9 leaves a token kept, with no chance
+            mask = SamplingMask([packed[row_bytes(spec) :]])
+            assert mask == [np.flatnonzero(chances).tolist()]
+            assert mask.logprobs() == pytest.approx([over_mask[score.token_id]], abs=1e-4)
+
+
 def test_seeds_give_the_tokens_that_they_always_have(device):
     samplings = [Sampling(seed, temperature=2.0, top_p=0.9) for seed in (0, 1, 7, 2**63, 2**64 - 1)]
     assert sample(device, samplings, sample_indices=[0, 1, 2, 3, 4])[0].tolist() == [59, 59, 160, 89, 59]
@@ -180,7 +206,7 @@ def test_slot_counts_its_own_tokens_and_forgets_its_last_owner(device):
         sampler.set_up(SlotSetup(1, sampling, 0, len(PROMPT), PROMPT))
         output = []
         for position in range(len(PROMPT), 25):
-            token, logprob = sampler.sample(LOGITS[None].to(device), np.array([1]), np.array([position]))
+            (token, logprob, _), _ = sampler.sample(LOGITS[None].to(device), np.array([1]), np.array([position]))
             assert logprob.item() == pytest.approx(reference(sampling, output)[1][token.item()], abs=1e-4)
             output.append(token.item())
 

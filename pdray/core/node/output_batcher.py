@@ -9,6 +9,7 @@ from pdray.core.scheduling.rank_step import Progress
 from pdray.protocol.requests import FinishReason, Output, Refused, Span, StepTokens, Version, clip_spans
 
 _TOKENS_PER_OUTPUT = 32  # for requests that do not stream; also the most that a node's death costs them
+_LARGE_SCORE = 4096  # bytes, as a wide sampling mask has; gathering such would make a step's mail hundreds of megabytes
 
 
 @dataclass(slots=True)
@@ -54,7 +55,8 @@ class OutputBatcher:
             unsent.prompt_scores, generation.scores, generation.scoring = generation.scores, [], None
         if not generation.is_kv_reported:
             unsent.kv_spans, generation.is_kv_reported = clip_spans(generation.spans, progress.num_written), True
-        if not finish and (generation.request.stream or len(unsent.token_ids) >= _TOKENS_PER_OUTPUT):
+        is_full = len(unsent.token_ids) >= _TOKENS_PER_OUTPUT or len(progress.score) > _LARGE_SCORE
+        if not finish and (generation.request.stream or is_full):
             self._send(generation)
 
     def end_step(self) -> None:

@@ -25,7 +25,13 @@ class PickMode(NamedTuple):
     @classmethod
     def of(cls, sampling: Sampling) -> "PickMode":
         random = sampling.temperature > 0
-        return cls(not random, random, random and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p))
+        return cls(not random, random, random and sampling.has_cuts)
+
+
+class Picked(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor  # NaN if the row's logits are not all finite
+    cutoffs: Tensor | None = None  # [row, 1], if any row is cut: the least of its `reported_logits` that it kept
 
 
 PICK_MODES = [
@@ -43,26 +49,23 @@ def settings_column(sampling: Sampling, sample_index: int, vocab_size: int) -> I
     return np.append([noise_key(sampling.seed, sample_index), sampling.top_k or vocab_size], reals.view(np.int64))
 
 
-def pick(
-    logits: Tensor, table: Tensor, mode: PickMode, adjust: Callable[[Tensor], None] | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each row's token and its logprob, which is NaN if the row's logits are not all finite.
-
-    `table` has a column for each row: its token's position, and then its `settings_column`.
-    """
+def pick(logits: Tensor, table: Tensor, mode: PickMode, adjust: Callable[[Tensor], None] | None = None) -> Picked:
+    """`table` has a column for each row: its token's position, and then its `settings_column`."""
     scores = logits.to(torch.float32, copy=True)
     spoiled = ~scores.sum(1).isfinite()
     if adjust:
         adjust(scores)
     if not mode.random:
-        tokens, logprobs = _pick_greedily(scores, logits)
+        picked = _pick_greedily(scores, logits)
     elif not mode.greedy:
-        tokens, logprobs = _pick_randomly(scores, table, mode.truncated)
+        picked = _pick_randomly(scores, table, mode.truncated)
     else:
         best, drawn = _pick_greedily(scores, logits), _pick_randomly(scores, table, mode.truncated)
         is_greedy = _temperatures(table).squeeze(1) == 0
-        tokens, logprobs = (torch.where(is_greedy, *pair) for pair in zip(best, drawn, strict=True))
-    return tokens, logprobs.masked_fill_(spoiled, torch.nan)
+        tokens, logprobs = (torch.where(is_greedy, *pair) for pair in zip(best[:2], drawn[:2], strict=True))
+        picked = Picked(tokens, logprobs, drawn.cutoffs)
+    picked.logprobs.masked_fill_(spoiled, torch.nan)
+    return picked
 
 
 def reported_logits(logits: Tensor, table: Tensor, adjust: Callable[[Tensor], None]) -> Tensor:
@@ -72,23 +75,31 @@ def reported_logits(logits: Tensor, table: Tensor, adjust: Callable[[Tensor], No
     return torch.where(temperatures == 0, logits, _apply_temperature(scores, temperatures))
 
 
-def _pick_greedily(scores: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+def kept_tokens(reported: Tensor, table: Tensor, tokens: Tensor, cutoffs: Tensor | None) -> Tensor:
+    """Those among which `pick` drew each row's token, as bool [row, token]. A greedy row had only its own."""
+    least = torch.finfo(reported.dtype).min  # what is banned lies below even this
+    kept = reported >= (least if cutoffs is None else cutoffs.clamp(min=least))
+    return kept.logical_and_(_temperatures(table) != 0).scatter_(1, tokens[:, None], True)
+
+
+def _pick_greedily(scores: Tensor, logits: Tensor) -> Picked:
     tokens = scores.argmax(1)
-    return tokens, logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None]).squeeze(1)
+    return Picked(tokens, logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None]).squeeze(1))
 
 
-def _pick_randomly(scores: Tensor, table: Tensor, truncated: bool) -> tuple[Tensor, Tensor]:
+def _pick_randomly(scores: Tensor, table: Tensor, truncated: bool) -> Picked:
     """Overwrites `scores`."""
     positions, keys, top_k = table[:3]
     temperatures, top_p, log_min_p = _reals(table)
     _apply_temperature(scores, temperatures)
-    dropped = scores < lowest_kept(scores, top_k[:, None], top_p).maximum(log_min_p) if truncated else None
+    cutoffs = lowest_kept(scores, top_k[:, None], top_p).maximum(log_min_p) if truncated else None
+    dropped = None if cutoffs is None else scores < cutoffs
     weights = scores.exp_()
     totals = weights.sum(1)
     if dropped is not None:
         weights.masked_fill_(dropped, 0)
     tokens = draw(weights, keys, positions)
-    return tokens, (weights.gather(1, tokens[:, None]).squeeze(1) / totals).log()
+    return Picked(tokens, (weights.gather(1, tokens[:, None]).squeeze(1) / totals).log(), cutoffs)
 
 
 def _apply_temperature(scores: Tensor, temperatures: Tensor) -> Tensor:

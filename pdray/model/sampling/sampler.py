@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pdray.model.batch import Integers
 from pdray.model.sampling.adjustments import Adjustments
-from pdray.model.sampling.pick import PickMode, pick, reported_logits, settings_column
+from pdray.model.sampling.pick import Picked, PickMode, kept_tokens, pick, reported_logits, settings_column
+from pdray.model.scoring import Scores, score
 from pdray.model.upload import upload
 from pdray.protocol.plan import LogprobSpec, Sampling, SlotSetup
 
@@ -49,14 +50,22 @@ class Sampler:
         wanted = self._logprob_specs[slots]
         return {int(row): wanted[row] for row in np.flatnonzero(wanted)}
 
-    def reported_logits(self, logits: Tensor, slots: Integers, positions: Integers) -> Tensor:
-        """The logits from which logprobs are taken. Ask before `sample`, which moves the penalties on."""
+    def sample(self, logits: Tensor, slots: Integers, positions: Integers) -> tuple[Picked, Scores | None]:
+        """Each row's token for its position, and the scores of the rows that have `logprob_specs`."""
         adjust = partial(self._adjustments.apply, slots=slots, positions=positions)
-        return reported_logits(logits, upload(self.table(slots, positions), self._device), adjust)
+        picked = pick(logits, upload(self.table(slots, positions), self._device), self.mode(slots), adjust)
+        scores = self._score(logits, picked, slots, positions)
+        self._adjustments.record(picked.tokens, slots)  # only now, as this moves the penalties on
+        return picked, scores
 
-    def sample(self, logits: Tensor, slots: Integers, positions: Integers) -> tuple[Tensor, Tensor]:
-        """Each row's token for its position, and the logprob: NaN if the row's logits are not all finite."""
+    def _score(self, logits: Tensor, picked: Picked, slots: Integers, positions: Integers) -> Scores | None:
+        if not (specs := self.logprob_specs(slots)):
+            return None
+        wanted = np.array(list(specs))
+        rows, slots, positions = upload(wanted, self._device), slots[wanted], positions[wanted]
+        table, tokens = upload(self.table(slots, positions), self._device), picked.tokens[rows]
         adjust = partial(self._adjustments.apply, slots=slots, positions=positions)
-        tokens, logprobs = pick(logits, upload(self.table(slots, positions), self._device), self.mode(slots), adjust)
-        self._adjustments.record(tokens, slots)
-        return tokens, logprobs
+        reported, kept = reported_logits(logits[rows], table, adjust), None
+        if any(spec.truncated or spec.with_mask for spec in specs.values()):
+            kept = kept_tokens(reported, table, tokens, None if picked.cutoffs is None else picked.cutoffs[rows])
+        return score(reported, tokens, list(specs.values()), kept)

@@ -1,11 +1,12 @@
 """A client's state machine: it finds each request a node, and another when that one is full or lost."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from pdray.core.abort_watch import AbortWatch
+from pdray.core.backlog import Backlog
 from pdray.policies.backpressure import SendWindow
 from pdray.policies.routing import PrefixRouter
 from pdray.protocol.aborts import ON_REQUEST, AbortInquiry, AbortNews
@@ -53,6 +54,7 @@ class _Ticket(Generic[T]):
     owner: T
     request: Request
     submitted_at: float
+    priority: int  # in the backlog, which may promote it
     delivered: list[int] = field(default_factory=list)
     delivered_epoch: int = 0  # of the weights that made the last of those
     placement: tuple[NodeId, RequestKey] | None = None
@@ -87,7 +89,7 @@ class Dispatcher(Generic[T]):
         self._by_rid: defaultdict[str, dict[_Ticket[T], None]] = defaultdict(dict)
         self._placed: dict[int, _Ticket[T]] = {}  # by their keys' numbers
         self._unplaced: dict[_Ticket[T], None] = {}  # these go as soon as any node serves
-        self._backlog: OrderedDict[_Ticket[T], None] = OrderedDict()  # these wait for room
+        self._backlog = Backlog[_Ticket[T]]()  # these wait for room
         self._deadlines: dict[_Ticket[T], float] = {}
         self._now = self._had_nodes_at = now
         self._unpaused_time = 0.0
@@ -103,10 +105,13 @@ class Dispatcher(Generic[T]):
     def submit(self, samples: Iterable[tuple[T, Request]], now: float) -> None:
         self._pass_time(now)
         for owner, request in samples:
-            ticket = self._tickets[owner] = _Ticket(owner, request, now)
+            ticket = self._tickets[owner] = _Ticket(owner, request, now, request.priority)
             self._by_rid[request.rid][ticket] = None
             self.abort_watch.add(ticket)
-            (self._backlog if request.wait_for_room else self._unplaced)[ticket] = None
+            if request.wait_for_room:
+                self._backlog.add(ticket)
+            else:
+                self._unplaced[ticket] = None
             if request.timeout is not None:
                 self._deadlines[ticket] = self._unpaused_time + request.timeout
         self._place()
@@ -229,8 +234,7 @@ class Dispatcher(Generic[T]):
             self._end_here(ticket, ticket.abort_message)
         elif ticket.request.wait_for_room:
             self._nodes[node].window.on_refusal(self._nodes[node].own_load)
-            self._backlog[ticket] = None
-            self._backlog.move_to_end(ticket, last=False)
+            self._backlog.add(ticket, first=True)
         else:
             ticket.refused_by.add(node)
             self._unplaced[ticket] = None
@@ -267,7 +271,7 @@ class Dispatcher(Generic[T]):
         while self._backlog and (
             candidates := [node for node in nodes if self._nodes[node].own_load < self._nodes[node].window.size]
         ):
-            last = self._send(next(iter(self._backlog)), candidates, last)
+            last = self._send(self._backlog.take(), candidates, last)
 
     def _send(
         self, ticket: _Ticket[T], candidates: list[NodeId], last: tuple[list[int], NodeId] | None
@@ -308,7 +312,7 @@ class Dispatcher(Generic[T]):
 
     def _dequeue(self, ticket: _Ticket[T]) -> None:
         self._unplaced.pop(ticket, None)
-        self._backlog.pop(ticket, None)
+        self._backlog.discard(ticket)
 
     def _forget(self, ticket: _Ticket[T]) -> None:
         if ticket.placement:

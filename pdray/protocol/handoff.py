@@ -30,6 +30,7 @@ class Job(Struct, frozen=True):
     dp_rank: int = 0  # whose pages those are
     state: int | None = None  # where to write the recurrent state that has taken in all of the tokens
     num_output_tokens: int = 0  # the last of the tokens, which the other samples of its prompt do not have
+    priority: int = 0
 
 
 class Cancel(Struct, frozen=True):

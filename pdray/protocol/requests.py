@@ -58,6 +58,7 @@ class Request(Struct, frozen=True):
     scoring: ScoreRun | None = None  # of the prompt
     routes_from: int | None = None  # report the experts chosen at each position from this one on
     rank_hint: int | None = None  # the data-parallel rank that the caller prefers, modulo a node's ranks
+    priority: int = 0  # the lower starts first
 
     def num_routes(self, num_output_tokens: int) -> int:
         """How many positions' routes go with this much output. The last token has not been through the model."""

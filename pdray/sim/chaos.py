@@ -7,6 +7,8 @@ from itertools import count
 from math import inf
 from random import Random
 
+from msgspec import structs
+
 from pdray.core.dispatcher import MAX_NODES_LOST
 from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
@@ -159,8 +161,10 @@ class Chaos:
         salt, stream, waits = random.choice(["", "", "", "salt"]), random.random() < 0.5, random.random() < 0.5
         timeout = random.choice([None] * 8 + [0.1, 2.0])
         routes_from, hint = random.choice([None, 0, len(prompt) - 1]), random.choice([None, None, 5])
+        first = Request(prompt, sampling, max_new_tokens, 0, rid, salt, stream, waits, timeout, None, routes_from, hint)
+        priority = random.choice([0, 0, 0, -1, 2])
         samples = [
-            Request(prompt, sampling, max_new_tokens, index, rid, salt, stream, waits, timeout, None, routes_from, hint)
+            structs.replace(first, sample_index=index, priority=priority)
             for index in range(random.choice([1, 1, 1, 2, 4, 6]))
         ]
         random.choice([self._cluster.client, self._other_client]).submit(samples)

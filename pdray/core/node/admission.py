@@ -4,6 +4,7 @@ from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation, Stage
 from pdray.core.node.remote_prefill import RemotePrefill
 from pdray.core.node.stages import Stages
+from pdray.core.scheduling.request_queue import position_of
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.protocol.geometry import PAGE_TOKENS
 
@@ -13,6 +14,7 @@ class Admitter:
         self, context: Context, scheduler: Scheduler[Generation], stages: Stages, remote: RemotePrefill
     ) -> None:
         self._context, self._scheduler, self._stages, self._remote = context, scheduler, stages, remote
+        self._queues = stages.queues[Stage.PREALLOC], stages.queues[Stage.WAITING]
 
     def advance(self) -> None:
         while generation := next(iter(self._stages.restored), None):
@@ -20,15 +22,10 @@ class Admitter:
             if is_remote and not self._remote.has_credit:
                 break
             self._start(generation, is_remote=is_remote)
-        queues = [self._stages.queues[stage] for stage in (Stage.PREALLOC, Stage.WAITING)]
-        for queue in queues:  # both first, as those parked in one hold back the other
+        for queue in self._queues:
             queue.wake(self._scheduler.is_claimed)
-        for queue in queues:
-            while (generation := queue.head) and self._place(generation):
-                pass
-            # Short prompts may pass one that lacks only a credit, but not one that lacks pages.
-            if generation and self._remote.has_credit:
-                return
+        while (generation := self._next()) and self._place(generation):
+            pass
 
     def on_restored(self, generation: Generation, num_written: int) -> None:
         """The host tier has given what it had, and the rest may be worth a handoff."""
@@ -37,11 +34,16 @@ class Admitter:
             self._stages.move(generation, Stage.PREALLOC)
             self._stages.restored[generation] = None
 
+    def _next(self) -> Generation | None:
+        """Short prompts may pass one that lacks only a credit, but not one that lacks pages."""
+        prealloc, waiting = (queue.head for queue in self._queues)
+        if prealloc is None or (self._context.members("prefill") and not self._remote.has_credit):
+            return waiting
+        return min(prealloc, waiting or prealloc, key=position_of)
+
     def _place(self, generation: Generation) -> bool:
-        """Moves the head of a queue on, unless it lacks room or a credit."""
+        """Moves the head of a queue on, unless it lacks room."""
         context, remote, queues = self._context, self._remote, self._stages.queues
-        if generation.stage is Stage.PREALLOC and context.members("prefill") and not remote.has_credit:
-            return False
         if context.config.geometry.num_states and self._would_displace_parked(generation):
             return False
         if (place := self._scheduler.find_place(generation)) is None:
@@ -54,18 +56,17 @@ class Admitter:
                 queue.park(sibling, match.wait_for)
             return True
         is_remote = remote.is_worthwhile(generation, match.num_tokens + match.num_on_host * PAGE_TOKENS)
-        has_turn = generation.stage is Stage.PREALLOC or not queues[Stage.PREALLOC].head
-        if is_remote and not (has_room and has_turn and remote.has_credit):
-            if generation.stage is Stage.PREALLOC or not has_room:
-                return False
-            self._stages.move(generation, Stage.PREALLOC)
-            return True
         if not has_room:
             return False
+        if is_remote and not remote.has_credit:
+            self._stages.move(generation, Stage.PREALLOC)
+            return True
         self._scheduler.admit(generation, place, is_remote=is_remote)
         context.journal.admit(generation, context.now)
         generation.count_cached(match.num_tokens)
         self._start(generation, is_remote=is_remote and not match.num_on_host)
+        for queue in self._queues:
+            queue.note_start(generation)
         return True
 
     def _would_displace_parked(self, generation: Generation) -> bool:

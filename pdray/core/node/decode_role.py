@@ -8,6 +8,7 @@ from pdray.core.node.generation import Generation, Stage
 from pdray.core.node.handoff_receiver import HandoffReceiver
 from pdray.core.node.output_batcher import OutputBatcher
 from pdray.core.node.queue_limit import QueueLimit
+from pdray.core.node.queue_order import QueueOrder
 from pdray.core.node.remote_prefill import RemotePrefill
 from pdray.core.node.role import Activity, NodeRole, Paused
 from pdray.core.node.stages import Stages
@@ -32,6 +33,7 @@ class DecodeRole(NodeRole):
         self._remote = RemotePrefill(context, scheduler, self._receiver, self._stages)
         self._admitter = Admitter(context, scheduler, self._stages, self._remote)
         self._queue_limit = QueueLimit(context, scheduler, self._stages)
+        self._order = QueueOrder(context, self._stages)
         self._outputs = OutputBatcher(context)
         self._prompts = PromptTable()
         self._last_submitted: dict[str, int] = {}  # by client, whose mail is in order but may come twice
@@ -112,11 +114,13 @@ class DecodeRole(NodeRole):
             key=submit.key,
             request=request,
             arrival=self._num_arrivals,
+            priority=request.priority,
             prompt=prompt,
             output=list(submit.resumed),
             resumed_epoch=submit.resumed_epoch,
             scoring=None if submit.resumed else request.scoring,
         )
+        self._order.add(generation)
         self._stages.add(generation)
         if not submit.moved:
             self._queue_limit.add(generation)
@@ -138,6 +142,7 @@ class DecodeRole(NodeRole):
             else:
                 self._num_refusals += 1
                 self._outputs.refuse(generation)
+                self._order.remove(generation, is_complete=False)
                 self._stages.move(generation, Stage.ENDED)
 
     def _on_progress(self, progress: Progress[Generation]) -> None:
@@ -194,4 +199,5 @@ class DecodeRole(NodeRole):
     def _end(self, generation: Generation, finish: FinishReason) -> None:
         self._remote.remember_output_of(generation)
         self._outputs.finish(generation, finish)
+        self._order.remove(generation, is_complete=finish.type != "abort")
         self._stages.move(generation, Stage.ENDED)

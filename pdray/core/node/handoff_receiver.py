@@ -80,6 +80,7 @@ class HandoffReceiver(Generic[S]):
             dp_rank=sequence.dp_rank,
             state=sequence.state,
             num_output_tokens=len(sequence.output),
+            priority=sequence.priority,
         )
         context.effects.append(Send(writer, job))
 

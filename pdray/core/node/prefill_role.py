@@ -151,6 +151,7 @@ class PrefillRole(NodeRole):
             job=job,
             unsent=job.pages,
             arrival=self._num_arrivals,
+            priority=job.priority,
             prompt=self._prompts.intern(job.token_ids, job.cache_salt),
             scoring=job.scoring,
         )
@@ -179,6 +180,7 @@ class PrefillRole(NodeRole):
         self._context.journal.admit(prefill, self._context.now)
         prefill.num_written, prefill.num_cached_tokens = len(place.match.pages) * PAGE_TOKENS, place.match.num_tokens
         self._move(prefill, JobStage.RUNNING if prefill.num_to_compute or prefill.restoring else JobStage.INFLIGHT)
+        self._bootstrap.note_start(prefill)
         return True
 
     def _write_finished_pages(self, prefill: Prefill) -> None:

@@ -24,6 +24,11 @@ class Stages:
         self._by_rid: dict[str, dict[Generation, None]] = {}
         self._context, self._scheduler, self._receiver = context, scheduler, receiver
 
+    @property
+    def num_waiting(self) -> int:
+        """Those that have yet to be given a slot."""
+        return len(self._waiting_tokens)
+
     def with_rid(self, rid: str | None) -> list[Generation]:
         """None matches any."""
         return list(self.live.values() if rid is None else self._by_rid.get(rid, ()))

@@ -1,12 +1,19 @@
-"""A queue of sequences in order of arrival."""
+"""A queue of sequences in order of priority, then of standing, then of arrival."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 from pdray.core.scheduling.sequence import Sequence, arrival_of
+from pdray.policies.ordering import MOST_PASSES, Standing
 
 S = TypeVar("S", bound=Sequence)
+
+Position = tuple[int, Standing, int]
+
+
+def position_of(sequence: Sequence) -> Position:
+    return sequence.priority, sequence.standing, sequence.arrival
 
 
 class RequestQueue(Generic[S]):
@@ -16,6 +23,8 @@ class RequestQueue(Generic[S]):
         self._ready: list[S] = []
         self._parked: dict[Any, dict[S, None]] = {}
         self._waits_for: dict[S, Hashable] = {}
+        self._positions: dict[S, Position] = {}  # by which `_ready` is sorted
+        self._num_passes = 0
 
     def __len__(self) -> int:
         return len(self._ready) + len(self._waits_for)
@@ -34,17 +43,35 @@ class RequestQueue(Generic[S]):
     def count_parked_before(self, sequence: S) -> int:
         """Those that wait for one key count as having come with the first of them."""
         groups = (group for group in self._parked.values() if group)
-        return sum(len(group) for group in groups if next(iter(group)).arrival < sequence.arrival)
+        return sum(len(group) for group in groups if position_of(next(iter(group))) < position_of(sequence))
 
     def add(self, sequence: S) -> None:
-        insort(self._ready, sequence, key=arrival_of)
+        self._positions[sequence] = position_of(sequence)
+        insort(self._ready, sequence, key=self._positions.__getitem__)
 
     def remove(self, sequence: S) -> None:
         if sequence in self._waits_for:
             del self._parked[self._waits_for.pop(sequence)][sequence]
         else:
-            removed = self._ready.pop(bisect_left(self._ready, sequence.arrival, key=arrival_of))
-            assert removed is sequence
+            index = bisect_left(self._ready, self._positions[sequence], key=self._positions.__getitem__)
+            del self._ready[index], self._positions[sequence]
+
+    def reorder(self, sequence: S) -> None:
+        """Its priority or its standing has changed."""
+        if sequence in self._positions:
+            self.remove(sequence)
+            self.add(sequence)
+
+    def note_start(self, started: S) -> None:
+        """Now and then the oldest of those that priority holds back is promoted, so that none starves."""
+        is_passing = bool(self._ready) and self._ready[-1].priority > started.priority
+        self._num_passes = self._num_passes + 1 if is_passing else 0
+        if self._num_passes == MOST_PASSES:
+            self._num_passes = 0
+            oldest = min((each for each in self._ready if each.priority > started.priority), key=arrival_of)
+            if oldest.arrival < started.arrival:
+                oldest.priority = started.priority
+                self.reorder(oldest)
 
     def park(self, sequence: S, key: Hashable) -> None:
         self.remove(sequence)

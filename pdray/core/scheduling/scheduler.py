@@ -11,6 +11,7 @@ from pdray.core.scheduling.request_queue import S
 from pdray.core.scheduling.sequence import arrival_of
 from pdray.policies.admission import LookUpBudget
 from pdray.policies.cadence import PrefillCadence
+from pdray.policies.ordering import OLDEST_FIRST_EVERY, STARTED
 from pdray.policies.routing import RankOffer, choose_rank
 from pdray.protocol.events import Step, StepEnded
 from pdray.protocol.geometry import PAGE_TOKENS, pages_for
@@ -51,7 +52,7 @@ class Scheduler(Generic[S]):
         self._chunk_tokens, self._cadence = chunk_tokens, cadence
         self._most_copies = _CHUNKS_COPIED * pages_for(chunk_tokens)
         self._pages_per_state = pages_per_state  # what a state's copy costs
-        self._num_released = 0
+        self._num_released = self._num_admissions = self._num_prefill_steps = 0
 
     @property
     def running(self) -> list[S]:
@@ -86,7 +87,9 @@ class Scheduler(Generic[S]):
         return place
 
     def admit(self, sequence: S, place: Place, *, is_remote: bool = False) -> None:
-        sequence.dp_rank = place.dp_rank
+        self._num_admissions += 1
+        sequence.dp_rank, sequence.standing = place.dp_rank, STARTED
+        sequence.admission = sequence.admission or self._num_admissions
         self.ranks[place.dp_rank].admit(sequence, place.match, is_remote=is_remote)
 
     def run(self, sequence: S) -> None:
@@ -111,6 +114,7 @@ class Scheduler(Generic[S]):
 
         has_decodes, has_prefills = any(decodes for decodes, _ in wanted), any(prefills for _, prefills in wanted)
         prefilling = has_prefills and self._cadence.allows_prefill(has_decodes=has_decodes)
+        self._num_prefill_steps += prefilling
         unfinished = False
         for step, (decodes, prefills) in zip(steps, wanted, strict=True):
             for sequence in decodes:
@@ -135,13 +139,15 @@ class Scheduler(Generic[S]):
             yield from rank.steps.popleft().finish(result)
 
     def _grow(self, rank: RankState[S], preempt: Callable[[S], None]) -> bool:
-        """Finds a page for each sequence that has filled its last. The newest give way to the oldest."""
+        """Finds a page for each sequence that has filled its last. The least urgent, then the newest, gives way."""
         pool = rank.cache.pool
         for sequence in [s for s in rank.running if not s.has_pages and s.num_to_compute]:
-            while sequence.slot is not None and not pool.num_available and rank.running[-1] is not sequence:
+            while sequence.slot is not None and not pool.num_available:
+                if (victim := max(rank.running, key=lambda each: (each.priority, each.admission))) is sequence:
+                    break
                 if rank.steps:
                     return False  # a victim's pages are not free until its steps end
-                preempt(rank.running[-1])
+                preempt(victim)
             if sequence.slot is not None and pool.num_available:
                 sequence.pages += pool.allocate(1, after=sequence.pages[-1])
         return True
@@ -172,7 +178,9 @@ class Scheduler(Generic[S]):
         return len(step.plan.loads) + len(step.plan.state_loads) * self._pages_per_state < self._most_copies
 
     def _add_chunks(self, step: RankStep[S], prefills: list[S]) -> bool:
-        """Adds as much of the oldest prompts as fits in a chunk. Returns whether that leaves one unfinished."""
+        """Adds as much of the foremost prompts as fits in a chunk. Returns whether that leaves one unfinished."""
+        if self._num_prefill_steps % OLDEST_FIRST_EVERY:
+            prefills.sort(key=lambda sequence: sequence.priority)
         budget = self._chunk_tokens
         for sequence in prefills:
             count = min(sequence.num_to_next_snapshot, budget)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pdray.core.cache.holdings import Copies
 from pdray.core.scheduling.prompt import Prompt, chain, pack
+from pdray.policies.ordering import STARTED, Standing
 from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import ScoreRun
 from pdray.protocol.requests import Request, Span
@@ -15,6 +16,9 @@ class Sequence:
     """The tokens are the truth and the KV is a cache: `num_computed` chases `num_known`, and may fall to 0."""
 
     arrival: int
+    priority: int = 0  # the lower goes first. Its queue may promote one that has been passed often
+    standing: Standing = STARTED
+    admission: int = 0  # counts the scheduler's first admissions up to its own
     prompt: Prompt
     output: list[int] = field(default_factory=list)
     request: Request | None = None  # None if nothing is to be sampled

@@ -1,0 +1,73 @@
+"""The order in which a node's waiting samples start, so that a batch ends soon and nothing starves."""
+
+from dataclasses import dataclass
+
+from pdray.policies.snapshots import states_kept_for_snapshots
+from pdray.protocol.geometry import PAGE_TOKENS
+
+MOST_PASSES = 32  # starts in a row that may go to priority, before the oldest of the others has one
+OLDEST_FIRST_EVERY = 8  # of the steps that prefill, one in this many ignores priority
+_SNAPSHOTS_PER_PROMPT = 3
+
+Standing = tuple[int, ...]
+"""Orders samples of one priority. The lower starts first, and equals start in order of arrival."""
+
+STARTED: Standing = ()
+
+
+def standing(*, wave: int, is_probe: bool, longest: int | None) -> Standing:
+    """A group's first sample probes its length. `longest` is that of its samples that have ended.
+
+    Until one has, the group is longer than any that began with it, so it goes before all whose length is known.
+    """
+    if is_probe:
+        return wave, 0
+    return (wave, 1) if longest is None else (wave, 2, -longest)
+
+
+@dataclass
+class Waves:
+    """Cuts a node's arrivals into waves. Samples are reordered only within one.
+
+    A wave is cut when the cache could not keep more prompts from their probes until their other samples start. A round
+    of waves is cut when it has been served for long, since newcomers could otherwise pass a short group for ever.
+    """
+
+    num_slots: int
+    num_pages: int
+    num_states: int
+    current: int = 0
+    _pages: int = 0
+    _snapshots: int = 0
+    _num_ended: int = 0
+
+    def begins_round(self, *, num_waiting: int) -> bool:
+        """Asked at each arrival. After a yes, newcomers join none of the earlier groups."""
+        if not num_waiting:
+            self._pages = self._snapshots = self._num_ended = 0
+        if self._num_ended < max(self.num_slots, num_waiting):
+            return False
+        self._num_ended = 0
+        self._cut()
+        return True
+
+    def add_group(self, prompt_tokens: int) -> int:
+        """Returns its wave."""
+        pages = prompt_tokens // PAGE_TOKENS
+        snapshots = _SNAPSHOTS_PER_PROMPT if pages and self.num_states else 0
+        spare_states = max(self.num_states - self.num_slots, states_kept_for_snapshots(self.num_states))
+        if pages and (self._pages + pages > self.num_pages // 4 or self._snapshots + snapshots > spare_states):
+            self._cut()
+        self._pages += pages
+        self._snapshots += snapshots
+        return self.current
+
+    def add_sample(self) -> None:
+        self._snapshots += bool(self.num_states)  # the one that it leaves when it ends
+
+    def on_end(self) -> None:
+        self._num_ended += 1
+
+    def _cut(self) -> None:
+        self.current += 1
+        self._pages = self._snapshots = 0

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
+from torch.nn import Module
 
 from pdray.client.handle import Connection
 from pdray.client.local_shards import is_sharded
 from pdray.client.own_update import OwnUpdate
+from pdray.client.peft_model import has_adapter, read_peft_model
+from pdray.client.peft_update import PeftUpdate
 from pdray.client.trainer_ranks import TrainerRanks, ranks_of
-from pdray.client.weight_source import find_shard, items_of, unwrapped
+from pdray.client.weight_source import find_shard, items_of, unwrapped, while_wanted
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.updates import Bucket, Commit
 from pdray.runtime.controller_api import ControllerApi
@@ -22,11 +25,14 @@ def send_tensors(
     """`update` is forgotten until this succeeds, as a failure discards it."""
     controller, sender = connection.controller, connection.sender  # slow to make, and ranks that have met are awaited
     with update.lock:
-        shard, items = find_shard(items_of(source))
-        tensors, was_alone, last = _while(is_wanted, unwrapped(items)), update.is_alone, update.end()
+        items, peft = items_of(source), None
+        if isinstance(source, Module) and has_adapter(source):
+            peft = read_peft_model(source, items, connection.deployment.spec)
+        shard, items = find_shard(peft.items if peft else items)
+        tensors, was_alone, last = while_wanted(is_wanted, unwrapped(items)), update.is_alone, update.end()
         owner = last.owner if last and not bucket.commit else None
         if shard is None and owner is None:
-            sender.send(_only_whole(tensors), bucket)
+            sender.send(_only_whole(tensors), bucket, peft and PeftUpdate(peft, None, is_wanted))
             update.is_alone = not bucket.commit
             return
         if shard is not None:
@@ -42,7 +48,7 @@ def send_tensors(
         if was_alone and not bucket.commit:  # a partial commit would silently lack those
             raise controller.get(ControllerApi.fail_joint_call, call, _STAGED_ALONE)
         own = (item for item in tensors if ranks.is_mine_to_send(call, *item))
-        sender.send(own, Bucket(call.owner, bucket.commit, joint=call))
+        sender.send(own, Bucket(call.owner, bucket.commit, joint=call), peft and PeftUpdate(peft, call, is_wanted))
         update.joint = None if bucket.commit else call
 
 
@@ -59,10 +65,3 @@ def _only_whole(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Te
                 f"tensor {name!r} is sharded, but its iterator began with a whole one; pass the module, or a dict"
             )
         yield name, tensor
-
-
-def _while(is_wanted: Callable[[], bool], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    for item in tensors:
-        yield item
-        if not is_wanted():
-            raise WeightUpdateError("the update was cancelled")

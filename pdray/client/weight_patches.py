@@ -1,14 +1,15 @@
 """Cuts a trainer's tensors into the patches that a writer sends."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from pdray.client.local_shards import Box, boxes_of
 from pdray.client.weight_source import why_misshapen
-from pdray.model.checksum import row_checksums
+from pdray.model.checksum import row_checksums, window_sums
 from pdray.model.quantizing import quantized_patches
+from pdray.protocol.adapter import AdapterShare, BaseSums
 from pdray.protocol.arrival import place_arrival
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.quantization import FP8_BLOCK
@@ -24,19 +25,39 @@ class Patcher:
 
     def __init__(self, layout: WeightLayout, dtype: torch.dtype) -> None:
         self.parts: list[Part] = []
+        self.num_cut = 0  # patches, whether they were sent or only summed
         self._tied_head: bytes | None = None
         self._partners: dict[str, str] = {}
         self._matrices_quantized: list[str] = []
         self._layout, self._dtype = layout, dtype
 
-    def patches(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Patch]:
-        for name, tensor in named_tensors:
-            for part, window, values in self._cut(name, tensor):
+    def patches(
+        self, named_tensors: Iterable[tuple[str, Tensor]], only: Container[str] | None = None
+    ) -> Iterator[Patch]:
+        for part, window, values in self._cut_all(named_tensors):
+            if only is None or part in only:
                 self.parts.append(Part(part, None if window == self._layout.whole(part) else window))
                 yield part, window, values
 
-    def written(self, unreached: list[str]) -> Written:
-        return Written(self.parts, unreached, self._tied_head, self._partners, self._matrices_quantized)
+    def sums(self, named_tensors: Iterable[tuple[str, Tensor]]) -> BaseSums:
+        """Of the values as the engine would hold them."""
+
+        def cast() -> Iterator[Patch]:
+            for part, (rows, columns), values in self._cut_all(named_tensors):
+                dtype = getattr(torch, self._layout.dtypes[part]) if part in self._layout.dtypes else self._dtype
+                for run in (slice(first, first + _ROWS_AT_ONCE) for first in range(0, len(rows), _ROWS_AT_ONCE)):
+                    yield part, Window(rows[run], columns), values[run].to(dtype)
+
+        return window_sums(self._layout, cast())
+
+    def written(self, unreached: list[str], adapter: AdapterShare | None = None) -> Written:
+        return Written(self.parts, unreached, self._tied_head, self._partners, self._matrices_quantized, adapter)
+
+    def _cut_all(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Patch]:
+        for name, tensor in named_tensors:
+            for patch in self._cut(name, tensor):
+                self.num_cut += 1
+                yield patch
 
     def _cut(self, name: str, tensor: Tensor) -> Iterator[Patch]:
         try:

@@ -5,15 +5,18 @@ import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pdray.client.control import ControllerClient
+from pdray.client.peft_update import PeftUpdate
 from pdray.client.weight_patches import Patcher
+from pdray.protocol.adapter import BaseSums
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import PdrayError, WeightUpdateError
-from pdray.protocol.updates import Bucket, GrantId, Part, Writer
+from pdray.protocol.updates import Bucket, GrantId, Writer
 from pdray.protocol.weight_layout import WeightLayout
 from pdray.runtime.controller_api import ControllerApi
 from pdray.transfer.agent import TransferError, this_machine
@@ -38,14 +41,16 @@ class WeightSender:
         self._lock = threading.Lock()
         self._rest: threading.Timer | None = None
 
-    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket) -> None:
+    def send(self, named_tensors: Iterable[tuple[str, Tensor]], bucket: Bucket, peft: PeftUpdate | None = None) -> None:
         """Writes what this process holds of them into every rank's staging buffer. A failure discards the update."""
         patcher = Patcher(self._layout, self._dtype)
         with self._lock, self._letting_go_after(bucket):
             grant = self._control.get(ControllerApi.open_write, bucket, Writer(this_machine(), os.getpid()))
+            compare = partial(self._compare_base, bucket, grant.id)
+            patches = peft.patches(named_tensors, patcher, compare) if peft else patcher.patches(named_tensors)
             try:
-                with self._renewing(grant.id, patcher.parts):
-                    self._writer.write(patcher.patches(named_tensors), grant.ranks)
+                with self._renewing(grant.id, patcher):
+                    self._writer.write(patches, grant.ranks)
             except BaseException as error:
                 joint_error = self._abandon(bucket, grant.id, error)
                 if joint_error and isinstance(error, PdrayError | TransferError):
@@ -55,8 +60,11 @@ class WeightSender:
                 raise
             for agent, failure in self._writer.unreached.items():
                 logger.warning("%s could not be written to, so its node will copy the weights: %s", agent, failure)
-            written = patcher.written(list(self._writer.unreached))
+            written = patcher.written(list(self._writer.unreached), peft.share if peft else None)
             self._control.get(ControllerApi.finish_write, bucket, grant.id, written)
+
+    def _compare_base(self, bucket: Bucket, grant: GrantId, sums: BaseSums) -> list[str]:
+        return self._control.get(ControllerApi.compare_base, grant, bucket.joint, sums)
 
     def _abandon(self, bucket: Bucket, grant: GrantId, error: BaseException) -> PdrayError | None:
         """Returns the error that the other ranks of a joint call get."""
@@ -89,12 +97,12 @@ class WeightSender:
                 self._rest.start()
 
     @contextlib.contextmanager
-    def _renewing(self, grant: GrantId, sent: list[Part]) -> Iterator[None]:
+    def _renewing(self, grant: GrantId, patcher: Patcher) -> Iterator[None]:
         finished = threading.Event()
 
         def renew() -> None:
             while not finished.wait(_RENEW_SECONDS):
-                self._control.remote.send(ControllerApi.renew_write, grant, len(sent))
+                self._control.remote.send(ControllerApi.renew_write, grant, patcher.num_cut)
 
         threading.Thread(target=renew, name="pdray-grant", daemon=True).start()
         try:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor, distributed
@@ -53,12 +53,23 @@ def unwrapped(items: Iterable[object]) -> Iterator[tuple[str, Tensor]]:
     for item in items:
         match item:
             case (str() as wrapped, Tensor() as tensor):
-                name = ".".join(part for part in wrapped.split(".") if part not in _WRAPPERS)
+                name = unwrapped_name(wrapped)
                 if problem := _problem(name, tensor):
                     raise WeightUpdateError(f"tensor {quote(name)} {problem}")
                 yield name, tensor
             case _:
                 raise WeightUpdateError(f"expected a name with a torch tensor, not {quote(item)}")
+
+
+def unwrapped_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def while_wanted(is_wanted: Callable[[], bool], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for item in tensors:
+        yield item
+        if not is_wanted():
+            raise WeightUpdateError("the update was cancelled")
 
 
 def why_misshapen(tensor: Tensor) -> str:
@@ -72,7 +83,7 @@ def why_misshapen(tensor: Tensor) -> str:
 
 def _problem(name: str, tensor: Tensor) -> str | None:
     if _PEFT.search(name):
-        return "belongs to a PEFT model, whose adapter pdray cannot apply; send what merge_and_unload() returns"
+        return "belongs to a PEFT model, whose tensors do not say how its adapter is scaled; pass the module itself"
     if name.rpartition(".")[2] == "_flat_param":
         return f"is FSDP1's flat parameter; {_FSDP1}"
     if hasattr(tensor, "local_shards"):

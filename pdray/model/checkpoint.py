@@ -123,9 +123,13 @@ def open_checkpoint(folder: Path, layout: WeightLayout) -> Iterator[Checkpoint]:
 def refuse_adapter(folder: Path) -> None:
     if os.path.isfile(folder / ADAPTER_FILE):
         raise WeightUpdateError(
-            f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), which pdray cannot apply; merge it into its model with "
-            "merge_and_unload(), and save that in a folder of its own"
+            f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), where a model alone is needed. Launch its base, and send "
+            "the adapter in a folder of its own with update_weights_from_disk; or save what merge_and_unload() returns"
         )
+
+
+def has_model(folder: Path) -> bool:
+    return any(os.path.isfile(folder / file) for file in (_SINGLE_FILE, _INDEX_FILE))
 
 
 def download_weights(model: str, commit: str, token: str | None = None) -> Path:

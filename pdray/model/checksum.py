@@ -1,5 +1,6 @@
 """A digest of weights that does not depend on the device, or on how they are divided among ranks."""
 
+import functools
 import hashlib
 from collections.abc import Iterable
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdray.model.pinned import copy_pinned
-from pdray.protocol.weight_layout import Entry, WeightLayout
+from pdray.protocol.weight_layout import Entry, WeightLayout, Window
 
 _CHUNK = 1 << 22  # elements
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size
@@ -20,18 +21,34 @@ def checksum(layout: WeightLayout, held: Iterable[tuple[Entry, Tensor]], device:
     Each value's bits are multiplied by random numbers for its tensor, row and column. Wrapping integer arithmetic
     is exact in any order, and only sums leave the device.
     """
+    sums = entry_sums(layout, held, device)
+    factors = (int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) | 1 for name in sums)
+    return f"{sum(factor * term for factor, term in zip(factors, sums.values(), strict=True)) % 2**64:016x}"
+
+
+def entry_sums(layout: WeightLayout, held: Iterable[tuple[Entry, Tensor]], device: torch.device) -> dict[str, int]:
+    """One rank's term of each tensor's sum."""
+    sums = window_sums(layout, ((entry.name, entry.window, values) for entry, values in held), device)
+    copies = {name: layout.entries[name].copies for name in sums}
+    # Equal copies add up to one, and yet a fault in any of them shows.
+    return {name: term * (-1 if layout.shard.rank % copies[name] else copies[name]) for name, term in sums.items()}
+
+
+def window_sums(
+    layout: WeightLayout, patches: Iterable[tuple[str, Window, Tensor]], device: torch.device | None = None
+) -> dict[str, int]:
+    """By tensor. Those of its windows add up to its own. Without a `device`, each is summed where it lies."""
     longest = max(max(shape) for shape in layout.shapes.values())
-    by_row, by_column = (_odd_numbers(seed, longest).to(device) for seed in (0, 1))
-    factors, sums = [], []
-    for entry, values in held:
-        rows, columns = entry.window
+    multipliers = functools.cache(lambda place: [_odd_numbers(seed, longest).to(place) for seed in (0, 1)])
+    terms = []
+    for name, (rows, columns), values in patches:
+        by_row, by_column = multipliers(device or values.device)
         row_sums = _row_sums(values, by_column[columns.start : columns.stop])
-        sums.append((row_sums * by_row[rows.start : rows.stop]).sum())
-        # Equal copies add up to one, and yet a fault in any of them shows.
-        times = -1 if layout.shard.rank % entry.copies else entry.copies
-        factors.append(times * (int.from_bytes(hashlib.blake2b(entry.name.encode(), digest_size=8).digest()) | 1))
-    terms = torch.stack(sums).tolist() if sums else []
-    return f"{sum(factor * term for factor, term in zip(factors, terms, strict=True)) % 2**64:016x}"
+        terms.append((name, (row_sums * by_row[rows.start : rows.stop]).sum()))
+    sums: dict[str, int] = {}
+    for name, term in terms:  # only now, as reading one waits for its device
+        sums[name] = sums.get(name, 0) + int(term)
+    return sums
 
 
 def row_checksums(matrix: Tensor, first_column: int = 0) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdray.model.checkpoint import is_finite, open_checkpoint, read_row_checksums, require_finite
 from pdray.model.checksum import checksum
-from pdray.model.pinned import pinned_in_pieces
+from pdray.model.pinned import copy_pinned, pinned_in_pieces
 from pdray.model.weight_buffer import view_of
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.geometry import Device, DType
@@ -36,7 +36,7 @@ class Staging:
 
     def relocate(self, buffer: Tensor, device: Device) -> None:
         """`buffer` holds what has been staged, and `device` is the one on which to check more."""
-        self.buffer, self._device = buffer, torch.device(device)
+        self.buffer, self.device = buffer, torch.device(device)
         self._own_stream: AbstractContextManager[None] = nullcontext()
         if device == "cuda":
             self._own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
@@ -46,10 +46,19 @@ class Staging:
 
     def export(self, names: Iterable[str]) -> Iterator[tuple[Entry, Tensor]]:
         """What is held of these tensors, each as a matrix, whether or not it has been checked."""
-        may_be_pinned = self._device.type == "cuda" and self.buffer.is_cpu  # in pieces, which no upload may span
+        may_be_pinned = self.device.type == "cuda" and self.buffer.is_cpu  # in pieces, which no upload may span
         for entry in filter(None, map(self._layout.entries.get, names)):
             values = self.view(entry).view(entry.shape[0], -1)
             yield entry, values.clone() if may_be_pinned else values
+
+    def fill(self, entry: Entry, runs: Iterable[tuple[slice, Tensor]]) -> None:
+        """Writes runs of an entry's rows, which are computed on this buffer's own stream."""
+        target = self.view(entry).view(entry.shape[0], -1)
+        with self._own_stream:
+            for rows, values in runs:
+                copy_pinned(target[rows], values.contiguous())
+            if self.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
 
     def clear(self) -> None:
         self.names.clear()
@@ -59,7 +68,7 @@ class Staging:
         """If it fails, nothing that it may have written counts as staged."""
         with self._own_stream, open_checkpoint(Path(folder), self._layout) as checkpoint:
             self.names -= checkpoint.names
-            digest = checkpoint.digest(checksum(self._layout, checkpoint.read(self.view, self._device), self._device))
+            digest = checkpoint.digest(checksum(self._layout, checkpoint.read(self.view, self.device), self.device))
             if checkpoint.tied_head:
                 rows = self._layout.entries[EMBEDDING].window.rows
                 self.tied_head = read_row_checksums(checkpoint.tied_head, rows, getattr(torch, self._dtype))

@@ -56,6 +56,10 @@ class Weights:
     def is_allocated(self) -> bool:
         return bool(self.tensors)
 
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
     def allocate(self) -> Tensor:
         """Gives them memory where they now belong, unless they have it, and returns that."""
         if not self.is_allocated:
@@ -88,12 +92,13 @@ class Weights:
         self._synchronize()
         return digest
 
-    def require_tied(self, staging: Staging) -> None:
-        """Refuses a staged head that differs from the embedding that would serve in its place."""
+    def require_tied(self, staging: Staging, base: Tensor | None = None) -> None:
+        """Refuses a staged head that differs from the embedding, or from its `base` if an adapter has changed it."""
         if staging.tied_head is None:
             return
         entry = self.layout.entries[EMBEDDING]
-        embedding = staging.view(entry) if EMBEDDING in staging.names else self.tensors[EMBEDDING]
+        served = self.tensors[EMBEDDING] if base is None else base
+        embedding = staging.view(entry) if EMBEDDING in staging.names else served
         if not torch.equal(row_checksums(embedding), staging.tied_head):
             raise WeightUpdateError(
                 f"{LM_HEAD!r} differs from {EMBEDDING!r}, but this engine's model ties them (tie_word_embeddings); "

@@ -108,6 +108,7 @@ class ClusterState(Struct, frozen=True):
     open_update: str | None = None  # at the last sleep or wake. What it has staged is kept
     version: Version = Version()
     update_id: str = ""  # the staged update that makes `version`
+    has_adapter: bool = False  # one is merged into `version`, so the nodes keep its base
     model_path: str | None = None  # the last folder that weights were read from, other than the launch's
     unfinished: dict[str, str] = {}  # by owner: an update that is open, or lost without its owner's knowledge
     unspanned_epoch: int = 0  # the last that was committed in a drain or abort pause, so no sample runs across it

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from pdray.protocol.adapter import AdapterShare
 from pdray.protocol.cluster import Endpoint, PauseMode
 from pdray.protocol.weight_layout import Window
 
@@ -22,6 +23,8 @@ class Commit(Struct, frozen=True):
     partial: bool = False
     mode: PauseMode | None = None  # None keeps a pause that is in force, and otherwise retracts
     keep_pause: bool = False
+    adapter: str | None = None  # the name under which a load route loads the update's adapter
+    unloads: str | None = None  # the name of the adapter that the update only takes out
 
 
 class JointCall(Struct, frozen=True):
@@ -70,6 +73,7 @@ class Written(Struct, frozen=True):
     tied_head: bytes | None = None
     partners: dict[str, str] = {}  # each matrix that came in FP8 names its scales, and scales name their matrix
     quantized: list[str] = []  # the matrices that came in 16 or 32 bits, and were written with scales of their own
+    adapter: AdapterShare | None = None
 
 
 HTTP_OWNER = "http"

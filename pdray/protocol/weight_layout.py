@@ -139,13 +139,16 @@ class WeightLayout:
 
     def locate(self, name: str, shape: Sequence[int]) -> dict[str, Index]:
         """Like `expand`, for a tensor whose shape must match too."""
-        parts, own = self.expand(name), self._own_name(name)
-        expected = self.shapes.get(EMBEDDING if own == LM_HEAD else own)
-        if own in self._sources:
-            expected = self._sources[own][0]
+        parts, expected = self.expand(name), self.shape_of(name)
         if expected is not None and tuple(shape) != expected:
             raise WeightUpdateError(f"tensor {name!r} has shape {quote(tuple(shape))} but the model's is {expected}")
         return parts
+
+    def shape_of(self, name: str) -> Shape | None:
+        """Of a whole tensor, under any name that a trainer may give it."""
+        if (own := self._own_name(name)) in self._sources:
+            return self._sources[own][0]
+        return self.shapes.get(EMBEDDING if own == LM_HEAD else own)
 
     def matrices_in(self, name: str) -> dict[str, Index]:
         """Like `expand`, for a name that stands for matrices in FP8."""

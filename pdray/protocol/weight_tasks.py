@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
+from pdray.protocol.adapter import AdapterShare, BaseSums
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.events import Staged, WeightsInstalled
@@ -16,6 +17,7 @@ R = TypeVar("R")
 class CheckpointContent(NamedTuple):
     names: list[str]
     digest: RankDigest
+    is_adapter: bool = False
 
 
 class WeightStore(Protocol):
@@ -56,8 +58,20 @@ class WeightStore(Protocol):
     def dismiss_relays(self, writers: list[Writer], unfinished: list[str]) -> None:
         """Like `dismiss`, for every grant of these writers'."""
 
+    def base_sums(self) -> BaseSums:
+        """This rank's terms, for the committed weights without their adapter."""
+
+    def stage_adapter(self, update_id: str, shares: list[AdapterShare]) -> None:
+        """Fetches the adapter that is to replace the last one. With no shares, it changes nothing in the base."""
+
     def seal(self, update_id: str) -> None:
-        """Confirms that the buffer still holds this update, and that any tied head in it equals the embedding."""
+        """Confirms that the buffer still holds this update, checks any tied head, and merges any adapter into it."""
+
+    def send_base_to(self, ranks: list[Endpoint]) -> list[str]:
+        """Like `send_to`, for the base of the tensors that the adapter has changed. Returns their names."""
+
+    def keep_base(self, grant: GrantId, names: list[str]) -> None:
+        """Takes those out of the buffer, to keep with the weights that follow them."""
 
     def send_to(self, ranks: list[Endpoint]) -> None:
         """Writes this rank's part of the committed weights to the ranks of another node."""

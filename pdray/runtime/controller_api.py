@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from pdray.protocol.aborts import AbortInquiry, AbortNews
+from pdray.protocol.adapter import BaseSums
 from pdray.protocol.cluster import NodeResources, PauseMode, Readings, Role, View
 from pdray.protocol.deployment import EngineInfo
 from pdray.protocol.errors import PdrayError
@@ -64,6 +65,8 @@ class ControllerApi(Protocol):
 
     async def open_write(self, bucket: Bucket, writer: Writer) -> Grant: ...
 
+    async def compare_base(self, grant: GrantId, joint: JointCall | None, sums: BaseSums) -> list[str]: ...
+
     async def renew_write(self, grant: GrantId, num_sent: int) -> None: ...
 
     @once
@@ -81,6 +84,9 @@ class ControllerApi(Protocol):
 
     @once
     async def commit_joint_call(self, call: JointCall, commit: Commit | None) -> None: ...
+
+    @once
+    async def unload_adapter(self, owner: str, commit: Commit) -> None: ...
 
     async def fail_joint_call(self, call: JointCall, reason: str) -> PdrayError: ...
 

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 from pdray.core.controller.controller import Controller
 from pdray.core.controller.operation import Steps
+from pdray.protocol.adapter import AdapterShare
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.errors import PdrayError, WeightUpdateError
 from pdray.protocol.updates import Bucket, Commit, GrantId, JointCall, Part, Writer, Written
 from pdray.protocol.weight_layout import Window
 from pdray.sim.clock import Process, Script
 from pdray.sim.control import ControlCall, ControlCalls
-from pdray.sim.weight_store import ROWS
+from pdray.sim.weight_store import ROWS, TENSORS
 from pdray.sim.world import World
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Trainer(Process):
         self.weights, self.owner = weights, owner or self.name
         self.row_seconds = 0.002
         self.num_rows_sent = 0
+        self.base: int | None = None  # with one, it has a PEFT model, and `weights` are those of the merged policy
         self.cut_off_from: set[str] = set()  # the nodes that its writes do not reach
         self._world, self._control = world, control
         self._stories: list[ControlCall] = []
@@ -118,19 +120,28 @@ class Trainer(Process):
         writing, unreached = [grant.id], dict[str, None]()
         self.spawn(self._renew(writing))
         try:
+            if self.base is not None:
+                rows = yield from self._differing(rows, self.base, grant.id, bucket.joint)
             for row in rows:
                 yield self.row_seconds
                 for rank in grant.ranks:
                     node, buffer = self._world.buffers[rank.agent]
                     if node.alive and node.name not in self.cut_off_from:
-                        buffer[row] = self.weights
+                        buffer[row] = self.weights if self.base is None else self.base
                     else:
                         unreached[rank.agent] = None
                 self.num_rows_sent += 1
         finally:
             writing.clear()
-        written = Written([Part(name, Window(range(row, row + 1), range(1))) for name, row in rows], list(unreached))
+        parts = [Part(name, Window(range(row, row + 1), range(1))) for name, row in rows]
+        share = None if self.base is None else AdapterShare(self.name, (self.weights, self.base))
+        written = Written(parts, list(unreached), adapter=share)
         yield from self._ask(lambda controller: controller.finish_write(bucket, grant.id, written))
+
+    def _differing(self, rows: Rows, base: int, grant: GrantId, joint: JointCall | None) -> Story[Rows]:
+        sums = {name: base if (name, 0) in rows else 0 for name in TENSORS}
+        names = yield from self._ask(lambda controller: controller.compare_base(grant, joint, sums))
+        return [row for row in rows if row[0] in names]
 
     def _committing(self, story: Story[None]) -> Story[None]:
         history = self._world.history

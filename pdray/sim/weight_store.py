@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from pdray.protocol.adapter import AdapterShare, BaseSums
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError
@@ -26,10 +27,13 @@ class NumberedWeights(WeightStore):
         self._unreached: list[str] = []
         self._accepted: set[str] = set()
         self._is_dropped = False
+        self._base: int | None = None  # under the adapter, if one is merged
+        self._next_base: int | None = None
+        self._adapter: list[AdapterShare] | None = None
         self._allocate()
 
     def drop(self) -> None:
-        self.weights, self._is_dropped = None, True
+        self.weights, self._base, self._is_dropped = None, None, True
 
     def move(self, open_update: str | None) -> None:
         """The weights go to the host or come back. The buffer goes with them, or else is freed."""
@@ -51,6 +55,7 @@ class NumberedWeights(WeightStore):
         if self._writers:
             self._allocate()
         self._update_id, self._writers, self._accepted = update_id, {}, set()
+        self._adapter = self._next_base = None
 
     def reopen(self, update_id: str) -> None:
         self._require(update_id)
@@ -97,8 +102,32 @@ class NumberedWeights(WeightStore):
         for grant in [grant for grant, writer in self._writers.items() if writer in writers]:
             self.dismiss(grant, unfinished)
 
-    def seal(self, update_id: str) -> None:
+    def base_sums(self) -> BaseSums:
+        return dict.fromkeys(TENSORS, self._untouched())
+
+    def stage_adapter(self, update_id: str, shares: list[AdapterShare]) -> None:
         self._require(update_id)
+        self._adapter = shares
+
+    def seal(self, update_id: str) -> None:
+        """A share refers to two numbers: those of the merged weights, and of the base that they were trained on."""
+        self._require(update_id)
+        shares, self._adapter = self._adapter, None
+        if shares is not None:
+            bases = {self._buffer.get(row) if row[0] in self._accepted else self._untouched() for row in ROWS}
+            merged, base = shares[0].reference if shares else (self._untouched(),) * 2
+            assert bases == {base}, f"adapter {merged} was merged into {bases}, and not into its base {base}"
+            self._buffer |= dict.fromkeys(ROWS, merged)
+            self._accepted, self._next_base = set(TENSORS), base if shares else None
+
+    def send_base_to(self, ranks: list[Endpoint]) -> list[str]:
+        assert self._base is not None, "a node was asked for a base that it did not keep"
+        self._world.buffers[ranks[0].agent][1].update(dict.fromkeys(ROWS, self._base))
+        return list(TENSORS)
+
+    def keep_base(self, grant: GrantId, names: list[str]) -> None:
+        self.accept(grant, names, None)
+        (self._next_base,) = {self._buffer[row] for row in ROWS}
 
     def send_to(self, ranks: list[Endpoint]) -> None:
         assert self.weights is not None, "a node gave another weights that it did not have"
@@ -116,7 +145,12 @@ class NumberedWeights(WeightStore):
         assert self._accepted == TENSORS.keys(), "a node committed tensors that it had not checked"
         sources = {self._buffer.get(row) for row in ROWS}
         assert len(sources) == 1, f"a node committed a mix of weights: {self._buffer}"
-        self.weights, self._is_dropped = sources.pop(), False
+        self.weights, self._base, self._is_dropped = sources.pop(), self._next_base, False
+
+    def _untouched(self) -> int:
+        base = self.weights if self._base is None else self._base
+        assert base is not None, "a node needed a base that it did not have"
+        return base
 
     def _land(self, agent: str, rows: list[tuple[tuple[str, int], int]]) -> None:
         assert not self._world.unlent[agent](), "a relay wrote into a buffer for which it had no grant"

@@ -64,8 +64,8 @@ def test_fsdp1_is_taken_only_while_it_shows_whole_tensors(model, node, checkpoin
         "model.layers.0.self_attn.q_proj.lora_A.default.weight",
     ],
 )
-def test_a_peft_model_is_refused(name):
-    with pytest.raises(WeightUpdateError, match=r"PEFT.*merge_and_unload"):
+def test_a_peft_models_tensors_are_refused_without_the_module(name):
+    with pytest.raises(WeightUpdateError, match=r"PEFT.*pass the module itself"):
         list(unwrapped([(name, torch.ones(64))]))
 
 

@@ -167,7 +167,7 @@ def test_every_rank_reads_all_names_from_a_checkpoint_that_mixes_them(folders, t
     save_file(mixed_names(folders[1]), tmp_path / "model.safetensors")
     node = Ranks.load(folders[0], *TP2)
     node.call("open", GRANT.update_id)
-    for names, _ in node.call("read_checkpoint", GRANT.update_id, str(tmp_path)):
+    for names, _, _ in node.call("read_checkpoint", GRANT.update_id, str(tmp_path)):
         assert set(names) == set(load_file(folders[1] / "model.safetensors"))
     node.call("commit")
     assert node.checksum() == Ranks.load(folders[1]).checksum()

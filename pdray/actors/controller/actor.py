@@ -11,6 +11,7 @@ from pdray.actors.controller.driver import ControllerDriver
 from pdray.actors.weights.groups import Groups
 from pdray.core.controller.controller import Controller
 from pdray.protocol.aborts import AbortInquiry, AbortNews
+from pdray.protocol.adapter import BaseSums
 from pdray.protocol.cluster import HEARTBEAT_SECONDS, Counters, NodeResources, PauseMode, Readings, Role, View
 from pdray.protocol.deployment import Deployment, EngineInfo
 from pdray.protocol.errors import LaunchError, PdrayError
@@ -158,6 +159,9 @@ class ControllerActor:
     async def open_write(self, bucket: Bucket, writer: Writer) -> Grant:
         return await self._driver.run(lambda controller: controller.open_write(bucket, writer))
 
+    async def compare_base(self, grant: GrantId, joint: JointCall | None, sums: BaseSums) -> list[str]:
+        return await self._driver.run(lambda controller: controller.compare_base(grant, joint, sums))
+
     async def renew_write(self, grant: GrantId, num_sent: int) -> None:
         self._driver.controller.renew_write(grant, num_sent)
 
@@ -175,6 +179,9 @@ class ControllerActor:
 
     async def commit_joint_call(self, call: JointCall, commit: Commit | None) -> None:
         await self._driver.run(lambda controller: controller.joint_calls.commit(call, commit))
+
+    async def unload_adapter(self, owner: str, commit: Commit) -> None:
+        await self._driver.run(lambda controller: controller.transaction.unload_adapter(owner, commit))
 
     async def fail_joint_call(self, call: JointCall, reason: str) -> PdrayError:
         return await self._driver.run(lambda controller: controller.joint_calls.fail(call, reason))

@@ -8,24 +8,31 @@ from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
+from ray.exceptions import RayError
 from torch import Tensor
 
+from pdray.model.adapter import Adapter, assemble
+from pdray.model.adapter_folder import is_adapter, read_adapter
+from pdray.model.base_weights import BaseWeights
 from pdray.model.checkpoint import download_weights, is_complete
 from pdray.model.hub import HUB_KEY, HubSource
 from pdray.model.staging import Staging
 from pdray.model.weights import Weights
+from pdray.protocol.adapter import AdapterShare, BaseSums
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import LaunchError, WeightUpdateError
 from pdray.protocol.geometry import Device
 from pdray.protocol.updates import GrantId, Writer
-from pdray.protocol.weight_layout import Entry
+from pdray.protocol.weight_layout import EMBEDDING, Entry
 from pdray.protocol.weight_tasks import CheckpointContent, WeightStore
 from pdray.runtime import directory
 from pdray.transfer.addressing import memory_of
 from pdray.transfer.agent import Agent, this_machine
 from pdray.transfer.tensor_writer import TensorWriter
+
+_FETCH_SECONDS = 120.0
 
 
 class _Quarantined(NamedTuple):
@@ -44,6 +51,8 @@ class RankWeights(WeightStore):
         self.load_progress = 0.0
         self._weights, self._deployment, self._name = weights, deployment, name
         self._staging: Staging | None = None  # kept between updates if it is where its room is set aside
+        self._base = BaseWeights(weights)
+        self._adapter: Adapter | None = None  # staged, and yet to be merged
         self._is_displaced = False  # a sleep has put it somewhere else
         self._is_parked, self._is_dropped = True, False
         self._exposed: tuple[Agent, Endpoint] | None = None
@@ -55,6 +64,7 @@ class RankWeights(WeightStore):
     def drop(self) -> None:
         """There is then no old version to protect, so the next update goes straight into place."""
         self._is_dropped = True
+        self._base.drop()
         if self._is_parked and not self._is_in_place:
             self._weights.free()
 
@@ -83,6 +93,7 @@ class RankWeights(WeightStore):
                 folder = download_weights(source.model, source.commit, source.token)
             except LaunchError as error:
                 raise WeightUpdateError(str(error)) from None
+        self._base.drop()
         return self._weights.load(folder, lambda fraction: setattr(self, "load_progress", fraction))
 
     def confirm_load(self) -> None:
@@ -98,6 +109,9 @@ class RankWeights(WeightStore):
 
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
         staging = self._buffer_of(update_id)
+        if is_adapter(Path(folder)):
+            self._adapter, digest = read_adapter(Path(folder), self._weights.layout)
+            return CheckpointContent([], digest, is_adapter=True)
         digest = staging.read_checkpoint(folder)
         return CheckpointContent(list(staging.names), digest)
 
@@ -132,20 +146,44 @@ class RankWeights(WeightStore):
             if writer in writers:
                 self.dismiss(grant, unfinished)
 
+    def base_sums(self) -> BaseSums:
+        return self._base.sums()
+
+    def stage_adapter(self, update_id: str, shares: list[AdapterShare]) -> None:
+        self._require(update_id)
+        fetches = [share.reference.future() for share in shares]  # ray.get warns in an async actor
+        try:
+            parts = [fetch.result(_FETCH_SECONDS) for fetch in fetches]
+        except (RayError, TimeoutError) as error:
+            raise WeightUpdateError(f"the adapter could not be fetched from its trainer: {error!r}") from None
+        self._adapter = assemble(parts, self._weights.layout)
+
     def seal(self, update_id: str) -> None:
         staging = self._buffer_of(update_id)
         with _finding_room():
             self._weights.allocate()
-        self._weights.require_tied(staging)
+        self._weights.require_tied(staging, self._base.kept.get(EMBEDDING))
+        if (adapter := self._adapter) is not None:
+            self._adapter, staging.tied_head = None, None
+            self._base.merge(adapter, staging)
 
     def commit(self) -> None:
         self._weights.allocate()
         self._weights.commit(self._buffer())
+        self._base.commit()
         self._is_dropped = False
         self._end_update()
 
     def send_to(self, ranks: list[Endpoint]) -> None:
         self._send(self._weights.export(), ranks)
+
+    def send_base_to(self, ranks: list[Endpoint]) -> list[str]:
+        self._send(self._base.export(), ranks)
+        return list(self._base.kept)
+
+    def keep_base(self, grant: GrantId, names: list[str]) -> None:
+        self.accept(grant, names, None)
+        self._base.take(names, self._buffer())
 
     def install_from_peer(self, grant: GrantId) -> None:
         self.accept(grant, list(self._weights.layout.shapes), None)
@@ -208,6 +246,8 @@ class RankWeights(WeightStore):
     def _end_update(self) -> None:
         """Leaves an empty buffer that no earlier writer can reach, or none."""
         writers, self._writers, self._update_id = self._writers, {}, None
+        self._adapter = None
+        self._base.discard()
         if self._staging and self._exposed:
             for grant, writer in writers.items():
                 if writer.machine == this_machine():

@@ -16,6 +16,7 @@ from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.operation import Operation, Steps
 from pdray.core.controller.transaction import Transaction
 from pdray.protocol.aborts import ON_REQUEST, AbortInquiry, AbortNews
+from pdray.protocol.adapter import BaseSums
 from pdray.protocol.cluster import (
     DRAIN_TIMEOUT,
     HEARTBEAT_SECONDS,
@@ -29,7 +30,7 @@ from pdray.protocol.cluster import (
 )
 from pdray.protocol.errors import EngineUnavailableError, WeightUpdateError
 from pdray.protocol.sleep import Dropping, Tags
-from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Writer, Written
+from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, JointCall, Writer, Written
 from pdray.protocol.weight_layout import Window
 from pdray.protocol.weight_tasks import WeightStore, task
 
@@ -177,6 +178,11 @@ class Controller:
         if bucket.joint:
             return (yield from self.joint_calls.open_write(bucket.joint, bucket.commit, writer))
         return (yield from (self._broadcasts if bucket.is_broadcast else self.transaction).open_write(bucket, writer))
+
+    def compare_base(self, grant: GrantId, joint: JointCall | None, sums: BaseSums) -> Steps[list[str]]:
+        if joint:
+            return (yield from self.joint_calls.compare_base(joint, grant, sums))
+        return (yield from self.transaction.compare_base(grant, sums))
 
     def renew_write(self, grant: GrantId, num_sent: int) -> None:
         self.transaction.leases.renew(grant, num_sent)

@@ -1,6 +1,6 @@
 """Which parts of the model an update has yet to bring."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from pdray.protocol.quantization import FP8_TYPE, SCALES_SUFFIX, unpaired_message
 from pdray.protocol.updates import Part, Written
@@ -52,6 +52,9 @@ class Coverage:
     def missing(self, *, partial: bool = False) -> list[str]:
         """A partial update may leave a tensor out, but not half of one."""
         return [name for name in self._tensors if self._gaps.get(name, not partial)]
+
+    def untouched(self, excused: Container[str]) -> list[str]:
+        return [name for name in self._tensors if name not in self._gaps and name not in excused]
 
     def why_mispaired(self) -> str | None:
         """Why a matrix in FP8 might serve with scales that were made for other values, if one might."""

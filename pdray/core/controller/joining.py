@@ -56,6 +56,12 @@ class Joining:
             raise WeightUpdateError(f"{donor.id.name} was lost")
         ask, grant = self._calls.ask, GrantId(self._context.new_id(), 0)
         yield from ask([record.id], task(WeightStore.open, grant.update_id))
+        if self._context.state.has_adapter:
+            first = GrantId(grant.update_id, 1)
+            endpoints = yield from ask([record.id], task(WeightStore.admit, first, donor.writer))
+            sent = yield from ask([donor.id], task(WeightStore.send_base_to, endpoints[record.id]))
+            names = sorted({name for rank in sent[donor.id] for name in rank})
+            yield from ask([record.id], task(WeightStore.keep_base, first, names))
         endpoints = yield from ask([record.id], task(WeightStore.admit, grant, donor.writer))
         yield from ask([donor.id], task(WeightStore.send_to, endpoints[record.id]))
         yield from ask([record.id], task(WeightStore.install_from_peer, grant).then(installed))

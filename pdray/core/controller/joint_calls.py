@@ -10,6 +10,7 @@ from pdray.core.controller.context import ControllerContext
 from pdray.core.controller.operation import Steps
 from pdray.core.controller.transaction import Transaction
 from pdray.core.controller.update import Update
+from pdray.protocol.adapter import BaseSums, add_sums
 from pdray.protocol.errors import InvalidRequestError, PdrayError, WeightUpdateError
 from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, JointCall, Writer, Written
 
@@ -25,6 +26,8 @@ class _Progress:
     reported: set[int] = field(default_factory=set)
     accepted: set[int] = field(default_factory=set)
     tied_head: bytes = b""
+    sums: dict[int, BaseSums] = field(default_factory=dict)  # by rank, of the base of a PEFT model
+    differing: list[str] | None = None
     commit: Commit | None = None
     is_committed: bool = False
     error: PdrayError | None = None  # the first, which every rank gets
@@ -47,6 +50,19 @@ class JointCalls:
             grant = yield from self._transaction.open_write(bucket, writer, progress.update)
             progress.update = progress.update or self._transaction.open
             return grant
+
+    def compare_base(self, call: JointCall, grant: GrantId, sums: BaseSums) -> Steps[list[str]]:
+        """Each rank has only terms of the sums, so the last to bring its own compares them."""
+        with self._failing_together(call) as progress:
+            progress.sums[call.rank] = sums
+            if len(progress.sums) == call.num_ranks:
+                terms, progress.sums = progress.sums, {}
+                progress.differing = yield from self._transaction.compare_base(grant, add_sums(terms.values()))
+            while progress.differing is None:
+                if progress.reported:
+                    raise WeightUpdateError("the update was discarded, as only some of its ranks sent a PEFT model")
+                yield from self._keep_waiting(call, progress)
+            return progress.differing
 
     def finish_write(self, call: JointCall, commit: Commit | None, grant: GrantId, written: Written) -> Steps[None]:
         """Returns once every rank's shards have been accepted."""

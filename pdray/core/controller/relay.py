@@ -81,6 +81,11 @@ class Relay:
 
     def _copy(self, update: Update, source: NodeId, target: NodeId, failed: list[NodeId]) -> Steps[None]:
         ask, coverage = self._calls.try_each, update.coverage
+        if coverage.is_empty:  # an adapter on the base that the nodes hold, so there is nothing to write
+            accept = task(WeightStore.accept, GrantId(update.id, next(self._grant_numbers)), [], update.tied_head)
+            accepted = yield from ask([target], accept)
+            update.nodes += accepted
+            return
         grant, writer = GrantId(update.id, next(self._grant_numbers)), self._as_relay(source)
         if failed:  # the last source's bytes may yet land
             yield from ask([target], task(WeightStore.reopen, update.id))

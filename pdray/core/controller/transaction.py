@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeVar
 
+from pdray.core.controller.adapters import why_refused
 from pdray.core.controller.context import ControllerContext, UpdateEnded
 from pdray.core.controller.coordinator import Coordinator
 from pdray.core.controller.coverage import Coverage
@@ -14,9 +15,10 @@ from pdray.core.controller.node_calls import NodeCalls
 from pdray.core.controller.operation import Operation, Steps
 from pdray.core.controller.relay import Relay
 from pdray.core.controller.update import ANYONE, Update
+from pdray.protocol.adapter import BaseSums, add_sums
 from pdray.protocol.cluster import NodeId
 from pdray.protocol.digest import node_digest
-from pdray.protocol.errors import PdrayError, WeightUpdateError
+from pdray.protocol.errors import PdrayError, WeightUpdateError, quote
 from pdray.protocol.events import Staged
 from pdray.protocol.updates import Bucket, Commit, Grant, GrantId, Writer, Written
 from pdray.protocol.weight_layout import Window
@@ -79,11 +81,24 @@ class Transaction:
                 read = yield from self._ask(update, task(WeightStore.read_checkpoint, update.id, folder))
                 if len({node_digest([rank.digest for rank in ranks]) for ranks in read.values()}) > 1:
                     raise WeightUpdateError(f"the nodes read different weights from {folder}; did it change meanwhile?")
-                update.coverage.add_checkpoint(next(iter(read.values()))[0].names)
-                update.folder = folder
+                if (content := next(iter(read.values()))[0]).is_adapter:
+                    update.has_adapter, update.shares, update.same_base = True, None, None
+                else:
+                    update.coverage.add_checkpoint(content.names)
+                    update.folder = folder
                 update.end_phase("stage", self._context.now)
             if bucket.commit:
                 yield from self._commit(update, bucket.commit)
+
+    def unload_adapter(self, owner: str, commit: Commit) -> Steps[None]:
+        """Commits an adapter that changes nothing."""
+        yield from self._wait_for_turn()
+        if commit.unloads != self._context.state.version.adapter:  # before it replaces an update that is open
+            raise WeightUpdateError(f"no adapter named {quote(commit.unloads)} is loaded")
+        with self._turn():
+            update = yield from self._begin(Bucket(owner, commit))
+            update.has_adapter, update.shares = True, []
+            yield from self._commit(update, commit)
 
     def open_write(self, bucket: Bucket, writer: Writer, joined: Update | None = None) -> Steps[Grant]:
         """With `joined`, the writer adds to that update or fails, and never begins another."""
@@ -103,6 +118,19 @@ class Transaction:
             self.leases.add(grant, update, {rank.agent: node for node, ranks in endpoints.items() for rank in ranks})
             return Grant(grant, [rank for ranks in endpoints.values() for rank in ranks])
 
+    def compare_base(self, grant: GrantId, sums: BaseSums) -> Steps[list[str]]:
+        """The tensors of a PEFT model's base that its writers must send. No other update commits under their lease."""
+        if (lease := self.leases.get(grant)) is None:
+            raise WeightUpdateError(f"the update was discarded: {self._failure_of(grant.update_id)}")
+        update, held = lease.update, BaseSums()
+        for node in filter(self._coordinator.has_installed, update.nodes):
+            if answers := (yield from self._calls.try_each([node], task(WeightStore.base_sums))):
+                held = add_sums(answers[node])
+                break
+        update.same_base = {name for name, own in add_sums([sums]).items() if held.get(name) == own}
+        update.same_base -= set(update.coverage.touched)
+        return [name for name in sums if name not in update.same_base]
+
     def finish_write(self, bucket: Bucket, grant: GrantId, written: Written) -> Steps[Update]:
         lease = self._lease(bucket.owner, grant, written.unreached)
         untold = set(lease.node_of.values())
@@ -117,6 +145,8 @@ class Transaction:
                     )
                 self.leases.require_no_overlap(lease, written.parts)
                 names = update.coverage.add_written(written)
+                if written.adapter:
+                    update.add_share(written.adapter)
                 update.has_tied_head |= written.tied_head is not None
                 update.tied_head = written.tied_head or update.tied_head
                 yield from self._ask(update, task(WeightStore.accept, grant, names, written.tied_head))
@@ -214,12 +244,14 @@ class Transaction:
         with self._failing(update):
             if reason := update.coverage.why_mispaired():
                 raise WeightUpdateError(f"the update was discarded: {reason}")
-            partial = commit.partial and not update.coverage.is_empty and self._coordinator.has_weights
-            if missing := update.coverage.missing(partial=partial):
-                listed = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")
-                raise WeightUpdateError(f"the update was discarded, as it lacks {len(missing)} tensors: {listed}")
+            has_weights = self._coordinator.hold_weights([*update.nodes, *update.waiting])
+            if reason := why_refused(self._context.state, update, commit, has_weights=has_weights):
+                raise WeightUpdateError(f"the update was discarded, as {reason}")
             update.is_committing, update.lap_began_at = True, self._context.now
             yield from self._relay.run(update)
+            shares, update.shares = update.shares, None  # or the object store would keep them while it is remembered
+            if shares is not None:
+                yield from self._ask(update, task(WeightStore.stage_adapter, update.id, shares))
             update.end_phase("stage", self._context.now)
             yield from self._ask(update, task(WeightStore.seal, update.id).then(Staged(update.id)))
             update.end_phase("check", self._context.now)
@@ -302,7 +334,7 @@ class Transaction:
     def _fail(self, update: Update, reason: str, *, told: bool = False) -> None:
         """The nodes need no word of it: the next update starts with an empty buffer."""
         if self.open is update:
-            self.open, update.failure = None, reason
+            self.open, update.failure, update.shares = None, reason, None
             self._failures = _latest(self._failures | {update.id: reason})
             self._context.effects.append(UpdateEnded(False, {}))
         if told and self._context.state.unfinished.get(update.owner) == update.id:

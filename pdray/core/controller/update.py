@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pdray.core.controller.coverage import Coverage
+from pdray.protocol.adapter import AdapterShare
 from pdray.protocol.cluster import NodeId
 
 ANYONE = ""
@@ -23,9 +24,17 @@ class Update:
     folder: str | None = None  # the last that it was read from
     has_tied_head: bool = False
     tied_head: bytes | None = None  # the last that was written
+    has_adapter: bool = False  # its tensors are then changes to the base, of which there may be none
+    shares: list[AdapterShare] | None = None  # of an adapter that the nodes have yet to fetch
+    same_base: set[str] | None = None  # the tensors that a PEFT model has shown to equal the engine's
     is_committing: bool = False
     failure: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
+
+    def add_share(self, share: AdapterShare) -> None:
+        """A later call's adapter replaces an earlier one's."""
+        self.has_adapter = True
+        self.shares = [*(other for other in self.shares or () if other.call == share.call), share]
 
     def end_phase(self, phase: str, now: float) -> None:
         self.seconds[phase], self.lap_began_at = self.seconds.get(phase, 0.0) + now - self.lap_began_at, now

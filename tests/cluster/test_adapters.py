@@ -1,0 +1,204 @@
+"""A real engine serves the policy of a PEFT model or of an adapter's folder."""
+
+import contextlib
+import os
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.distributed.fsdp import fully_shard
+
+from pdray import WeightUpdateError
+from pdray.transfer.tensor_writer import TensorWriter
+from tests.adapters import oracle_of, retrain, saved, with_adapter
+from tests.engines import (
+    Checkpoint,
+    assert_matches,
+    assert_sound,
+    fresh_prompt,
+    launch,
+    node_named,
+    params,
+    wait_until,
+)
+from tests.models import HYBRID, Oracle, save_random_model
+from tests.sharded_trainer import sharded_trainer
+
+SETTINGS = {"prefill": 1, "decode_tp": 2, "kv_tokens": 2048, "port": 0}
+
+
+@pytest.fixture
+def model(checkpoints):
+    return with_adapter(checkpoints[0].folder)
+
+
+@contextlib.contextmanager
+def watching_writes():
+    """Collects the names of the base's tensors that this process sends."""
+    names, write = set(), TensorWriter.write
+
+    def watched(writer, patches, nodes):
+        write(writer, (names.add(patch[0]) or patch for patch in patches), nodes)
+
+    with mock.patch.object(TensorWriter, "write", watched):
+        yield names
+
+
+def base_sent(engine, model):
+    with watching_writes() as names:
+        engine.update_weights(model)
+    assert_serves(engine, model)
+    return names
+
+
+def assert_serves(engine, model):
+    prompt = fresh_prompt(90)
+    assert_matches(oracle_of(model), prompt, *engine.generate(prompt, params(4)))
+    assert len(set(engine.weights_checksums().values())) == 1
+
+
+def restart(engine, name):
+    os.kill(pid := node_named(engine, name)["pid"], signal.SIGKILL)
+    wait_until(lambda: (node := node_named(engine, name)) and node["pid"] != pid and not engine.status()["problems"])
+
+
+def test_after_50_adapters_the_logprobs_are_those_of_the_last(engine, model):
+    engine.update_weights(retrain(model, 50))
+    expected = engine.weights_checksums()
+    with watching_writes() as names:
+        for seed in range(1, 51):
+            engine.update_weights(retrain(model, seed), seed)
+    assert not names
+    assert_serves(engine, model)
+    assert engine.weights_checksums() == expected
+
+
+def test_a_folder_replaces_an_adapter_with_other_targets(engine, model, checkpoints, tmp_path):
+    engine.update_weights(model)
+    other = with_adapter(checkpoints[0].folder, 1, target_modules=["v_proj", "embed_tokens"], modules_to_save=["norm"])
+    engine.stage_weights(saved(other, tmp_path / "adapter"))
+    shutil.rmtree(tmp_path / "adapter")
+    assert_serves(engine, model)
+    engine.commit_weights()
+    assert_serves(engine, other)
+    assert base_sent(engine, model) == set()
+
+
+def test_what_is_staged_is_the_adapter_as_it_was(engine, model, checkpoints):
+    engine.stage_weights(retrain(model, 7))
+    engine.stage_weights(retrain(model, 0))
+    retrain(model, 1)
+    assert_sound(engine, checkpoints[0])
+    engine.commit_weights()
+    assert_serves(engine, retrain(model, 0))
+
+
+def test_a_base_that_differs_is_sent_once(engine, checkpoints):
+    other = with_adapter(checkpoints[1].folder)
+    assert base_sent(engine, other) == checkpoints[1].tensors().keys()
+    assert base_sent(engine, retrain(other, 1)) == set()
+    other.merge_adapter()
+    assert all("proj.weight" in name for name in base_sent(engine, other))
+
+
+def test_pissa_and_trained_biases_change_the_base(engine, checkpoints):
+    model = with_adapter(checkpoints[0].folder, target_modules=["q_proj"], init_lora_weights="pissa", bias="lora_only")
+    modules = [f"model.layers.{layer}.self_attn.q_proj" for layer in range(2)]
+    assert base_sent(engine, model) == {f"{each}.{kind}" for each in modules for kind in ("weight", "bias")}
+    assert base_sent(engine, retrain(model, 1)) == {f"{each}.bias" for each in modules}
+
+
+def test_only_a_full_update_follows_an_adapter_and_it_is_the_next_base(engine, model, checkpoints, tmp_path):
+    engine.update_weights(model)
+    with pytest.raises(WeightUpdateError, match="partial update cannot follow an adapter"):
+        engine.update_weights({"model.norm.weight": torch.ones(64)}, partial=True)
+    assert_serves(engine, model)
+    engine.update_weights(checkpoints[1].tensors())
+    assert_sound(engine, checkpoints[1])
+    engine.update_weights_from_disk(saved(model, tmp_path))
+    assert_serves(engine, with_adapter(checkpoints[1].folder))
+
+
+def test_a_refused_adapter_leaves_the_last_one_and_its_base(engine, model):
+    engine.update_weights(model)
+    model.base_model.model.model.layers[1].mlp.down_proj.lora_B.default.weight.data[0, 0] = torch.inf
+    with pytest.raises(WeightUpdateError, match=r"down_proj.*not finite"):
+        engine.update_weights(model)
+    assert_serves(engine, retrain(model, 0))
+    assert base_sent(engine, retrain(model, 1)) == set()
+
+
+def test_level_1_keeps_the_base_and_level_2_drops_it(engine, model, checkpoints, tmp_path):
+    engine.update_weights(model)
+    engine.sleep(1)
+    engine.update_weights_from_disk(saved(retrain(model, 1), tmp_path))
+    engine.wake_up()
+    assert_serves(engine, model)
+    for tags in ["weights"], ["kv_cache"]:
+        engine.sleep(2)
+        engine.wake_up(tags)
+        with pytest.raises(WeightUpdateError, match=r"needs its base.*level 2"):
+            engine.update_weights_from_disk(tmp_path)
+        with watching_writes() as names:
+            engine.update_weights(retrain(model, 2))
+        engine.wake_up()
+        assert names == checkpoints[0].tensors().keys()
+        assert_serves(engine, model)
+        assert base_sent(engine, retrain(model, 3)) == set()
+
+
+@pytest.mark.parametrize("name", ["prefill-0", pytest.param("decode-0", marks=pytest.mark.long)])
+def test_a_restarted_node_has_the_base(engine, model, name):
+    engine.update_weights(model)
+    restart(engine, name)
+    assert_serves(engine, model)
+    assert base_sent(engine, retrain(model, 1)) == set()
+
+
+@pytest.mark.long
+def test_the_ranks_of_a_sharded_model_send_only_the_adapter(engine, checkpoints):
+    def update(folder, seed):
+        def on_rank(rank):
+            rank.model = with_adapter(folder, seed, modules_to_save=["norm"])
+            for module in (*rank.model.base_model.model.model.layers, rank.model):
+                fully_shard(module, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (3,)))
+            with torch.no_grad():
+                rank.model(torch.tensor([[1, 2]]))
+            return rank.watched_update()
+
+        counts, collectives = zip(*trainer.run(on_rank), strict=True)
+        assert collectives == ([], [], [])
+        assert_serves(engine, with_adapter(folder, seed, modules_to_save=["norm"]))
+        return sum(counts)
+
+    def replicated(rank):
+        wrapped = torch.compile(torch.nn.parallel.DistributedDataParallel(with_adapter(trained, 4)))
+        if rank.number == 2:
+            rank.call_in_its_own_way("update_weights", wrapped)
+
+    trained = checkpoints[1].folder
+    with sharded_trainer(engine, 3) as trainer:
+        assert update(checkpoints[0].folder, 1) == 0
+        assert update(checkpoints[1].folder, 2) == checkpoints[1].oracle.model.num_parameters()
+        assert update(checkpoints[1].folder, 3) == 0
+        trainer.run(replicated)
+        assert_serves(engine, with_adapter(checkpoints[1].folder, 4))
+
+
+@pytest.mark.long
+def test_experts_a_recurrent_state_a_tied_head_and_relays(shared_ray, tmp_path):
+    base = Checkpoint(save_random_model(tmp_path / "base", HYBRID, tie_word_embeddings=True))
+    options = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "ensure_weight_tying": True}
+    model = with_adapter(base.folder, target_modules=["q_proj", "in_proj_qkv", "embed_tokens"], **options)
+    with launch(base, prefill=2, dp_attention=2, kv_tokens=2048, load_weights=False) as engine:
+        assert base_sent(engine, model)
+        assert base_sent(engine, retrain(model, 1)) == set()
+        engine.update_weights_from_disk(saved(retrain(model, 2), tmp_path / "adapter"))
+        assert_serves(engine, model)
+        untied = Oracle(base.folder).model
+        untied.lm_head.weight = torch.nn.Parameter(untied.lm_head.weight + 1)
+        with pytest.raises(WeightUpdateError, match="ties them"):
+            engine.update_weights(get_peft_model(untied, LoraConfig(target_modules=["q_proj"])))

@@ -9,8 +9,10 @@ from pdray.client.aio import AsyncEngine
 from pdray.client.connect import connect
 from pdray.client.engine import Engine
 from pdray.protocol import settings as _settings
+from pdray.protocol.episodes import Episode, Segment, Trajectory, Turn
 from pdray.protocol.errors import (
     EngineUnavailableError,
+    EpisodeNotFoundError,
     InvalidRequestError,
     LaunchError,
     PdrayError,
@@ -26,6 +28,8 @@ __all__ = [
     "AsyncEngine",
     "Engine",
     "EngineUnavailableError",
+    "Episode",
+    "EpisodeNotFoundError",
     "FinishReason",
     "InvalidRequestError",
     "LaunchError",
@@ -33,7 +37,10 @@ __all__ = [
     "QueueFullError",
     "Result",
     "SamplingParams",
+    "Segment",
     "TokenScore",
+    "Trajectory",
+    "Turn",
     "VersionSpan",
     "WeightUpdateError",
     "connect",

@@ -23,7 +23,8 @@ from tests.models import save_random_model
 from tests.pages import PAGES, ROOT, blocks, read
 from tests.trained_tokenizers import save_tokenizer
 
-TEMPLATE = "{% for message in messages %}<|im_start|>{{ message.role }} {{ message.content }}<|im_end|>{% endfor %}"
+TEMPLATE = '{{ tools or "" }}{# <tool_call>{"name": ...} #}'
+TEMPLATE += "{% for message in messages %}<|im_start|>{{ message.role }} {{ message.content }}<|im_end|>{% endfor %}"
 HUB_NAME = re.compile(r"[\w-]+/[\w.-]*\d[BM][\w.-]*")
 DEFAULT_URL = re.compile(r"(http://)?(127\.0\.0\.1|localhost):30000")
 

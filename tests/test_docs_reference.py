@@ -78,7 +78,7 @@ def test_every_method_is_shown_and_every_signature_is_the_real_one():
 
 def test_the_routes_are_those_that_are_served():
     spans = code_spans(prose(HTTP))
-    shown = {match[1] for span in spans if (match := re.fullmatch(r"(?:GET |POST )?(/[\w/.]+)", span))}
+    shown = {match[1] for span in spans if (match := re.fullmatch(r"(?:GET |POST |DELETE )?(/[\w/.{}]+)", span))}
     assert shown == {path for _, path in ROUTES} | {"/docs", "/openapi.json"}
 
 

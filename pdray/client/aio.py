@@ -15,6 +15,7 @@ from pdray.client.weight_calls import WeightCalls
 from pdray.metrics.rates import rates
 from pdray.metrics.store import SNAPSHOT_KEY, MetricsSnapshot
 from pdray.protocol.cluster import DRAIN_TIMEOUT, PauseMode
+from pdray.protocol.episodes import Episode, Trajectory
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
 from pdray.protocol.sleep import MEMORY, SCHEDULING, Dropping, Tags
@@ -135,6 +136,20 @@ class AsyncEngine(WeightCalls):
     async def _abort(self, rid: str | None) -> None:
         self._handle.aborts.add(rid, "aborted on request")
         await (await self._handle.connected()).session.abort(rid)
+
+    # Episodes
+
+    async def create_episode(self) -> Episode:
+        """A base URL and a key for one run of an agent, whose calls are then recorded."""
+        return await (await self._handle.connected()).episodes.create()
+
+    async def get_trajectory(self, episode: Episode | str) -> Trajectory:
+        """Every reply so far, as the tokens that the model saw. Raises EpisodeNotFoundError if it is gone."""
+        return await (await self._handle.connected()).episodes.trajectory(episode)
+
+    async def delete_episode(self, episode: Episode | str) -> None:
+        """Frees its memory, and shuts its agent out. One that is already gone is no error."""
+        await (await self._handle.connected()).episodes.delete(episode)
 
     # Pausing
 

@@ -92,10 +92,15 @@ class Engine:
     ) -> Generator[Result, None, None]:
         """Yields pieces of results as their tokens are made. Closing it aborts what is unfinished."""
         connection = self._handle.connect()
-        return _stream(connection, connection.reader.read(prompts, params, options, stream=True))
+        samples = connection.reader.read(prompts, params, options, stream=True)
+        return _stream(connection, connection.require_adapter(samples))
 
     abort = _blocking(AsyncEngine.abort)
     abort_all = _blocking(AsyncEngine.abort_all)
+
+    create_episode = _blocking(AsyncEngine.create_episode)
+    get_trajectory = _blocking(AsyncEngine.get_trajectory)
+    delete_episode = _blocking(AsyncEngine.delete_episode)
 
     pause_generation = _blocking(AsyncEngine.pause_generation)
     continue_generation = _blocking(AsyncEngine.continue_generation)

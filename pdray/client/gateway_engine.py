@@ -37,6 +37,7 @@ class GatewayEngine(AsyncEngine):
         self._controller, self._session = connection.controller, connection.session
         self.deployment = connection.deployment
         self.reader = connection.reader  # the tokenizer and the chat template
+        self.episodes = connection.episodes
         self.limits = connection.reader.limits
 
     @property

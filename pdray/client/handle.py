@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pdray.client.aborts import AbortLog, Mark
 from pdray.client.control import ControllerClient, unavailable
+from pdray.client.episodes.calls import EpisodeClient
 from pdray.client.intake import Intake
 from pdray.client.prompts import PromptReader
 from pdray.client.sample import Sample
@@ -15,6 +16,7 @@ from pdray.client.session import Session
 from pdray.client.threads import in_thread
 from pdray.protocol.budget import PYTHON_BUDGET, Budget
 from pdray.protocol.deployment import TokenizerSpec
+from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.options import Options
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load
@@ -32,6 +34,7 @@ class Connection:
         self.info = info = self.controller.get(ControllerApi.info)
         self.deployment = info.deployment
         self.reader = PromptReader(info, load(engine, "tokenizer", TokenizerSpec))
+        self.episodes = EpisodeClient(info.deployment)
         self.session = Session(self.controller, aborts)
         weakref.finalize(self, self.session.abandon)  # Ray tasks seldom close the handles that they are given
 
@@ -40,6 +43,15 @@ class Connection:
         from pdray.client.weight_sender import WeightSender  # a client that only generates needs no torch
 
         return WeightSender(self.controller, self.deployment)
+
+    def require_adapter(self, samples: list[Sample]) -> list[Sample]:
+        """Refuses a call for other weights than are served. One that a load overtakes is aborted by its node."""
+        view, wanted = self.session.view, samples[0].request.adapter if samples else None
+        if samples and view.version.why_unfit_for(wanted):
+            view = self.controller.get(ControllerApi.view)
+            if view.gate == "open" and (reason := view.version.why_unfit_for(wanted)):
+                raise InvalidRequestError(reason)
+        return samples
 
     def close(self) -> None:
         self.session.close()
@@ -80,8 +92,8 @@ class Handle:
 
     def read(self, prompts: object, params: object, options: Options) -> list[Sample]:
         """Checks and tokenises a call. An abort that comes meanwhile reaches its samples as they are submitted."""
-        began_at = self.aborts.latest
-        samples = self.connect().reader.read(prompts, params, options, stream=False)
+        began_at, connection = self.aborts.latest, self.connect()
+        samples = connection.require_adapter(connection.reader.read(prompts, params, options, stream=False))
         self.aborts.track(samples, began_at)
         return samples
 
@@ -99,8 +111,10 @@ class Handle:
         began_at, is_wanted = began_at or self.aborts.latest, True
 
         def read() -> list[Sample]:
-            reader = self.connect().reader
-            return reader.read(prompts, params, options, stream=stream, budget=budget, is_wanted=lambda: is_wanted)
+            connection = self.connect()
+            reader = connection.reader
+            samples = reader.read(prompts, params, options, stream=stream, budget=budget, is_wanted=lambda: is_wanted)
+            return connection.require_adapter(samples)
 
         self._require_open()
         try:

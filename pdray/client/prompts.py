@@ -102,18 +102,18 @@ class PromptReader:
             raise InvalidRequestError("text needs a tokenizer, and this model has none; send token ids")
         return self.vocabulary
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        return self.encode(self._chat_template.render(messages, variables), add_special_tokens=False)
-
     @cached_property
-    def _chat_template(self) -> ChatTemplate:
-        if not (self._tokenizer and self._tokenizer.chat_template):
+    def chat_template(self) -> ChatTemplate:
+        if not ((spec := self._tokenizer) and spec.chat_template):
             raise InvalidRequestError("messages need a chat template, and this model has none; send a prompt")
-        return ChatTemplate(
-            self._tokenizer.chat_template, self._tokenizer.special_tokens, self._tokenizer.tool_chat_template
-        )
+        return ChatTemplate(spec.chat_template, spec.special_tokens, spec.tool_chat_template, spec.tool_format)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self.check_text(text)
+        return self.require_vocabulary().encode(text, add_special_tokens=add_special_tokens)
+
+    def check_text(self, text: str) -> None:
+        """Refuses what is not Unicode, or too long to be worth tokenising."""
         if len(text) > _MAX_CHARS_PER_TOKEN * self.limits.context_length:
             raise InvalidRequestError(
                 f"text has {len(text):,} characters but the model takes {self.limits.context_length:,} tokens"
@@ -125,7 +125,6 @@ class PromptReader:
                 raise InvalidRequestError(
                     f"text has over {most:,} tokens but the model takes {self.limits.context_length:,}"
                 )
-        return vocabulary.encode(text, add_special_tokens=add_special_tokens)
 
 
 def is_batch(prompts: Sequence[Any]) -> bool:

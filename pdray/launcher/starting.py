@@ -11,10 +11,12 @@ import ray
 from msgspec.structs import replace
 
 from pdray.actors.controller.actor import ControllerActor
+from pdray.actors.episodes import EpisodeActor
 from pdray.client.control import ControllerClient
 from pdray.client.engine import Engine
 from pdray.client.handle import Handle
 from pdray.launcher.activity_log import describe_types
+from pdray.launcher.chat_settings import read_template, with_chat_settings
 from pdray.launcher.colocation import Colocation, colocation_for
 from pdray.launcher.progress import LaunchProgress
 from pdray.launcher.supervisor import Supervisor, started
@@ -22,7 +24,7 @@ from pdray.model.hub import HUB_KEY, HubSource
 from pdray.policies.access import ACCESS_KEY, Access
 from pdray.policies.resources import default_dtype
 from pdray.protocol.cluster import Role
-from pdray.protocol.deployment import CONTROLLER, LAUNCHER, Deployment, Survey, gateway_parts
+from pdray.protocol.deployment import CONTROLLER, EPISODES, LAUNCHER, Deployment, Survey, gateway_parts
 from pdray.protocol.errors import LaunchError, SettingsError
 from pdray.protocol.geometry import Device
 from pdray.protocol.parallelism import require_fit
@@ -64,6 +66,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None, place
         logger.warning("interval_chunked_only has no effect: with dp_attention, the cadence is always the fixed one")
     if settings.address is None and not is_connected():
         require_folders()
+    template = read_template(settings)
     name = settings.name or directory.new_name()
 
     with LaunchProgress() as progress, contextlib.ExitStack() as stack:
@@ -81,6 +84,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None, place
             has_weights=settings.load_weights,
         )
         require_fit(model.spec, settings)
+        tokenizer = with_chat_settings(model.tokenizer, settings, template)
         progress.begin("starting Ray")
         is_private = stack.enter_context(ray_cluster(settings.address))
         loopback = is_private or is_one_host()
@@ -92,8 +96,8 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None, place
         directory.clear(name)  # a launcher of this name may have been killed
         parts.callback(directory.clear, name)
         directory.store(name, ACCESS_KEY, access)
-        if model.tokenizer:  # so that clients need neither the model's folder nor transformers
-            directory.store(name, "tokenizer", model.tokenizer)
+        if tokenizer:  # so that clients need neither the model's folder nor transformers
+            directory.store(name, "tokenizer", tokenizer)
         if model.commit:
             directory.store(name, HUB_KEY, HubSource.with_own_token(settings.model, model.commit))
         colocation = colocation_for(settings, placement_group)
@@ -149,6 +153,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None, place
 def _start_gateways(
     supervisor: Supervisor, engine: str, settings: Settings, access: Access, port: int
 ) -> list[Remote[GatewayActor]]:
+    supervisor.creator(EpisodeActor, EPISODES, scheduling_strategy=on_this_host())(settings.episode_ttl)
     gateways = []
     for part in gateway_parts(settings):
         create = supervisor.creator(GatewayActor, part, scheduling_strategy=on_this_host(), max_concurrency=1)

@@ -1,6 +1,5 @@
 """Who may call what over HTTP."""
 
-import hashlib
 import hmac
 import ipaddress
 import socket
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from pdray.protocol.episodes import KEY_PREFIX, key_digest
 from pdray.protocol.errors import quote
 from pdray.protocol.settings import Settings
 
@@ -32,7 +32,7 @@ class Access(Struct, frozen=True):
 
     @classmethod
     def of(cls, settings: Settings) -> "Access":
-        api_key, admin_key = (_digest(key) if key else None for key in (settings.api_key, settings.admin_key))
+        api_key, admin_key = (key_digest(key) if key else None for key in (settings.api_key, settings.admin_key))
         names = frozenset(_host_name(name.strip()) for name in (settings.allowed_hosts or "").split(",") if name)
         return cls(settings.host, api_key, admin_key, settings.trusted_network, names)
 
@@ -65,6 +65,8 @@ class Access(Struct, frozen=True):
         return None
 
     def check_generation(self, headers: Mapping[str, str]) -> Denial | None:
+        if bearer_key(headers).startswith(KEY_PREFIX):  # even where no key is needed, lest an agent stray unrecorded
+            return Denial(403, "an episode's key opens only the routes under that episode's base URL")
         return _check_key(headers, "API", self.api_key, self.admin_key) if self.api_key else None
 
     def check_control(self, headers: Mapping[str, str]) -> Denial | None:
@@ -112,12 +114,12 @@ def _foreign(caller: str) -> Denial:
     return Denial(403, f"an engine with no API key refuses {caller}; if that is yours, {advice}")
 
 
-def _check_key(headers: Mapping[str, str], kind: str, *digests: bytes | None) -> Denial | None:
+def bearer_key(headers: Mapping[str, str]) -> str:
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and any(hmac.compare_digest(_digest(key), digest) for digest in digests if digest):
+    return key if scheme.lower() == "bearer" else ""
+
+
+def _check_key(headers: Mapping[str, str], kind: str, *digests: bytes | None) -> Denial | None:
+    if any(hmac.compare_digest(key_digest(bearer_key(headers)), digest) for digest in digests if digest):
         return None
     return Denial(401, f"this route needs the {kind} key in the header 'Authorization: Bearer KEY'")
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()

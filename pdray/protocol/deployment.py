@@ -5,11 +5,12 @@ from msgspec import Struct
 from pdray.protocol.cluster import NodeResources, Role
 from pdray.protocol.geometry import Device, DType, default_logits_dtype
 from pdray.protocol.model_spec import ModelSpec
-from pdray.protocol.settings import Settings
+from pdray.protocol.settings import Settings, ToolFormatName
 
 NAMESPACE = "pdray"
 CONTROLLER = "controller"
 GATEWAY = "gateway"
+EPISODES = "episodes"  # only an engine that serves HTTP has this actor
 LAUNCHER = "launcher"  # only a detached engine has this actor
 
 
@@ -26,6 +27,7 @@ class TokenizerSpec(Struct, frozen=True):
     chat_template: str | None
     special_tokens: dict[str, str]  # by role, such as `bos_token`
     tool_chat_template: str | None = None  # takes its place when there are tools
+    tool_format: ToolFormatName | None = None  # if the template is not to decide it
 
 
 class Survey(Struct, frozen=True):

@@ -35,7 +35,11 @@ class EngineUnavailableError(PdrayError):
 
 
 class QueueFullError(PdrayError):
-    """As many requests wait as `max_queued_requests` allows."""
+    """As many requests wait as `max_queued_requests` allows, or the store of episodes is full."""
+
+
+class EpisodeNotFoundError(PdrayError, LookupError):
+    """An episode was deleted, has expired or was lost. Nothing of it is left."""
 
 
 class WeightUpdateError(PdrayError):

@@ -35,7 +35,7 @@ _ANYWHERE = {
     **_lacking("beam search", "num_beams use_beam_search length_penalty early_stopping"),
     **_lacking("constrained decoding", "json_schema regex ebnf structural_tag guided_decoding structured_outputs"),
     **_lacking("custom logits processors", "logits_processor logits_processors custom_logit_processor"),
-    **_lacking("adapters; send merged weights with update_weights", "lora_request lora_path"),
+    "lora_request": "give update_weights the PEFT model, and every request then gets its adapter",
     **_lacking("input but text", "image_data audio_data video_data multi_modal_data"),
 }
 

@@ -20,4 +20,5 @@ class Options(TypedDict, total=False):
     truncated_logprobs: bool | None  # take output logprobs over that mask; by default, if it is returned
     return_routed_experts: bool  # fill `Result.routed_experts`
     routed_experts_start_len: int | None  # from this position of the prompt
+    lora_path: str | None  # the name of the adapter that a load route has loaded
     routed_dp_rank: int | None  # the data-parallel rank to prefer

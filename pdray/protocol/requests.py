@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from pdray.protocol.errors import quote
 from pdray.protocol.plan import Sampling, ScoreRun
 
 
@@ -13,6 +14,17 @@ class Version(NamedTuple):
     epoch: int = 0
     name: str = "default"
     adapter: str | None = None  # the name that a load route gave the merged adapter, which requests must then ask for
+
+    def why_unfit_for(self, adapter: str | None) -> str | None:
+        """Why these weights may not serve a request that asks for this adapter, or with None for the base."""
+        if adapter == self.adapter:
+            return None
+        if self.adapter is None:
+            return f"the adapter {quote(adapter)} is not loaded"
+        wanted = "the base model" if adapter is None else f"the adapter {quote(adapter)}"
+        return (
+            f"{wanted} is not served while the adapter {quote(self.adapter)} is loaded; name that in model or lora_path"
+        )
 
 
 class Span(NamedTuple):
@@ -59,6 +71,8 @@ class Request(Struct, frozen=True):
     routes_from: int | None = None  # report the experts chosen at each position from this one on
     rank_hint: int | None = None  # the data-parallel rank that the caller prefers, modulo a node's ranks
     priority: int = 0  # the lower starts first
+    adapter: str | None = None  # it runs only on a version that has this one
+    episode: str = ""  # whose own KV from older weights may serve it. Only a gateway sets it, once it has seen the key
 
     def num_routes(self, num_output_tokens: int) -> int:
         """How many positions' routes go with this much output. The last token has not been through the model."""

@@ -32,6 +32,8 @@ _EQUIVALENTS = {
     "overlap": ("async_scheduling disable_overlap_schedule", "true or false"),
     "node_timeout": ("watchdog_timeout", ""),
     "gateways": ("api_server_count tokenizer_worker_num", ""),
+    "tool_format": ("tool_call_parser", "one of hermes, qwen3_xml and llama3, which by default follows the template"),
+    "separate_reasoning": ("reasoning_parser", "true or false"),
     "admin_key": ("admin_api_key", ""),
     "revision": ("tokenizer_revision", "which holds for the tokenizer too"),
     "address": ("nnodes node_rank dist_init_addr distributed_executor_backend", "the Ray cluster to run on"),
@@ -42,7 +44,7 @@ _WITHOUT_EQUIVALENT = {
     "it runs no code from a checkpoint": "trust_remote_code",
     "it reads safetensors; with load_weights off, it reads no weights": "load_format",
     "it uses the model's own tokenizer, and takes token ids too": "tokenizer tokenizer_path tokenizer_mode "
-    "skip_tokenizer_init chat_template",
+    "skip_tokenizer_init",
     "it reads the model's config.json as it is": "hf_overrides json_model_override_args rope_scaling",
     "set HF_HOME to choose where models are downloaded": "download_dir",
     "give each request a seed": "seed random_seed",
@@ -54,10 +56,10 @@ _WITHOUT_EQUIVALENT = {
     "KV is kept in dtype": "kv_cache_dtype",
     "weights are kept on the device": "cpu_offload_gb",
     "it has no pipeline parallelism; see tp": "pipeline_parallel_size pp_size pp",
-    "it has no adapters; send merged weights": "enable_lora lora_paths lora_modules max_lora_rank max_loras",
+    "an update can always bring one adapter": "enable_lora lora_paths lora_modules max_lora_rank max_loras",
     "it has no speculative decoding": "speculative_config speculative_algorithm speculative_draft_model_path",
     "it can always sleep": "enable_sleep_mode enable_memory_saver",
-    "it does not parse what a model writes": "tool_call_parser reasoning_parser enable_auto_tool_choice",
+    "it parses the calls of any chat that has tools": "enable_auto_tool_choice",
 }
 _HINTS = {name: (ours, note) for ours, (theirs, note) in _EQUIVALENTS.items() for name in theirs.split()} | {
     name: ("", reason) for reason, theirs in _WITHOUT_EQUIVALENT.items() for name in theirs.split()

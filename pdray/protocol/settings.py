@@ -25,6 +25,7 @@ _HOST = r"([\w.-]+|\[[0-9A-Fa-f:.]+\])"
 _Hosts = Annotated[str, Meta(pattern=rf"\A{_HOST}( *, *{_HOST})*\Z")]
 _GPU = r"([\w.:-]+:)?([0-9]{1,4}|GPU-[0-9A-Fa-f-]+)"
 _Gpus = Annotated[str, Meta(pattern=rf"\A{_GPU}( *, *{_GPU})*\Z")]
+ToolFormatName = Literal["hermes", "qwen3_xml", "llama3"]
 _SECRETS = ("api_key", "admin_key")
 
 
@@ -132,6 +133,25 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(min_length=1)] | None,
         Meta(description="the model's name in OpenAI's routes; by default MODEL"),
     ] = None
+    chat_template: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="a file with a Jinja chat template; by default the model's own"),
+    ] = None
+    tool_format: Annotated[
+        ToolFormatName | None,
+        Meta(
+            description="how the model writes tool calls: hermes, qwen3_xml or llama3; by default as its template does"
+        ),
+    ] = None
+    separate_reasoning: Annotated[
+        bool, Meta(description="move reasoning to reasoning_content in every chat, and not only in those with tools")
+    ] = False
+    episode_ttl: Annotated[
+        float, Meta(gt=0, le=1e7, description="seconds for which an episode is kept after its last use")
+    ] = 14400.0
+    episode_kv_versions: Annotated[
+        int, Meta(ge=0, le=1024, description="in_place updates across which an episode keeps its own KV; 0 is off")
+    ] = 0
     api_key: Annotated[_Key | None, Meta(description="guards generation; also read from PDRAY_API_KEY")] = None
     admin_key: Annotated[
         _Key | None, Meta(description="guards control and weight routes; also read from PDRAY_ADMIN_KEY")

@@ -13,6 +13,7 @@ from pdray.protocol.budget import HTTP_BUDGET
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result, has_news
+from pdray.server.episode_call import episode_of
 from pdray.server.event_writer import EventWriter
 from pdray.server.http import engine_of, error_body
 from pdray.server.json_body import turn_of
@@ -42,7 +43,10 @@ async def read_samples(
 
 
 async def whole_results(request: Request, samples: list[Sample]) -> list[Result]:
-    return await _unless_disconnected(request, engine_of(request).results(samples))
+    results = await _unless_disconnected(request, engine_of(request).results(samples))
+    if episode := episode_of(request):
+        await episode.add(results)
+    return results
 
 
 class EventStream(Response):
@@ -51,6 +55,7 @@ class EventStream(Response):
     def __init__(self, request: Request, samples: list[Sample], render: Render, last_events: LastEvents = tuple):
         super().__init__()
         self._request, self._samples, self._render, self._last_events = request, samples, render, last_events
+        self._episode = episode_of(request)
         self._index_of = {(each.prompt_index, each.request.sample_index): index for index, each in enumerate(samples)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,6 +73,8 @@ class EventStream(Response):
             await writer.write([error_body(str(error), 503)])
         finally:
             keep_alive.cancel()
+            if self._episode:
+                await self._episode.close()
         await writer.end()
 
     async def _write_pieces(self, writer: EventWriter) -> None:
@@ -79,12 +86,17 @@ class EventStream(Response):
             while unheard and not writer.has_begun:
                 first += (arrived := await call.read_async())
                 unheard -= {(piece.prompt_index, piece.sample_index) for piece in arrived}
-            await writer.write(self._events(first))
+            await self._write(writer, first)
             rested = None
             while call.unfinished:
-                await writer.write(self._events(await call.read_async(after=rested)))
+                await self._write(writer, await call.read_async(after=rested))
                 rested = rests.after_write()
         await writer.write(self._last_events())
+
+    async def _write(self, writer: EventWriter, pieces: list[Result]) -> None:
+        if self._episode:
+            await self._episode.add(pieces)
+        await writer.write(self._events(pieces))
 
     def _events(self, pieces: list[Result]) -> Iterator[object]:
         for piece in filter(has_news, pieces):

@@ -9,12 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdray.policies.access import Access, Denial
-from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
+from pdray.protocol.errors import EngineUnavailableError, EpisodeNotFoundError, PdrayError, QueueFullError
 from pdray.protocol.version import VERSION
 from pdray.server import (
     checker_route,
     control_routes,
     docs_route,
+    episode_routes,
     generate_route,
     health_routes,
     info_routes,
@@ -49,7 +50,9 @@ def make_app(access: Access) -> FastAPI:
         app.include_router(routes.router)
     for routes in generate_route, openai_routes, token_route, info_routes, metrics_route:
         app.include_router(routes.router, dependencies=[Depends(guard_generation)])
-    for routes in control_routes, weight_routes, checker_route, refused_routes:
+    for guard, prefix in (guard_generation, ""), (episode_routes.guard_episode, "/episodes/{episode_id}"):
+        app.include_router(openai_routes.agent_router, prefix=prefix, dependencies=[Depends(guard)])
+    for routes in episode_routes, control_routes, weight_routes, checker_route, refused_routes:
         app.include_router(routes.router, dependencies=[Depends(guard_control)])
     return app
 
@@ -75,6 +78,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     status, message, headers = 400, str(error), {}
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+    elif isinstance(error, EpisodeNotFoundError):
+        status = 404
     elif isinstance(error, QueueFullError):
         engine = engine_of(request)
         seconds = request.app.state.retry_hint.on_refusal(engine.view, engine.deployment.settings)

@@ -27,20 +27,37 @@ _THEIR_NAMES = OUR_NAMES | {
 }
 
 
-def serving(request: Request, model: str | None) -> GatewayEngine:
+async def adapter_in(engine: GatewayEngine, model: str | None) -> str | None:
+    """None for the base. vLLM names an adapter alone, and SGLang after its base and a colon."""
+    bases = engine.deployment.served_name, engine.deployment.settings.model
+    if model == engine.view.version.adapter:
+        return model
+    if not model or model in bases:
+        return None
+    for base in bases:
+        if model.startswith(f"{base}:"):
+            return model.removeprefix(f"{base}:")
+    loaded = (await engine.fresh_view()).version.adapter
+    if model != loaded:
+        raise HTTPException(404, f"the model {quote(model)} is not served here; this is {quote(loaded or bases[0])}")
+    return loaded
+
+
+async def serving(request: Request, body: GenerationBody) -> GatewayEngine:
+    """Leaves in the body's `lora_path` the adapter that either of its fields names."""
     engine = engine_of(request)
-    deployment = engine.deployment
-    if model and model not in (deployment.served_name, deployment.settings.model):
-        raise HTTPException(404, f"the model {quote(model)} is not served here; this is {deployment.served_name!r}")
+    adapter = await adapter_in(engine, body.model)
+    if adapter and body.lora_path and adapter != body.lora_path:
+        raise InvalidRequestError("model and lora_path name different adapters")
+    body.lora_path = adapter or body.lora_path
     return engine
 
 
 async def samples_for(
-    request: Request, prompts: object, body: GenerationBody, id_prefix: str, default_max_tokens: int, **their_names: str
+    request: Request, prompts: object, body: GenerationBody, id_prefix: str, params: object, **their_names: str
 ) -> list[Sample]:
     """A refusal names the field as this route does."""
     rid = body.request_id or request.headers.get("x-request-id") or f"{id_prefix}-{uuid.uuid4().hex}"
-    params = body.sampling_params(default_max_tokens)
     try:
         return await read_samples(request, prompts, params, body.options(rid), body.stream)
     except InvalidRequestError as error:
@@ -50,8 +67,8 @@ async def samples_for(
         raise InvalidRequestError(message) from None
 
 
-def new_reply(engine: GatewayEngine, **fields: Any) -> Reply:
-    return Reply(created=int(time.time()), model=engine.deployment.served_name, **fields)
+def new_reply(engine: GatewayEngine, body: GenerationBody, **fields: Any) -> Reply:
+    return Reply(created=int(time.time()), model=body.lora_path or engine.deployment.served_name, **fields)
 
 
 async def answer_with(

@@ -28,6 +28,7 @@ class Generate(Body):
     rid: Texts = None
     cache_salt: Texts = None
     extra_key: Texts = None
+    lora_path: Texts = None
     timeout: Number = None
     wait_for_room: bool = False
 
@@ -37,7 +38,7 @@ class Generate(Body):
     )
     unsupported = (
         *("image_data", "video_data", "audio_data", "modalities", "use_audio_in_video", "input_embeds", "mm_hashes"),
-        *("lora_path", "lora_id", "session_params", "custom_logit_processor", "background", "require_reasoning"),
+        *("lora_id", "session_params", "custom_logit_processor", "background", "require_reasoning"),
         *("return_text_in_logprobs", "return_hidden_states", "return_sampling_mask", "return_indexer_topk", "no_logs"),
         *("return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64", "return_prompt_token_ids"),
         *("return_bytes", "return_entropy", "token_ids_logprob_positions", "max_thinking_tokens"),
@@ -85,7 +86,16 @@ class Generate(Body):
     def options(self) -> Options:
         rank = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
         named_alike = {name: getattr(self, name, None) for name in Options.__annotations__}
-        return cast(Options, named_alike | {"cache_salt": self._salt(), "routed_dp_rank": rank})
+        return cast(
+            Options, named_alike | {"cache_salt": self._salt(), "routed_dp_rank": rank, "lora_path": self._adapter()}
+        )
+
+    def _adapter(self) -> Any:
+        """SGLang takes one for each prompt."""
+        names = self.lora_path if isinstance(self.lora_path, list) else [self.lora_path]
+        if any((name or None) != (names[0] or None) for name in names):
+            raise InvalidRequestError("lora_path must be the same for every prompt, as only one adapter is served")
+        return (names[0] or None) if names else None
 
     def _salt(self) -> Any:
         """Either field names a namespace in the prefix cache, and the two together name another."""

@@ -12,6 +12,7 @@ from pdray.server.fields import read_body
 from pdray.server.generate_request import Generate
 from pdray.server.http import documented
 from pdray.server.json_parts import LazyArray, reply_in_parts
+from pdray.server.version_json import kv_versions_json, spans_json
 
 router = APIRouter()
 
@@ -47,16 +48,13 @@ def _render(result: Result, body: Generate) -> dict[str, Any]:
         "e2e_latency": result.e2e_latency,
         "num_retractions": result.num_retractions,
         "weight_version": result.weight_version,
-        "weight_versions": [span._asdict() for span in result.weight_versions],
-        "prefill_weight_versions": [span._asdict() for span in result.prefill_weight_versions],
+        "weight_versions": spans_json(result.weight_versions),
+        "prefill_weight_versions": spans_json(result.prefill_weight_versions),
         "output_token_logprobs": [(logprob, token, None) for logprob, token in pairs],
         "input_token_logprobs": LazyArray(result.prompt_scores, _own_triple, result.prompt_scores.width),
     }
     if result.finish_reason:
-        meta_info["kv_versions"] = [
-            {"first_token": first_token, "spans": [span._asdict() for span in spans]}
-            for first_token, spans in result.kv_versions
-        ]
+        meta_info["kv_versions"] = kv_versions_json(result.kv_versions)
     # Only a stream's last event has them, as they can be megabytes. A sample that was aborted before its first token
     # has not even its prompt's, and slime would reshape the empty buffer.
     if body.return_routed_experts and (finish := result.finish_reason) and (result.token_ids or finish.type != "abort"):

@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.policies.health import probe_may_generate
-from pdray.protocol.errors import EngineUnavailableError, QueueFullError
+from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError, QueueFullError
+from pdray.protocol.options import Options
 from pdray.server.http import engine_of, get, reply
 
 router = APIRouter()
@@ -72,14 +73,15 @@ async def _probe(engine: GatewayEngine) -> str | None:
     if length >= engine.limits.max_tokens:  # no prompt is ever handed off
         length = 1
     patience = _PROBE_SECONDS + length / _SLOWEST_TOKENS_PER_SECOND
-    probe = asyncio.create_task(engine.generate([0] * length, {"max_new_tokens": 1}, cache_salt=uuid.uuid4().hex))
+    options = Options(cache_salt=uuid.uuid4().hex, lora_path=engine.view.version.adapter)
+    probe = asyncio.create_task(engine.generate([0] * length, {"max_new_tokens": 1}, **options))
     try:
         await asyncio.wait([probe], timeout=patience)
         if not probe.done():
             is_alone = await _is_idle(engine, own_load=1)  # or else work or a pause got ahead of it
             return f"the idle engine made no token in {patience:.0f} s" if is_alone else None
         (result,) = probe.result()
-    except QueueFullError:
+    except (QueueFullError, InvalidRequestError):  # work, or the load of an adapter, got ahead of it
         return None
     except EngineUnavailableError as error:
         return str(error)

@@ -11,8 +11,10 @@ from pdray.client.text.spelling import IdSpelling, TextLayout, label
 from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.results import Result
 from pdray.protocol.scores import NO_SCORES, TokenScore, TokenScores
+from pdray.server.chat_messages import MessageWriter, MessageWriters
 from pdray.server.json_parts import LazyArray
 from pdray.server.openai_requests import ChatCompletion, Completion, GenerationBody
+from pdray.server.version_json import spans_json
 
 
 class Choice(Struct):
@@ -20,8 +22,8 @@ class Choice(Struct):
 
     index: int
     text: str | UnsetType = UNSET
-    message: dict[str, str] | UnsetType = UNSET
-    delta: dict[str, str] | UnsetType = UNSET
+    message: dict[str, Any] | UnsetType = UNSET
+    delta: dict[str, Any] | UnsetType = UNSET
     logprobs: dict[str, Any] | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
@@ -87,7 +89,7 @@ class Choices:
         choice.weight_version = piece.weight_version
         if finish := piece.finish_reason:
             choice.finish_reason, choice.stop_reason = finish.type, finish.matched
-            choice.weight_versions = [span._asdict() for span in piece.weight_versions]
+            choice.weight_versions = spans_json(piece.weight_versions)
             choice.abort_message = finish.message or UNSET
         if self._with_ids:
             choice.token_ids, choice.prompt_token_ids = piece.token_ids, self._prompt(index) if first else None
@@ -178,14 +180,32 @@ class CompletionChoices(Choices):
 
 
 class ChatChoices(Choices):
-    def __init__(self, body: ChatCompletion, samples: list[Sample], vocabulary: Vocabulary | None) -> None:
+    def __init__(
+        self,
+        body: ChatCompletion,
+        samples: list[Sample],
+        vocabulary: Vocabulary | None,
+        writers: MessageWriters | None = None,
+    ) -> None:
+        """Without `writers`, a reply's whole text is its content."""
         super().__init__(body, samples, vocabulary)
         self._body = body
+        self._writers: list[MessageWriter] = [*map(writers.new, range(len(samples)))] if writers else []
         name_of, bytes_of = by_id if self._as_ids else self._text_of, self._spelling.bytes_of
         self._spell = cache(lambda token: (name_of(token), list(bytes_of(token))))
 
+    def write(self, index: int, piece: Result) -> Choice:
+        choice = super().write(index, piece)
+        if choice.finish_reason == "stop" and self._writers and self._writers[index].parser.num_calls:
+            choice.finish_reason = "tool_calls"
+        return choice
+
     def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
-        message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
+        message: dict[str, Any] = {"role": "assistant"} if first else {}
+        if not self._writers:
+            message["content"] = piece.text
+        else:
+            message |= self._writers[index].delta(piece) if self._body.stream else self._writers[index].whole(piece)
         logprobs = self._logprobs(piece) if self._body.logprobs else None
         if self._body.stream:
             return Choice(index, delta=message, logprobs=logprobs)

@@ -1,12 +1,13 @@
 """The bodies of OpenAI's requests, with vLLM's common extras."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec import Struct
 
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.options import Options
 from pdray.server.fields import Body
+from pdray.server.http import like
 from pdray.server.shapes import Biases, Flag, Integer, Number, Prompts, Texts, TokenIds
 
 _SAME_NAME = (
@@ -54,11 +55,12 @@ class GenerationBody(SamplingFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
     cache_salt: str | None = None
+    lora_path: str | None = None
     wait_for_room: bool = False
 
     hints = (
         *("user", "metadata", "priority", "service_tier", "safety_identifier", "session_id", "stream_interval"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         *("separate_reasoning", "stream_reasoning"),  # sglang-router adds these to every request
     )
     unsupported = (
@@ -69,10 +71,11 @@ class GenerationBody(SamplingFields, kw_only=True):
         *("use_beam_search", "logprob_token_ids", "truncate_prompt_tokens", "prompt_embeds"),
         *("add_special_tokens", "moderation"),
         *("return_hidden_states", "return_routed_experts", "return_meta_info"),
-        *("continue_final_message", "lora_path", "session_params", "kv_transfer_params", "allowed_token_ids"),
+        *("continue_final_message", "session_params", "kv_transfer_params", "allowed_token_ids"),
     )
     harmless = {
         "tool_choice": ("none", "auto"),
+        "parallel_tool_calls": (True, False),
         "response_format": ({"type": "text"},),
         "best_of": (1,),
         "length_penalty": (1,),
@@ -89,6 +92,8 @@ class GenerationBody(SamplingFields, kw_only=True):
         "return_routed_experts": "/generate",
         "return_meta_info": "/generate",
         "best_of": "n",
+        "functions": "tools",
+        "function_call": "tool_choice",
         "rid": "request_id",
         "extra_key": "cache_salt",
     }
@@ -108,7 +113,9 @@ class GenerationBody(SamplingFields, kw_only=True):
         return params
 
     def options(self, rid: str) -> Options:
-        options = Options(rid=rid, cache_salt=self.cache_salt, wait_for_room=self.wait_for_room)
+        options = Options(
+            rid=rid, cache_salt=self.cache_salt, lora_path=self.lora_path, wait_for_room=self.wait_for_room
+        )
         if self.prompt_logprobs is not None:
             options["logprob_start_len"], options["prompt_top_logprobs_num"] = 0, self.prompt_logprobs
         return options
@@ -133,6 +140,7 @@ class Conversation(Body, kw_only=True):
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Any] = []
 
 
 class ChatCompletion(GenerationBody):
@@ -140,6 +148,9 @@ class ChatCompletion(GenerationBody):
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Any] = []
+    tool_choice: Annotated[Any, like(str | dict[str, Any])] = None
+    parallel_tool_calls: bool = True
     max_completion_tokens: Integer = None
     logprobs: bool = False
     top_logprobs: Integer = None
@@ -163,11 +174,13 @@ class Tokenize(Conversation):
     add_special_tokens: bool | None = None  # true for a prompt
     return_token_strs: bool = False
 
-    unsupported = ("tools", "chat_template")
+    unsupported = ("chat_template",)
     equivalents = {"text": "prompt"}
 
     def __post_init__(self) -> None:
-        if self.prompt is not None and (self.messages or self.chat_template_kwargs or self.continue_final_message):
+        if self.prompt is not None and (
+            self.messages or self.tools or self.chat_template_kwargs or self.continue_final_message
+        ):
             raise InvalidRequestError("give either prompt, or messages with their chat_template_kwargs")
         if self.prompt is None and self.add_special_tokens:
             raise InvalidRequestError("add_special_tokens cannot be true with messages, as their template adds them")

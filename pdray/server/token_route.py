@@ -22,9 +22,10 @@ router = APIRouter()
 @router.post("/inference/v1/generate", openapi_extra=documented(TokenRequest, token_ids=[1, 2, 3]))
 async def generate_tokens(request: Request) -> Response:
     body = (await read_body(request, TokenRequest)).as_completion()
-    engine = serving(request, body.model)
-    samples = await samples_for(request, body.prompt, body, "tokens", engine.limits.max_tokens, input_ids="token_ids")
-    head = new_reply(engine, request_id=samples[0].request.rid, output_mode="tokens")
+    engine = await serving(request, body)
+    params = body.sampling_params(engine.limits.max_tokens)
+    samples = await samples_for(request, body.prompt, body, "tokens", params, input_ids="token_ids")
+    head = new_reply(engine, body, request_id=samples[0].request.rid, output_mode="tokens")
     return await answer_with(request, body, samples, TokenChoices(body, samples, engine), head)
 
 

@@ -54,6 +54,7 @@ def random_setup(random: Random) -> Setup:
         num_host_states=random.choice([0, 2, 32]) if num_states else 0,
         start_asleep=random.random() < 0.05,
         load_weights=random.random() > 0.05,
+        episode_kv_versions=random.choice([0, 1, 3]),
     )
 
 
@@ -153,7 +154,9 @@ class Chaos:
         length = min(random.choice([1, 15, 16, 17, 33, 48, 49, random.randint(1, 110)]), capacity - 1)
         shared = random.choice([0, length, random.randint(0, length)])
         prompt = random.choice(self._stems)[:shared] + random.choices(range(VOCABULARY), k=length - shared)
-        if (earlier := self._any_stream()) and random.random() < 0.2:
+        episode = random.choice(["", f"episode{next(self._numbers)}"])
+        if (earlier := self._any_stream()) and random.random() < (0.5 if earlier.request.episode else 0.2):
+            episode = random.choice([episode, *[earlier.request.episode] * 3])
             prompt = (earlier.request.prompt + earlier.tokens + prompt[:5])[: capacity - 1]
         stops = frozenset(random.sample(range(VOCABULARY), random.choice([0, 4])))
         sampling, rid = Sampling(seed=random.getrandbits(32), stop_token_ids=stops), f"rid{next(self._numbers)}"
@@ -167,6 +170,7 @@ class Chaos:
             structs.replace(first, sample_index=index, priority=priority)
             for index in range(random.choice([1, 1, 1, 2, 4, 6]))
         ]
+        samples = [structs.replace(sample, episode=episode) for sample in samples]
         random.choice([self._cluster.client, self._other_client]).submit(samples)
 
     def _abort(self) -> None:

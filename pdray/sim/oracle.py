@@ -8,10 +8,12 @@ from pdray.sim import model
 class History:
     """What has been committed."""
 
-    def __init__(self) -> None:
+    def __init__(self, episode_kv_versions: int = 0) -> None:
         self.weights = {0: model.LAUNCH_WEIGHTS}  # by epoch
         self.clean_epochs = {0}  # those that began with no KV anywhere
         self.unspanned_epochs: set[int] = set()  # those that were committed in a drain or abort pause
+        self.episode_kv_versions = episode_kv_versions
+        self.episode_epochs: dict[str, int] = {}  # when each first had a request
         self.confirmed_epoch = 0  # of the last update that returned
         self.offered: set[int] = set()  # weights whose trainers have asked for a commit, and not been refused
 
@@ -42,6 +44,9 @@ class Oracle:
     def __init__(self, request: Request, history: History) -> None:
         self._request, self._history = request, history
         self._oldest_epoch = history.confirmed_epoch
+        if request.episode:
+            began = history.episode_epochs.setdefault(request.episode, history.confirmed_epoch)
+            self._oldest_epoch = max(began, history.confirmed_epoch - history.episode_kv_versions)
         self._tokens = list(request.prompt)
         self._kv: list[model.Cell] = []
         self._kv_epoch = -1  # the oldest in it

@@ -30,6 +30,7 @@ class Setup:
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False
     look_up_tokens_per_turn: int = NodeConfig.look_up_tokens_per_turn
+    episode_kv_versions: int = 0
     start_asleep: bool = False
     load_weights: bool = True
     node_timeout: float = 4.0
@@ -62,6 +63,7 @@ class Setup:
             max_queued_requests=self.max_queued_requests,
             prefill_decode_interval=self.prefill_decode_interval,
             interval_chunked_only=self.interval_chunked_only,
+            episode_kv_versions=self.episode_kv_versions,
             stall_timeout=self.node_timeout,
             look_up_tokens_per_turn=self.look_up_tokens_per_turn,
         )

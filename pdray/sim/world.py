@@ -33,7 +33,7 @@ class World:
         self.checkpoints: dict[str, Callable[[], int]] = {}  # what reading each folder gives
 
         # What callers have been told, which no process may contradict.
-        self.history = History()
+        self.history = History(setup.episode_kv_versions)
         self.aborts = AbortAudit(self.clock)
         # The trainer's memory: a sleep has returned, and nobody has asked to wake.
         self.lent: Tags = MEMORY if setup.start_asleep else NOTHING

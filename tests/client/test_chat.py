@@ -15,7 +15,9 @@ from pdray.client.prompts import PromptReader
 from pdray.client.text.chat import ChatTemplate
 from pdray.model.tokenizer_files import read_tokenizer
 from pdray.protocol.errors import InvalidRequestError
+from tests.engines import SMOL
 from tests.model.driver import model_spec
+from tests.tools import CONTENT_ONLY, TOOLS
 from tests.trained_tokenizers import KINDS, random_text, save_tokenizer
 
 # It knows four roles, as Qwen's does, and opens with the BOS, as Llama 3's does.
@@ -95,6 +97,10 @@ def tokenizer_and_reader(folder, kind, template):
     return AutoTokenizer.from_pretrained(folder), PromptReader(info, read_tokenizer(folder, "llama")[0])
 
 
+def encode_chat(reader, messages, variables):
+    return reader.encode(reader.chat_template.render(messages, variables), add_special_tokens=False)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("template", [BY_ROLE, VERBATIM], ids=["by role", "verbatim"])
 def test_every_shape_of_message_renders_as_its_plain_form(tmp_path, kind, template):
@@ -104,7 +110,7 @@ def test_every_shape_of_message_renders_as_its_plain_form(tmp_path, kind, templa
         roles = rng.choices(list(seen), k=rng.randint(1, 5))
         sent, plain = map(list, zip(*(message(rng, role, template is VERBATIM) for role in roles), strict=True))
         variables = {"add_generation_prompt": rng.random() < 0.5, "mood": "calm"}
-        assert reader.encode_chat(sent, variables) == tokenizer.apply_chat_template(plain, **variables)["input_ids"]
+        assert encode_chat(reader, sent, variables) == tokenizer.apply_chat_template(plain, **variables)["input_ids"]
         for each in sent:
             seen[each["role"]] |= each.keys()
     assert seen == fields_by_role()
@@ -113,7 +119,7 @@ def test_every_shape_of_message_renders_as_its_plain_form(tmp_path, kind, templa
 def test_final_message_is_continued_as_in_transformers(tmp_path):
     tokenizer, reader = tokenizer_and_reader(tmp_path, "byte_level", BY_ROLE)
     messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
-    tokens = reader.encode_chat(messages, {"continue_final_message": True})
+    tokens = encode_chat(reader, messages, {"continue_final_message": True})
     assert tokens == tokenizer.apply_chat_template(messages, continue_final_message=True)["input_ids"]
     assert tokenizer.decode(tokens).endswith("\nWell,")
 
@@ -123,7 +129,21 @@ def test_tools_pick_the_template_that_is_named_for_them(tmp_path):
     tokenizer, reader = tokenizer_and_reader(tmp_path, "byte_level", named)
     for tools in None, [{"type": "function", "function": {"name": "add"}}]:
         variables = {"tools": tools, "add_generation_prompt": True}
-        assert reader.encode_chat(HELLO, variables) == tokenizer.apply_chat_template(HELLO, **variables)["input_ids"]
+        assert encode_chat(reader, HELLO, variables) == tokenizer.apply_chat_template(HELLO, **variables)["input_ids"]
+
+
+def test_tools_that_the_template_would_leave_out_are_refused():
+    sometimes = "{% if tools and messages | length == 1 %}{{ tools }}{% endif %}" + BY_ROLE
+    assert "'run'" in ChatTemplate(sometimes, {}).render(HELLO, {}, tools=TOOLS)
+    for template in sometimes, AutoTokenizer.from_pretrained(SMOL).chat_template:
+        with pytest.raises(InvalidRequestError, match="leaves tools out"):
+            ChatTemplate(template, {}).render([{"role": "user", "content": "run now"}] * 2, {}, tools=TOOLS)
+
+
+def test_a_template_that_reads_only_content_is_shown_past_calls_and_reasoning():
+    reply = past_calls(1, '{"x": 1}')[0] | {"content": "Wait.", "reasoning_content": "Hm."}
+    shown = '<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call><|im_end|>'
+    assert shown in ChatTemplate(CONTENT_ONLY, {}).render([reply], {})
 
 
 def test_text_from_a_template_gets_one_bos(tmp_path):

@@ -7,7 +7,9 @@ from pdray.protocol.settings import make_settings
 from pdray.server.app import make_app
 
 _PATHS = make_app(Access()).openapi()["paths"]
-ROUTES = {(method.upper(), path): spec for path, methods in _PATHS.items() for method, spec in methods.items()}
+_ALL = {(method.upper(), path): spec for path, methods in _PATHS.items() for method, spec in methods.items()}
+AGENTS_ROUTES = {route for route in _ALL if route[1].startswith("/episodes/{episode_id}/")}  # others' twins
+ROUTES = {route: spec for route, spec in _ALL.items() if route not in AGENTS_ROUTES}
 
 REQUIRED = {
     "/generate": {"text": "a"},

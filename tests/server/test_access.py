@@ -4,15 +4,17 @@ import pytest
 
 import pdray
 from pdray.policies.access import Access
+from pdray.protocol.episodes import KEY_PREFIX
 from pdray.protocol.errors import SettingsError
 from pdray.protocol.settings import make_settings
-from tests.server.route_table import ROUTES, call, gateway
+from tests.server.route_table import AGENTS_ROUTES, ROUTES, call, gateway
 
 PAGES = {("GET", "/docs"), ("GET", "/openapi.json")}
 EVERYTHING = {*ROUTES, *PAGES}
 OPEN = {("GET", "/live"), ("GET", "/health"), ("GET", "/health_generate"), *PAGES}
 _CONTROL_WORDS = (
-    "/(sleep|wake_up|release|pause|continue|resume|abort|flush|reset|init|shutdown|collective|.*update|weights_checker)"
+    "/(episodes|sleep|wake_up|release|pause|continue|resume|abort|flush|reset"
+    "|init|shutdown|collective|.*update|weights_checker)"
 )
 GENERATION = {route for route in EVERYTHING if not re.match(_CONTROL_WORDS, route[1])}
 WIDE = {"host": "0.0.0.0"}
@@ -46,6 +48,19 @@ def test_each_key_opens_its_own_routes(settings, by_none, by_api_key, by_admin_k
             assert opened(client, {"Authorization": wrong.encode()}) == by_none
         assert opened(client, {"Authorization": "Bearer a"}) == by_api_key
         assert opened(client, {"Authorization": "Bearer b"}) == by_admin_key
+
+
+@pytest.mark.parametrize("settings", [{}, {"api_key": "a"}, {"admin_key": "b"}, TRUSTED])
+def test_an_episodes_key_and_its_routes_go_only_with_each_other(settings):
+    assert {path.partition("}")[2] for _, path in AGENTS_ROUTES} == {
+        "/v1/models",
+        "/v1/completions",
+        "/v1/chat/completions",
+    }
+    with gateway(**settings) as client:
+        assert opened(client, {"Authorization": f"Bearer {KEY_PREFIX}x"}) == OPEN
+        for headers in {}, {"Authorization": "Bearer a"}, {"Authorization": "Bearer b"}:
+            assert {call(client, route, headers=headers).status_code for route in AGENTS_ROUTES} == {401}
 
 
 FOREIGN = [

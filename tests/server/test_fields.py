@@ -41,7 +41,7 @@ def test_every_route_refuses_a_field_that_it_does_not_know_and_takes_its_hints(c
         ("/generate", {"temperature": 0}, "use sampling_params.temperature"),
         ("/generate", {"do_sample": False}, "where 0 is greedy"),
         ("/generate", {"max_tokens": 0}, "use sampling_params.max_new_tokens"),
-        ("/generate", {"lora_path": [None, "a"]}, "lora_path is not supported"),
+        ("/generate", {"lora_id": [None, "a"]}, "lora_id is not supported"),
         ("/generate", {"bootstrap_room": 0}, "bootstrap_room is not supported"),
         ("/generate", {"top_logprobs_num": 2}, "top_logprobs_num needs return_logprob"),
         ("/generate", {"logprob_start_len": 0}, "logprob_start_len needs return_logprob"),

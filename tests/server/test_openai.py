@@ -99,7 +99,7 @@ def test_echo_scores_the_prompt(client, tokenizer, max_tokens):
 @pytest.mark.parametrize(
     ("asks", "message"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "leaves tools out"),
         ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not 'image_url'"),
         ({"messages": []}, "messages is empty"),

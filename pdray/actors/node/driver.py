@@ -164,6 +164,7 @@ class NodeDriver:
             max_queued_requests=settings.max_queued_requests,
             prefill_decode_interval=settings.prefill_decode_interval,
             interval_chunked_only=settings.interval_chunked_only,
+            episode_kv_versions=settings.episode_kv_versions,
             stall_timeout=settings.node_timeout,
         )
         memory = ranks.set_memory(memory_at_start(state))

@@ -6,8 +6,11 @@ from itertools import chain
 from typing import Any
 
 from pdray.client.text.messages import Message, plain_messages
+from pdray.client.tools.formats import FORMATS, format_of
+from pdray.client.tools.parser import END_THINK, THINK
 from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.json_items import most_items
+from pdray.protocol.settings import ToolFormatName
 from pdray.protocol.values import short_text
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -24,28 +27,76 @@ def import_renderer() -> Callable[..., Any]:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], source_for_tools: str | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        source_for_tools: str | None = None,
+        tool_format: ToolFormatName | None = None,
+    ) -> None:
         self._source, self._source_for_tools = source, source_for_tools or source
         self._special_tokens = dict(special_tokens)
+        name = tool_format or format_of(self._source_for_tools)
+        self.tool_format = FORMATS[name] if name else None
+        self.knows_reasoning = THINK in source
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """`variables` are the keywords of transformers' `apply_chat_template`. By default a reply is prompted for."""
-        if reserved := [name for name in _NOT_VARIABLES if name in variables]:
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
+        tools: Sequence[object] = (),
+        rewrite: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    ) -> str:
+        """`variables` are the keywords of transformers' `apply_chat_template`. By default a reply is prompted for.
+
+        `rewrite` is given each message, in its plain form.
+        """
+        if reserved := [name for name in (*_NOT_VARIABLES, *["tools"] * bool(tools)) if name in variables]:
             raise InvalidRequestError(f"chat_template_kwargs cannot hold {reserved[0]}")
         continues = variables.get("continue_final_message")
         if continues and variables.get("add_generation_prompt"):
             raise InvalidRequestError("continue_final_message and add_generation_prompt cannot both be true")
-        _require_few_items(messages, variables)
-        source = self._source if variables.get("tools") is None else self._source_for_tools
+        _require_few_items(messages, variables, tools)
+        source = self._source_for_tools if tools or variables.get("tools") is not None else self._source
         plain = plain_messages(messages, knows_developer='"developer"' in source or "'developer'" in source)
+        plain = [self._with_nothing_unread(rewrite(each) if rewrite else each, source) for each in plain]
         keywords = self._special_tokens | {"add_generation_prompt": not continues} | dict(variables)
-        render = import_renderer()
-        try:
-            (text,), _ = render([plain], chat_template=source, **keywords)
-        except Exception as error:  # a template is a program, and can raise anything at odd messages
-            raise InvalidRequestError(f"the chat template refused these messages: {error!r:.500}") from None
+        text = _render(plain, source, keywords | {"tools": tools} if tools else keywords)
         _require_known({message["role"] for message in plain} - set(_ROLES), source, text)
-        return str(text)
+        if tools and _is_rendered_alike(text, plain, source, keywords):
+            raise InvalidRequestError(
+                "the chat template leaves tools out of this prompt, so the model would not know of them; "
+                "launch the engine with a chat_template that shows them"
+            )
+        return text
+
+    def _with_nothing_unread(self, message: dict[str, Any], source: str) -> dict[str, Any]:
+        """Some templates, such as SmolLM3's, read only `content`. Past calls and reasoning go back into it for them."""
+        message = dict(message)
+        if self.tool_format and "tool_calls" not in source:
+            functions = [call.get("function", call) for call in message.pop("tool_calls", ())]
+            calls = [self.tool_format.write(function["name"], function["arguments"]) for function in functions]
+            message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        if THINK in source and "reasoning_content" not in source and (thought := message.pop("reasoning_content", "")):
+            message["content"] = f"{THINK}\n{thought}\n{END_THINK}\n\n{message['content']}"
+        return message
+
+
+def _render(messages: list[dict[str, Any]], source: str, keywords: Mapping[str, Any]) -> str:
+    render = import_renderer()
+    try:
+        (text,), _ = render([messages], chat_template=source, **keywords)
+    except Exception as error:  # a template is a program, and can raise anything at odd messages
+        raise InvalidRequestError(f"the chat template refused these messages: {error!r:.500}") from None
+    return str(text)
+
+
+def _is_rendered_alike(text: str, messages: list[dict[str, Any]], source: str, keywords: Mapping[str, Any]) -> bool:
+    try:
+        return _render(messages, source, keywords) == text
+    except InvalidRequestError:  # it cannot do without tools
+        return False
 
 
 def _require_few_items(*values: object) -> None:

@@ -46,6 +46,7 @@ class Vocabulary:
         self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self._table = _TokenBytes(tokenizer)
         self.bytes_of = self._table.__getitem__
 
@@ -56,6 +57,15 @@ class Vocabulary:
         # Text from a chat template may begin with the BOS that the tokenizer adds.
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if doubled else ids
+
+    def encode_ending(self, text: str) -> list[int]:
+        """For text that follows other tokens. SentencePiece would put a space before it."""
+        tokens = self.encode(text, add_special_tokens=False)
+        if b"".join(map(self.bytes_of, tokens)) != b" " + text.encode():
+            return tokens
+        lone = self.encode("\0", add_special_tokens=False)  # which joins with nothing
+        after_it = self.encode("\0" + text, add_special_tokens=False)
+        return after_it[len(lone) :] if after_it[: len(lone)] == lone else tokens
 
     def names(self, token_ids: list[int]) -> list[str | None]:
         return [self._tokenizer.id_to_token(token) for token in token_ids]

@@ -2,9 +2,11 @@
 
 from itertools import chain
 
+from pdray.core.cache.episode_kv import KeptKV
 from pdray.core.cache.holdings import Copies, Holdings
 from pdray.core.cache.kv_cache_manager import KVCacheManager, Match
 from pdray.core.cache.snapshot_keys import SnapshotPositions, snapshot_key
+from pdray.core.scheduling.prompt import pack
 from pdray.core.scheduling.sequence import Sequence
 from pdray.policies.admission import Admission
 from pdray.policies.snapshots import snapshot_positions, states_kept_for_snapshots
@@ -19,17 +21,25 @@ class HybridCacheManager(KVCacheManager):
     Both have one key, each in its own pool, and are evicted and saved to the host tier like any page.
     """
 
-    def __init__(self, num_pages: int, num_host_pages: int, num_states: int, num_host_states: int) -> None:
+    def __init__(
+        self, num_pages: int, num_host_pages: int, num_states: int, num_host_states: int, episode_versions: int = 0
+    ) -> None:
         assert num_states >= 2, "a sequence needs its own state, and the snapshot that it begins at"
-        super().__init__(num_pages, num_host_pages, num_states, num_host_states)
+        super().__init__(num_pages, num_host_pages, num_states, num_host_states, episode_versions)
         self._positions = SnapshotPositions()
 
-    def look_up(self, sequence: Sequence) -> Match:
-        kv = super().look_up(sequence)
+    def _usable_end(self, sequence: Sequence, kept: KeptKV, num_pages: int) -> int:
+        assert kept.snapshot_key is not None
+        end = kept.spans[-1].end
+        is_prefix = end <= sequence.num_cacheable and pack(sequence.tokens(0, end)) == kept.packed
+        return end if is_prefix and self._is_on_device(sequence, kept.snapshot_key, end, num_pages) else 0
+
+    def _look_up_current(self, sequence: Sequence) -> Match:
+        kv = super()._look_up_current(sequence)
         start, awaited = 0, None
         for position in self._positions.within(sequence, sequence.num_cacheable):
             key = snapshot_key(sequence, position)
-            if self._is_on_device(sequence, key, position, kv):
+            if self._is_on_device(sequence, key, position, len(kv.pages)):
                 start = position
                 break
             if self.is_claimed(key):
@@ -48,7 +58,7 @@ class HybridCacheManager(KVCacheManager):
         )
 
     def pages_needed(self, sequence: Sequence, match: Match) -> int:
-        tail = self.pool.match([snapshot_key(sequence, match.num_tokens)])
+        tail = self.pool.match([_key_of(sequence, match)])
         return super().pages_needed(sequence, match) + self.pool.count_unreferenced(tail)
 
     def limit_to_states(self, num_sequences: int) -> int:
@@ -66,6 +76,8 @@ class HybridCacheManager(KVCacheManager):
         [sequence.state] = self.states.allocate(1)
         if sources:
             sequence.restore, sequence.restoring = self._copies_from(sources, sequence, match), "wanted"
+        if match.kept:
+            return
 
         group_start = min(sequence.num_cacheable, sequence.prompt_end)
         common = match.num_common_pages * PAGE_TOKENS
@@ -91,7 +103,7 @@ class HybridCacheManager(KVCacheManager):
         assert sequence.state is not None
         position = sequence.num_computed
         has_room = self.states.num_available and (self.pool.num_available or not position % PAGE_TOKENS)
-        if not (has_room and self._is_current(sequence)):
+        if not (has_room and self.is_current(sequence)):
             self._skip_snapshots(sequence, [position])
             return None
         key, held = sequence.snapshots_due.pop(position), Holdings(states=self.states.allocate(1))
@@ -110,25 +122,32 @@ class HybridCacheManager(KVCacheManager):
             self._skip_snapshots(sequence, list(sequence.snapshots_due))
 
     def detach(self, sequence: Sequence) -> Holdings:
-        """Its state becomes a snapshot, at no cost, for a conversation's next turn or its own return."""
-        assert sequence.state is not None
         self._skip_snapshots(sequence, list(sequence.snapshots_due))
-        held = self._as_snapshot(sequence)
         if sequence.restore:
             self.give_back(sequence.restore.held)
-        held.states = [sequence.state]
-        # Its last page is evicted last, as the snapshot needs it and the host tier has yet to save it.
-        *earlier, last = super().detach(sequence).pages
-        held.pages = [last, *earlier]
-        return held
+        return super().detach(sequence)
 
     def give_back(self, held: Holdings) -> None:
         self._index(held)
         super().give_back(held)
 
-    def _is_on_device(self, sequence: Sequence, key: bytes, position: int, kv: Match) -> bool:
+    def _leave(self, sequence: Sequence) -> Holdings:
+        """Its state becomes a snapshot, at no cost, for a conversation's next turn or its own return."""
+        assert sequence.state is not None
+        held = self._as_snapshot(sequence)
+        if held.new_states and self.episodes.follows(sequence):
+            (key,) = held.new_states
+            later_keys = [page_key for page_key in held.new_pages if page_key != key]
+            self._keep_for_episode(sequence, sequence.num_computed, later_keys, key)
+        held.states = [sequence.state]
+        # Its last page is evicted last, as the snapshot needs it and the host tier has yet to save it.
+        *earlier, last = sequence.pages
+        held.pages = [last, *earlier]
+        return held
+
+    def _is_on_device(self, sequence: Sequence, key: bytes, position: int, num_pages: int) -> bool:
         has_tail = not position % PAGE_TOKENS or (self.pool.match([key]) and self._has_page_to_spare(sequence))
-        return bool(has_tail and position // PAGE_TOKENS <= len(kv.pages) and self.states.match([key]))
+        return bool(has_tail and position // PAGE_TOKENS <= num_pages and self.states.match([key]))
 
     def _is_in_either_tier(self, sequence: Sequence, key: bytes, position: int, kv: Match) -> bool:
         if position // PAGE_TOKENS > len(kv.pages) + kv.num_on_host:
@@ -143,7 +162,7 @@ class HybridCacheManager(KVCacheManager):
 
     def _hold_snapshot(self, sequence: Sequence, match: Match) -> Holdings:
         """Part of one is of no use, so it is held from now on, and not only once its copies are planned."""
-        key = snapshot_key(sequence, match.num_tokens)
+        key = _key_of(sequence, match)
         held = Holdings(pages=self.pool.match([key]), states=self.states.match([key]))
         self.pool.retain(held.pages)
         self.states.retain(held.states)
@@ -172,10 +191,14 @@ class HybridCacheManager(KVCacheManager):
         end = sequence.num_computed
         # A step that was planned ahead may be running a token that nobody knows yet.
         is_known = 0 < end <= sequence.num_tokens and not (sequence.restore or sequence.awaits_state)
-        if not (is_known and self._is_current(sequence)):
+        first = sequence.num_indexed
+        if is_known and self.is_current(sequence):
+            key, keys = snapshot_key(sequence, end), sequence.page_hashes(first, end // PAGE_TOKENS)
+        elif is_known and self.episodes.follows(sequence):
+            key, *keys = (self.episodes.new_key() for _ in range(first, end // PAGE_TOKENS + 1))
+        else:
             return Holdings()
-        key, first = snapshot_key(sequence, end), sequence.num_indexed
-        keys = sequence.page_hashes(first, end // PAGE_TOKENS) + ([key] if end % PAGE_TOKENS else [])
+        keys += [key] if end % PAGE_TOKENS else []
         new_pages = dict(zip(keys, sequence.pages[first:], strict=False))
         return Holdings(new_pages=new_pages, new_states={key: sequence.state})
 
@@ -198,3 +221,7 @@ class HybridCacheManager(KVCacheManager):
         self._positions.add(key)
         if len(self._positions) > 8 * (self.states.num_pages + self.host_states.pool.num_pages):
             self._positions = SnapshotPositions(chain(self.states.hashes, self.host_states.pool.hashes, self._claims))
+
+
+def _key_of(sequence: Sequence, match: Match) -> bytes:
+    return (match.kept and match.kept.snapshot_key) or snapshot_key(sequence, match.num_tokens)

@@ -1,7 +1,7 @@
 """Who holds each page of a pool, whether of KV or of recurrent states."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import takewhile
 
 from pdray.core.cache.free_pages import EXTENT_PAGES, FreePages
@@ -80,13 +80,16 @@ class PagePool:
         if page_hash not in self._page_of:
             self._page_of[page_hash], self._hash_of[page] = page, page_hash
 
-    def clear_index(self) -> None:
+    def hash_of(self, page: int) -> bytes | None:
+        return self._hash_of.get(page)
+
+    def clear_index(self, but: Container[bytes] = ()) -> None:
         """Forgets every prefix. Pages in use stay with their holders."""
-        for page in self._cached:
+        self._hash_of = {page: page_hash for page, page_hash in self._hash_of.items() if page_hash in but}
+        self._page_of = {page_hash: page for page, page_hash in self._hash_of.items()}
+        for page in [page for page in self._cached if page not in self._hash_of]:
+            del self._cached[page]
             self._free.give(page)
-        self._cached.clear()
-        self._page_of.clear()
-        self._hash_of.clear()
 
     def _should_evict(self) -> bool:
         """Gives up to a third of a large cache early, oldest first, for the sake of an empty extent."""

@@ -30,7 +30,8 @@ class Admitter:
     def on_restored(self, generation: Generation, num_written: int) -> None:
         """The host tier has given what it had, and the rest may be worth a handoff."""
         generation.count_cached(num_written)
-        if self._remote.is_worthwhile(generation, num_written):
+        is_current = self._scheduler.ranks[generation.dp_rank].cache.is_current(generation)
+        if is_current and self._remote.is_worthwhile(generation, num_written):
             self._stages.move(generation, Stage.PREALLOC)
             self._stages.restored[generation] = None
 
@@ -55,7 +56,8 @@ class Admitter:
             while (sibling := queue.head) and sibling.is_twin_of(generation):
                 queue.park(sibling, match.wait_for)
             return True
-        is_remote = remote.is_worthwhile(generation, match.num_tokens + match.num_on_host * PAGE_TOKENS)
+        num_cached = match.num_tokens + match.num_on_host * PAGE_TOKENS
+        is_remote = not match.kept and remote.is_worthwhile(generation, num_cached)  # no prefill node has that KV
         if not has_room:
             return False
         if is_remote and not remote.has_credit:

@@ -23,6 +23,7 @@ class NodeConfig:
     max_queued_requests: int = 4096  # in the whole cluster
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False
+    episode_kv_versions: int = 0
     stall_timeout: float = 8.0
     look_up_tokens_per_turn: int = 1 << 19
 

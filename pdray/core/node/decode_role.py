@@ -56,8 +56,11 @@ class DecodeRole(NodeRole):
                 for generation in self._stages.with_rid(rid):
                     if client in (None, generation.key.client):
                         self._abort(generation, ON_REQUEST)
-            case ClusterState(gate="open"):
-                for generation in self._stages.queues[Stage.HELD]:
+            case ClusterState(gate="open" | "draining" as gate):
+                for generation in list(live.values()):
+                    if generation.stage is not Stage.HELD:
+                        self._abort_if_unfit(generation)
+                for generation in self._stages.queues[Stage.HELD] if gate == "open" else ():
                     self._let_in(generation)
             case Paused(mode):
                 self._on_pause(mode)
@@ -132,8 +135,14 @@ class DecodeRole(NodeRole):
     def _let_in(self, generation: Generation) -> None:
         if generation.output and generation.resumed_epoch < self._context.cluster_state.unspanned_epoch:
             self._abort(generation, CUT_BY_AN_UPDATE)
-        else:
+        elif not self._abort_if_unfit(generation):
             self._stages.move(generation, Stage.WAITING)
+
+    def _abort_if_unfit(self, generation: Generation) -> bool:
+        """Only an open gate decides it, so an adapter can be unloaded and loaded again within one pause."""
+        if reason := self._context.cluster_state.version.why_unfit_for(generation.request.adapter):
+            self._abort(generation, f"aborted, as {reason}")
+        return reason is not None
 
     def _refuse_overflow(self) -> None:
         for generation, may_stay in self._queue_limit.judge():

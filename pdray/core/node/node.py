@@ -41,7 +41,7 @@ class Node:
         geometry = config.geometry
         manager = HybridCacheManager if geometry.num_states else KVCacheManager
         sizes = geometry.num_pages, geometry.num_host_pages, geometry.num_states, geometry.num_host_states
-        self._caches = [manager(*sizes) for _ in range(config.num_dp_ranks)]
+        self._caches = [manager(*sizes, config.episode_kv_versions) for _ in range(config.num_dp_ranks)]
         chunked_only = config.interval_chunked_only and config.num_dp_ranks == 1
         self._scheduler = Scheduler[Any](
             self._caches,
@@ -146,6 +146,8 @@ class Node:
         if cluster_state.gate in PAUSE_MODES and not self._pause_applied:
             self._role.handle(Paused(cluster_state.gate))
             self._pause_applied = True
+            if cluster_state.gate != "in_place":
+                self._forget_episodes()
         if self._committing or self._residency.released is None:
             return
         if self._staged_update == cluster_state.update_id:
@@ -204,10 +206,17 @@ class Node:
                 cache.forget_device()
 
     def _install(self, version: Version) -> None:
+        if self._context.cluster_state.gate != "in_place" or version.epoch != self._context.version.epoch + 1:
+            self._forget_episodes()  # it has missed a pause, whose mode it cannot know
         self._set_version(version)
         self._has_weights = True
         # A join uses the staging buffer too, so whatever was staged is gone either way.
         self._committing, self._staged_update = False, None
+
+    def _forget_episodes(self) -> None:
+        """An episode keeps its KV only where a running request would."""
+        for cache in self._caches:
+            cache.episodes.clear()
 
     def _set_version(self, version: Version) -> None:
         self._context.version = version

@@ -15,7 +15,7 @@ def chain(previous: bytes, packed: bytes) -> bytes:
     return sha256(previous + packed).digest()
 
 
-_PAGE_BYTES = len(pack([0] * PAGE_TOKENS))
+PAGE_BYTES = len(pack([0] * PAGE_TOKENS))
 
 
 class Prompt:
@@ -28,8 +28,8 @@ class Prompt:
         """A root made of the weight epoch and the salt, then a hash of all that precedes the end of each full page."""
         if epoch != self._epoch:
             self._epoch, self._hashes = epoch, [sha256(f"{epoch}:{self.cache_salt}".encode()).digest()]
-            for end in range(_PAGE_BYTES, len(self.packed) + 1, _PAGE_BYTES):
-                self._hashes.append(chain(self._hashes[-1], self.packed[end - _PAGE_BYTES : end]))
+            for end in range(PAGE_BYTES, len(self.packed) + 1, PAGE_BYTES):
+                self._hashes.append(chain(self._hashes[-1], self.packed[end - PAGE_BYTES : end]))
         return self._hashes
 
 

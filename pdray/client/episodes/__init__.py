@@ -1,0 +1,1 @@
+"""Agents' episodes, as gateways record them and trainers fetch them."""

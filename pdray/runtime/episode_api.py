@@ -1,0 +1,19 @@
+"""What clients may ask of the actor that keeps episodes. Each call is the `EpisodeStore`'s of that name."""
+
+from typing import Protocol
+
+from pdray.protocol.episodes import NewTurn, PackedSegment, PastReply
+
+
+class EpisodeApi(Protocol):
+    async def create(self, episode_id: str, key_digest: bytes) -> None: ...
+
+    async def replies(self, episode_id: str, key_digest: bytes) -> list[PastReply] | None: ...
+
+    async def tokens_through(self, episode_id: str, segment: int, end: int) -> bytes: ...
+
+    async def record(self, episode_id: str, turns: list[NewTurn]) -> None: ...
+
+    async def segments(self, episode_id: str) -> list[PackedSegment]: ...
+
+    async def delete(self, episode_id: str) -> None: ...

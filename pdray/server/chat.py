@@ -1,0 +1,64 @@
+"""Turns a chat into a prompt's text, and into the rules by which its replies are made and read."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pdray.client.gateway_engine import GatewayEngine
+from pdray.client.tools.grammar import reply_grammar
+from pdray.client.tools.parser import END_THINK, THINK, ReplyRules
+from pdray.client.tools.request import read_tool_use
+from pdray.protocol.errors import InvalidRequestError
+from pdray.server.openai_requests import ChatCompletion, Tokenize
+
+Rewrite = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Chat(NamedTuple):
+    text: str
+    params: dict[str, Any]
+    rules: ReplyRules | None  # None if a reply's whole text is its content
+    is_composed: bool = False  # its `ebnf` was made here, and is not the caller's
+
+
+def chat_text(engine: GatewayEngine, body: ChatCompletion | Tokenize, rewrite: Rewrite | None = None) -> str:
+    fields = {
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+    }
+    variables = {name: value for name, value in fields.items() if value is not None} | body.chat_template_kwargs
+    return engine.reader.chat_template.render(body.messages, variables, tools=body.tools, rewrite=rewrite)
+
+
+def read_chat(engine: GatewayEngine, body: ChatCompletion, rewrite: Rewrite | None = None) -> Chat:
+    use = read_tool_use(body.tools, body.tool_choice, body.parallel_tool_calls)
+    text, params = chat_text(engine, body, rewrite), body.sampling_params(engine.limits.max_tokens)
+    if not (body.tools or engine.deployment.settings.separate_reasoning):
+        return Chat(text, params, None)
+
+    template, vocabulary = engine.reader.chat_template, engine.reader.require_vocabulary()
+    form = None if use.choice == "none" else template.tool_format
+    if use.choice != "none" and form is None:
+        raise InvalidRequestError(
+            "pdray cannot tell from the chat template how this model writes tool calls; launch it with tool_format"
+        )
+    rules = ReplyRules(use, form, is_reasoning=_is_reasoning(text, body))
+    tags = [THINK, END_THINK, *((form.opener, form.closer) if form and form.closer else ())]
+    if any(vocabulary.added_ids.get(tag) in vocabulary.special_ids for tag in tags):
+        params["skip_special_tokens"] = False
+
+    if other := next((name for name in ("regex", "choices", "ebnf") if params.get(name) is not None), None):
+        if form:
+            raise InvalidRequestError(f"{other} cannot be combined with tools; use a JSON schema, or tool_choice none")
+        return Chat(text, params, rules._replace(may_reason=False, is_reasoning=False))
+    if use.needs_grammar or params.get("json_schema") is not None:
+        may_reason = template.knows_reasoning and not text.rstrip().endswith(END_THINK)
+        rules = rules._replace(may_reason=may_reason)
+        params["ebnf"] = reply_grammar(rules, params.pop("json_schema", None), vocabulary.added_ids.get)
+        return Chat(text, params, rules, is_composed=True)
+    return Chat(text, params, rules)
+
+
+def _is_reasoning(text: str, body: ChatCompletion) -> bool:
+    """A tag in an earlier message must not count."""
+    begun = str(body.messages[-1].get("content")) if body.continue_final_message else ""
+    return text.rstrip().endswith(THINK) or (begun.lstrip().startswith(THINK) and END_THINK not in begun)

@@ -1,0 +1,118 @@
+"""One call of an agent's: its prompt goes on from the episode's tokens, and its replies are recorded."""
+
+import asyncio
+import contextlib
+from array import array
+from dataclasses import replace
+
+from fastapi import Request
+from msgspec import structs
+
+from pdray.client.episodes.history import History, message_digest, text_digest
+from pdray.client.gateway_engine import GatewayEngine
+from pdray.client.sample import Sample
+from pdray.client.text.messages import plain_messages
+from pdray.protocol.episodes import NewTurn, PastReply, ReplyText, Turn
+from pdray.protocol.errors import PdrayError
+from pdray.protocol.results import Result, join
+from pdray.protocol.scores import NO_SCORES
+from pdray.runtime.episode_api import EpisodeApi
+from pdray.server.chat_messages import MessageWriters
+from pdray.server.json_body import work_on_text
+
+
+class EpisodeCall:
+    """A reply is recorded before the agent hears that it has ended, so the next call finds it, at any gateway."""
+
+    def __init__(self, engine: GatewayEngine, episode_id: str, replies: list[PastReply]) -> None:
+        self._engine, self._id, self._vocabulary = engine, episode_id, engine.reader.vocabulary
+        self._end_tokens = engine.limits.eos_token_ids
+        self.history = History(replies, [self._spelt([token]) for token in self._end_tokens])
+        self._prompt_text: tuple[int, bytes] | None = None
+        self._samples: list[Sample] = []
+        self._writers: MessageWriters | None = None
+        self._unfinished: dict[int, Result] = {}
+
+    async def encode(self, request: Request, text: str, *, add_special_tokens: bool) -> list[int]:
+        reader = self._engine.reader
+
+        def new_tokens() -> tuple[PastReply | None, list[int]]:
+            reader.check_text(text)
+            self._prompt_text = len(text), text_digest(text)
+            if (found := self.history.continuation(text)) is None:
+                return None, reader.encode(text, add_special_tokens=add_special_tokens)
+            if found.past.reply.has_end_token:  # the model's own stands for the template's
+                return found.past, reader.encode(found.rest, add_special_tokens=False)[1:]
+            return found.past, reader.require_vocabulary().encode_ending(found.rest)
+
+        past, tokens = await work_on_text(request, new_tokens, text)
+        if past is None:
+            return tokens
+        earlier = await self._engine.episodes.call(EpisodeApi.tokens_through, self._id, past.segment, past.end)
+        return array("I", earlier).tolist() + tokens
+
+    def follow(self, samples: list[Sample], writers: MessageWriters | None = None) -> None:
+        self._samples, self._writers = samples, writers
+        for sample in samples:
+            sample.request = structs.replace(sample.request, episode=self._id)
+
+    async def add(self, pieces: list[Result]) -> None:
+        finished = []
+        for piece in pieces:
+            # Joining uses a piece up, and this one has yet to be written.
+            own = replace(
+                piece, token_ids=piece.token_ids.copy(), logprobs=piece.logprobs.copy(), output_scores=NO_SCORES
+            )
+            self._unfinished[piece.sample_index] = join(self._unfinished.get(piece.sample_index), own)
+            if piece.finish_reason:
+                finished.append(self._unfinished.pop(piece.sample_index))
+        await self._record(finished)
+
+    async def close(self) -> None:
+        """An agent that leaves a stream may use what it has read."""
+        unfinished, self._unfinished = list(self._unfinished.values()), {}
+        with contextlib.suppress(PdrayError):
+            await self._record(unfinished)
+
+    async def _record(self, results: list[Result]) -> None:
+        if turns := [self._new_turn(result) for result in results if result.token_ids]:
+            await asyncio.shield(self._engine.episodes.call(EpisodeApi.record, self._id, turns))
+
+    def _new_turn(self, result: Result) -> NewTurn:
+        request = self._samples[result.sample_index].request
+        sampling, start = request.sampling, len(request.prompt)
+        turn = Turn(
+            rid=result.rid,
+            start=start,
+            end=start + len(result.token_ids),
+            finish_reason=result.finish_reason.type if result.finish_reason else "abort",
+            cached_tokens=result.cached_tokens,
+            weight_versions=result.weight_versions,
+            kv_versions=result.kv_versions,
+            temperature=sampling.temperature,
+            is_truncated=bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p),
+            is_adjusted=bool(sampling.has_penalties or sampling.logit_bias or sampling.min_new_tokens),
+        )
+        tokens, logprobs = array("I", request.prompt + result.token_ids), array("f", result.logprobs)
+        return NewTurn(turn, tokens.tobytes(), logprobs.tobytes(), self._reply_text(result))
+
+    def _reply_text(self, result: Result) -> ReplyText | None:
+        if self._prompt_text is None:
+            return None
+        has_end_token = result.token_ids[-1] in self._end_tokens
+        text = self._spelt(result.token_ids[:-1] if has_end_token else result.token_ids)
+        message, written_calls = {"role": "assistant", "content": result.text}, ""
+        if self._writers:
+            writer = self._writers.new(result.sample_index)
+            message = writer.whole(result)
+            written_calls = result.text[writer.parser.answer_start :] if writer.parser.num_calls else ""
+        (plain,) = plain_messages([message], knows_developer=False)
+        return ReplyText(*self._prompt_text, text, has_end_token, message_digest(plain), written_calls)
+
+    def _spelt(self, tokens: list[int]) -> str:
+        return b"".join(map(self._vocabulary.bytes_of, tokens)).decode(errors="replace") if self._vocabulary else ""
+
+
+def episode_of(request: Request) -> EpisodeCall | None:
+    call: EpisodeCall | None = getattr(request.state, "episode", None)
+    return call

@@ -1,10 +1,13 @@
 """Random LoRA adapters, with PEFT's own unmerged forward pass as the oracle."""
 
+import contextlib
 import warnings
+from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
 
+from pdray.transfer.tensor_writer import TensorWriter
 from tests.models import Oracle
 
 
@@ -35,3 +38,15 @@ def oracle_of(model):
     oracle = Oracle.__new__(Oracle)
     oracle.model = model
     return oracle
+
+
+@contextlib.contextmanager
+def watching_writes():
+    """Collects the names of the base's tensors that this process sends."""
+    names, write = set(), TensorWriter.write
+
+    def watched(writer, patches, nodes):
+        write(writer, (names.add(patch[0]) or patch for patch in patches), nodes)
+
+    with mock.patch.object(TensorWriter, "write", watched):
+        yield names

@@ -1,10 +1,8 @@
 """A real engine serves the policy of a PEFT model or of an adapter's folder."""
 
-import contextlib
 import os
 import shutil
 import signal
-from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 
 from pdray import WeightUpdateError
-from pdray.transfer.tensor_writer import TensorWriter
-from tests.adapters import oracle_of, retrain, saved, with_adapter
+from tests.adapters import oracle_of, retrain, saved, watching_writes, with_adapter
 from tests.engines import (
     Checkpoint,
     assert_matches,
@@ -33,18 +30,6 @@ SETTINGS = {"prefill": 1, "decode_tp": 2, "kv_tokens": 2048, "port": 0}
 @pytest.fixture
 def model(checkpoints):
     return with_adapter(checkpoints[0].folder)
-
-
-@contextlib.contextmanager
-def watching_writes():
-    """Collects the names of the base's tensors that this process sends."""
-    names, write = set(), TensorWriter.write
-
-    def watched(writer, patches, nodes):
-        write(writer, (names.add(patch[0]) or patch for patch in patches), nodes)
-
-    with mock.patch.object(TensorWriter, "write", watched):
-        yield names
 
 
 def base_sent(engine, model):

@@ -44,8 +44,6 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):
                 f"loop_cls must derive from pdray.integrations.trl.AsyncRolloutLoop, but {self.loop_cls.__name__} "
                 "does not, so it would look for vLLM"
             )
-        if args is not None:
-            options.check_async_grpo(args)
         with patch.object(async_grpo_trainer, "WeightTransferClient", lambda **_: None):  # it imports vLLM
             super().__init__(model, reward_funcs, args, *arguments, **keywords)
         options.check_trainer(self)
@@ -60,7 +58,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):
             self.rollout_worker._loop_kwargs |= {"engine_name": opened.name, "ray_address": opened.ray_address}
 
     def _init_lora_sync(self, model: Any) -> bool:
-        """pdray serves no adapters, so TRL merges them into the weights."""
+        """TRL's own way keeps several adapters loaded at once. `Updater` sends the one in its place."""
         return False
 
     def _sync_weight_merged(self, t0: float) -> tuple[float, float, float]:

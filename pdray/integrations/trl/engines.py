@@ -19,6 +19,7 @@ from pdray.client.engine import Engine
 from pdray.integrations.trl.processes import on_main
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import EngineUnavailableError, SettingsError, quote
+from pdray.protocol.model_spec import ModelSpec
 from pdray.runtime import local_engines
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class TrainersEngine:
     max_tokens: int  # of a prompt and its completion
     shares_gpus: bool
     takes_shards: bool
+    spec: ModelSpec
 
 
 def open_engine(trainer: Any, source: EngineSource, defaults: Mapping[str, Any]) -> TrainersEngine:
@@ -77,7 +79,8 @@ def open_engine(trainer: Any, source: EngineSource, defaults: Mapping[str, Any])
         _warn_of_other_dtypes(info.deployment, **dtypes)
         address = None if engine.name in local_engines.addresses() else ray.get_runtime_context().gcs_address
         max_tokens = min(info.deployment.spec.context_length, info.pool_tokens)
-        return TrainersEngine(None, engine.name, address, max_tokens, shares_gpus, takes_shards(info.deployment, hosts))
+        sharded = takes_shards(info.deployment, hosts)
+        return TrainersEngine(None, engine.name, address, max_tokens, shares_gpus, sharded, info.deployment.spec)
 
     opened = on_main(trainer.accelerator, open_on_main)
     return replace(opened, handle=engine) if trainer.accelerator.is_main_process else opened

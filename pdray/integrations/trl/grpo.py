@@ -38,11 +38,16 @@ class GRPOTrainer(trl.GRPOTrainer):
 
         # TRL's one hook, `rollout_func`, is given untokenised prompts and leaves the importance correction off.
         args.use_vllm = True
-        with patch.object(grpo_trainer, "VLLMGeneration", PdrayGeneration), patch.object(args, "vllm_mode", "colocate"):
+        with (
+            patch.object(grpo_trainer, "VLLMGeneration", PdrayGeneration),
+            patch.object(grpo_trainer, "is_vllm_available", lambda **_: True),  # or it warns that it has no masks
+            patch.object(args, "vllm_mode", "colocate"),
+        ):
             super().__init__(model, reward_funcs, args, *arguments, **keywords)
         self.vllm_mode = "server"  # in which every process takes part in each turn of a tool loop
         options.check_trainer(self)
         sampling = options.sampling_params(args, self.vllm_generation.generation_kwargs)
+        with_masks = options.needs_masks(args, sampling, has_rollout_func=self.rollout_func is not None)
 
         defaults = {
             "tp": args.vllm_tensor_parallel_size,
@@ -52,6 +57,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         opened = open_engine(self, source, defaults)
         self.engine, self._max_tokens = opened.handle, opened.max_tokens
         sleeps = args.vllm_enable_sleep_mode or opened.shares_gpus
+        self.vllm_generation.return_sampling_mask = with_masks
         self.vllm_generation.attach(opened, sampling, lambda: self.state.global_step, sleeps=sleeps)
 
     def _generate(self, prompts: list[Any]) -> Any:

@@ -8,11 +8,10 @@ from pdray.protocol.params import SamplingParams
 
 _VLLM_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _DECIDED_ELSEWHERE = {"n": "num_generations", "seed": "seed", "sampling_seed": "seed"}
-# A trainer scores tokens under softmax(logits / temperature). Any other value of these samples from something else.
+# A trainer scores tokens under softmax(logits / temperature), over each token's sampling mask if it is given one.
+_UNFILTERED: dict[str, tuple[object, ...]] = {"top_k": (0, -1), "top_p": (1,), "min_p": (0,)}
+# Any other value of these samples from something else.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "top_k": (0, -1),
-    "top_p": (1,),
-    "min_p": (0,),
     "repetition_penalty": (1,),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -30,14 +29,23 @@ def check_grpo(args: Any) -> None:
         vllm_model_impl=args.vllm_model_impl not in ("vllm", "auto") and "it runs only its own models",
     )
     sampling = sampling_params(args, args.generation_kwargs or {})
-    for option in "vllm_importance_sampling_correction", "off_policy_mask_threshold":
-        if (value := getattr(args, option)) is not None and value is not False:
-            off = "False" if value is True else "None"
-            _require_trainers_distribution(sampling, args, f"leave it out, or set {option}={off}")
+    if off := _how_to_ignore_logprobs(args):
+        _require_trainers_distribution(sampling, args, f"leave it out, or set {off}")
 
 
-def check_async_grpo(args: Any) -> None:
-    _require_trainers_distribution(sampling_params(args, {}), args, "leave it out")
+def needs_masks(args: Any, sampling: SamplingParams, *, has_rollout_func: bool) -> bool:
+    """Whether `GRPOTrainer` compares its logprobs with those of an engine that filters."""
+    off, name = _how_to_ignore_logprobs(args), first_filter(sampling)
+    if off and name and has_rollout_func:
+        raise SettingsError(
+            f"TRL takes no sampling masks from a rollout_func, so with {name}={getattr(sampling, name)} the importance "
+            f"ratios would be wrong; leave it out, or set {off}"
+        )
+    return bool(off and name)
+
+
+def first_filter(sampling: SamplingParams) -> str | None:
+    return next((name for name, neutral in _UNFILTERED.items() if getattr(sampling, name) not in neutral), None)
 
 
 def check_trainer(trainer: Any) -> None:
@@ -68,6 +76,12 @@ def sampling_params(args: Any, generation_kwargs: Mapping[str, Any]) -> Sampling
     until_context_is_full: dict[str, Any] = {"max_new_tokens": 1 << 31}
     given = {name: value for name, value in fields.items() if value is not None}
     return SamplingParams(**until_context_is_full | given)
+
+
+def _how_to_ignore_logprobs(args: Any) -> str:
+    """Empty, if the trainer makes no use of the engine's."""
+    changes = ["vllm_importance_sampling_correction=False"] if args.vllm_importance_sampling_correction else []
+    return " and ".join(changes + ["off_policy_mask_threshold=None"] * (args.off_policy_mask_threshold is not None))
 
 
 def _require_trainers_distribution(sampling: SamplingParams, args: Any, remedy: str) -> None:

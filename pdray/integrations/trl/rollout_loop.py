@@ -8,7 +8,7 @@ from typing import Any
 from trl.trainer import async_grpo_trainer
 
 import pdray
-from pdray.integrations.trl.options import sampling_params
+from pdray.integrations.trl.options import first_filter, sampling_params
 from pdray.integrations.trl.results import require_finished
 
 
@@ -25,6 +25,7 @@ class AsyncRolloutLoop(async_grpo_trainer.AsyncRolloutLoop):
             prompt_ids,
             dataclasses.replace(self._sampling, sampling_seed=random.getrandbits(63)),
             top_logprobs_num=self.num_sampler_logprobs,
+            return_sampling_mask=first_filter(self._sampling) is not None,
             timeout=self.config.vllm_server_timeout,
             wait_for_room=True,
         )
@@ -35,8 +36,9 @@ class AsyncRolloutLoop(async_grpo_trainer.AsyncRolloutLoop):
         likeliest = None
         if self.num_sampler_logprobs:
             likeliest = [{token: logprob for logprob, token in score.top} for score in result.output_scores or ()]
+        masks = None if result.sampling_mask is None else list(result.sampling_mask)
         return async_grpo_trainer.TurnRecord(
-            prompt_ids, result.token_ids, result.logprobs, output_sampler_logprobs=likeliest
+            prompt_ids, result.token_ids, result.logprobs, output_sampling_mask=masks, output_sampler_logprobs=likeliest
         )
 
     def _run(self) -> None:
@@ -44,7 +46,7 @@ class AsyncRolloutLoop(async_grpo_trainer.AsyncRolloutLoop):
             super()._run()
 
     async def _check_sampling_replay(self) -> None:
-        """The trainer has refused filters, and pdray's logprobs always follow the temperature."""
+        """pdray can always return sampling masks, and its logprobs always follow the temperature."""
 
     async def _init_kv_cap(self) -> None:
         """pdray admits what its KV pools can hold and queues the rest, so `max_concurrent_rollouts` is the one cap."""

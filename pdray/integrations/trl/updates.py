@@ -12,8 +12,10 @@ from torch.distributed.tensor.experimental import implicit_replication
 from trl.trainer.async_grpo_trainer import _iter_vllm_named_params, _merge_lora
 
 import pdray
+from pdray.client.peft_model import require_applicable
 from pdray.integrations.trl.engines import TrainersEngine
 from pdray.integrations.trl.processes import on_each
+from pdray.protocol.errors import WeightUpdateError
 
 
 class Updater:
@@ -22,14 +24,26 @@ class Updater:
     def __init__(self, accelerator: Any, engine: TrainersEngine) -> None:
         self._accelerator, self._engine, self._handle = accelerator, engine, engine.handle
 
+    def sends_adapter(self, model: Any) -> bool:
+        """If not, any adapter is merged here, which also serves for DoRA, for FP8 and for shards that are gathered."""
+        model = self._accelerator.unwrap_model(model)
+        if not is_peft_model(model) or (_is_sharded(model) and not self._engine.takes_shards):
+            return False
+        try:
+            require_applicable(model, self._engine.spec)
+        except WeightUpdateError:
+            return False
+        return True
+
     def update(self, model: Any, **options: Any) -> None:
         """Every process calls this, with the same `options` for `update_weights`."""
         model = self._accelerator.unwrap_model(model)
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # a forward pass with no backward leaves some parameters whole
-        tensors, handle = _merged_weights(model), self._engine.handle
-        if self._engine.takes_shards and any(isinstance(each, DTensor) for each in model.parameters()):
+        sends_adapter, handle = self.sends_adapter(model), self._engine.handle
+        tensors = iter(()) if sends_adapter else _merged_weights(model)
+        if self._engine.takes_shards and _is_sharded(model):
             on_each(self._accelerator, self._connect)
             handle = self._handle
         else:
@@ -38,7 +52,7 @@ class Updater:
         def send() -> None:
             try:
                 if handle:
-                    handle.update_weights(tensors, **options)
+                    handle.update_weights(model if sends_adapter else tensors, **options)
             finally:
                 for _ in tensors:  # merging or gathering a shard is a collective, in which the others would wait
                     pass
@@ -53,6 +67,10 @@ class Updater:
             return tensor
         on_device: Any = tensor.to(self._accelerator.device)  # FSDP may have offloaded it
         return on_device.full_tensor()  # type: ignore[no-any-return]
+
+
+def _is_sharded(model: Any) -> bool:
+    return any(isinstance(each, DTensor) for each in model.parameters())
 
 
 @torch.no_grad()

@@ -77,7 +77,9 @@ def check_rollout(config: Any) -> None:
 def check_model(config: Any, model: Any) -> None:
     has_adapter = model.lora_rank > 0 or model.lora.get("rank", 0) > 0 or model.lora_adapter_path
     if has_adapter and not model.lora.get("merge"):
-        raise SettingsError("pdray serves no LoRA adapters; set actor_rollout_ref.model.lora.merge=True")
+        raise SettingsError(
+            "pdray takes LoRA from verl only as merged weights; set actor_rollout_ref.model.lora.merge=True"
+        )
     _refuse(
         config.enable_rollout_routing_replay and not getattr(model.hf_config.get_text_config(), "num_experts", 0),
         "enable_rollout_routing_replay",

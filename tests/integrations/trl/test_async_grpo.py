@@ -1,5 +1,7 @@
 """TRL's AsyncGRPOTrainer on a real engine."""
 
+import math
+
 import pytest
 from peft import LoraConfig
 
@@ -49,6 +51,15 @@ def test_updates_land_in_place_while_requests_are_in_flight(served, model, tmp_p
     wait_until(lambda: total(served, "load") == 0)
     trainer.save_model(tmp_path / "trained")
     assert_serves(served, Oracle(tmp_path / "trained"))
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0.8}, {"min_p": 0.2, "score_centering": False}])
+def test_with_a_filter_both_sides_take_logprobs_over_its_masks(served, model, tmp_path, options):
+    config = async_config(tmp_path, max_steps=1, top_k=50, **options)
+    trainer = AsyncGRPOTrainer(model, low_tokens, config, prompts(chat=True), engine=served)
+    trainer.train()
+    assert logged(trainer, GAP)[0] < TOLERANCE
+    assert 0 < logged(trainer, "grad_norm")[0] < math.inf
 
 
 def test_it_launches_an_engine_and_merges_a_lora_adapter(shared_ray, model, tmp_path):

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import pdray
 from pdray.integrations.trl import GRPOTrainer
+from tests.adapters import watching_writes
 from tests.engines import in_background, queued, wait_until
 from tests.integrations.trl.training import GAP, TOLERANCE, assert_agreed, grpo_config, logged, low_tokens, prompts
 
@@ -73,10 +74,40 @@ def test_the_engine_sleeps_except_in_rollouts_even_between_those_of_one_step(mak
     assert logged(trainer, f"eval_{GAP}")[0] < TOLERANCE
 
 
-def test_a_lora_adapter_is_merged_into_each_update(make):
-    trainer = make(keywords={"peft_config": LoraConfig(r=4, target_modules="all-linear")})
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_only_a_lora_adapter_is_sent_unless_the_trainer_must_merge_it(make, served, use_dora):
+    dropped, sent = [], []
+
+    def reward(**arguments):
+        dropped.append(served.status()["weights_dropped"])
+        sent.append(bool(names))
+        names.clear()
+        return low_tokens(**arguments)
+
+    keywords = {"peft_config": LoraConfig(r=4, target_modules="all-linear", use_dora=use_dora)}
+    trainer = make(reward, keywords, vllm_enable_sleep_mode=True, beta=0.1)
+    served.sleep(2)
+    with watching_writes() as names:
+        trainer.train()
+    assert_agreed(trainer)
+    assert (dropped, sent) == ([use_dora] * 3, [True, use_dora, use_dora])
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_p": 0.8, "temperature": 0.7}, {"top_k": 5}, {"generation_kwargs": {"min_p": 0.2}}]
+)
+def test_with_a_filter_both_sides_take_logprobs_over_its_masks(make, options, caplog):
+    trainer = make(**options)
     trainer.train()
     assert_agreed(trainer)
+    assert "biased" not in caplog.text
+    _, (completion,), _, _, (masks,) = trainer.vllm_generation.generate([[7, 8, 9]], None, 1)
+    assert all(token in mask and len(mask) < 400 for token, mask in zip(completion, masks, strict=True))
+
+
+def test_a_filter_is_refused_with_a_rollout_func(make):
+    with pytest.raises(pdray.LaunchError, match=r"no sampling masks from a rollout_func, so with top_p=0\.9"):
+        make(keywords={"rollout_func": print}, top_p=0.9)
 
 
 def test_a_seed_repeats_a_run_and_a_groups_samples_differ(make):

@@ -21,17 +21,14 @@ pytestmark = pytest.mark.clients
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"top_k": 5}, "top_k=5.*set vllm_importance_sampling_correction=False"),
-        ({"top_p": 0.9}, "top_p=0.9"),
-        ({"min_p": 0.1}, "min_p=0.1"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty=1.1"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty=1.1.*set vllm_importance_sampling_correction=False"),
         ({"generation_kwargs": {"temperature": 0.5}}, "temperature=0.5"),
         ({"generation_kwargs": {"logit_bias": {5: 1}}}, "logit_bias="),
         ({"generation_kwargs": {"min_tokens": 2}}, "min_new_tokens=2"),
         ({"generation_kwargs": {"presence_penalty": 1}}, "presence_penalty=1"),
         (
-            {"top_k": 5, "vllm_importance_sampling_correction": False, "off_policy_mask_threshold": 0.0},
-            "top_k=5.*set off_policy_mask_threshold=None",
+            {"repetition_penalty": 2, "vllm_importance_sampling_correction": False, "off_policy_mask_threshold": 0.0},
+            "repetition_penalty=2.*set off_policy_mask_threshold=None",
         ),
         ({"generation_kwargs": {"seed": 1}}, "cannot hold 'seed'"),
         ({"generation_kwargs": {"n": 2}}, "set the config's num_generations"),
@@ -77,12 +74,10 @@ def test_what_needs_a_gpu_to_set_up_is_refused_by_name(state, is_quantized, name
         check_trainer(SimpleNamespace(accelerator=accelerator, model=model, train_dataset=prompts()))
 
 
-def test_the_async_trainer_refuses_filters_and_a_loop_for_vllm(model, tmp_path):
+def test_the_async_trainer_refuses_a_loop_for_vllm(model, tmp_path):
     class Custom(AsyncGRPOTrainer):
         loop_cls = AsyncRolloutLoop
 
-    with pytest.raises(pdray.LaunchError, match="top_k=5"):
-        AsyncGRPOTrainer(model, low_tokens, async_config(tmp_path, top_k=5), prompts(chat=True))
     with pytest.raises(pdray.LaunchError, match="loop_cls must derive from pdray"):
         Custom(model, low_tokens, async_config(tmp_path), prompts(chat=True))
 

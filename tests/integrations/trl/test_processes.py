@@ -41,7 +41,7 @@ def test_each_process_trains_on_its_own_samples_from_the_latest_weights(seen):
     assert [each["sleep"]["asleep"] for each in seen] == [True, None]
 
 
-def test_each_process_sends_its_shards_with_any_adapter_merged(seen):
+def test_each_process_sends_its_shards_of_the_model_or_the_adapter(seen):
     assert [(run["gap"] < TOLERANCE, run["gathers"]) for each in seen for run in each["shards"]] == [(True, 0)] * 4
 
 

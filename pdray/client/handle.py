@@ -55,6 +55,7 @@ class Connection:
 
     def close(self) -> None:
         self.session.close()
+        self.reader.grammars.close()
         vars(self).pop("sender", None)  # a stream or a traceback may keep this alive; a send under way has its own hold
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from pdray.client.grammars.checker import MAX_TRIALS
+from pdray.protocol.grammar import GRAMMAR_FIELDS
 from pdray.protocol.params import SamplingParams
 
 _HEAVY_SIZE = 1 << 19  # characters or token ids
@@ -19,11 +21,13 @@ class Intake:
         self._ordinary = ThreadPoolExecutor(4, thread_name_prefix="pdray-intake")
         # One at a time: that bounds their memory, and each more would take turns at the GIL from the event loop.
         self._heavy = ThreadPoolExecutor(1, thread_name_prefix="pdray-heavy-intake")
+        self._constrained = ThreadPoolExecutor(MAX_TRIALS, thread_name_prefix="pdray-grammar-intake")
         self._under_way: set[Future[Any]] = set()
 
     async def run(self, work: Callable[[], R], *inputs: object) -> R:
         """The `inputs` show how much work it is. Cancelling this drops work that has not begun."""
-        outcome = (self._heavy if is_heavy(*inputs) else self._ordinary).submit(work)
+        lane = self._heavy if is_heavy(*inputs) else self._constrained if _has_grammar(inputs) else self._ordinary
+        outcome = lane.submit(work)
         self._under_way.add(outcome)
         try:
             return await asyncio.wrap_future(outcome)
@@ -37,8 +41,18 @@ class Intake:
             await asyncio.shield(asyncio.gather(*ends, return_exceptions=True))
 
     def close(self) -> None:
-        self._ordinary.shutdown(wait=False)
-        self._heavy.shutdown(wait=False)
+        for lane in self._ordinary, self._heavy, self._constrained:
+            lane.shutdown(wait=False)
+
+
+def _has_grammar(inputs: tuple[object, ...]) -> bool:
+    """Even a small one may take seconds to check."""
+    for value in inputs:
+        for each in value if isinstance(value, list | tuple) and value and type(value[0]) is not int else [value]:
+            fields = vars(each) if isinstance(each, SamplingParams) else each
+            if isinstance(fields, Mapping) and any(fields.get(field) is not None for field in GRAMMAR_FIELDS):
+                return True
+    return False
 
 
 def is_heavy(*inputs: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from pdray.client.grammars.checker import GrammarChecker
 from pdray.client.sample import Sample
 from pdray.client.text.chat import ChatTemplate
 from pdray.client.text.vocabulary import Vocabulary
@@ -37,6 +38,7 @@ class PromptReader:
         route_shape = (len(spec.expert_layers), spec.experts_per_token) if spec.expert_layers else None
         self.limits = Limits(spec.vocab_size, spec.context_length, info.pool_tokens, spec.eos_token_ids, route_shape)
         self.vocabulary = Vocabulary(tokenizer.json) if tokenizer else None
+        self.grammars = GrammarChecker(self.vocabulary, self.limits)
         self._tokenizer = tokenizer
 
     def read(
@@ -71,6 +73,8 @@ class PromptReader:
                     cache_salt="" if salt is None else salt,
                 )
                 cost = cost_of_prompt(request, own_params.n, rules.route_shape)
+                if grammar := request.sampling.grammar:
+                    request = replace(request, sampling=replace(request.sampling, grammar=self.grammars.check(grammar)))
             spent = budget.spend(spent, cost)
             if options.get("return_sampling_mask"):
                 spent = budget.spend(spent, cost_of_masks(request, own_params.n, self.limits.vocab_size))

@@ -1,6 +1,6 @@
 """The second half of a step: from hidden states to each row's next token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,38 +44,51 @@ class Head:
         self._sampler = Sampler(self._num_slots, config.spec.vocab_size, self._device)
         self.last_tokens = torch.zeros(self._num_slots + 1, dtype=torch.int64, device=self._device)
         self.graphs: dict[PickMode, Graphs] = {}
+        self._masked_graphs: dict[PickMode, Graphs] = {}  # captured only when a grammar first needs them
 
     def use_graphs(self, capture: Capture, hidden: Tensor) -> None:
         """`hidden` is where the graphs of the forward pass leave their outputs."""
         pairs = hidden.new_empty(self._num_slots, 2, dtype=torch.float64)
         first = np.zeros(1, np.int64)
         padding = np.concatenate([[first, first + self._num_slots], self._sampler.table(first, first)])
+        sizes, masked_padding = head_sizes(self._num_slots), np.concatenate([padding, [first]])
         for mode in PICK_MODES:
-            compute = partial(self._pick_from_table, hidden, mode)
-            self.graphs[mode] = Graphs(compute, capture, head_sizes(self._num_slots), padding, pairs)
+            self.graphs[mode] = Graphs(partial(self._pick_from_table, hidden, mode), capture, sizes, padding, pairs)
+            masked = partial(self._pick_under_masks, hidden, mode)
+            self._masked_graphs[mode] = Graphs(masked, capture, sizes, masked_padding, pairs)
 
     def set_up(self, setup: SlotSetup) -> None:
         self._sampler.set_up(setup)
 
-    def sample(self, plan: StepPlan, hidden: Tensor, *, replayed: bool) -> Picks:
-        """`replayed` says that `hidden` came from a graph."""
+    def sample(self, plan: StepPlan, hidden: Tensor, masks: Mapping[int, bytes], *, replayed: bool) -> Picks:
+        """`masks` go by entry of the sampled rows. `replayed` says that `hidden` came from a graph."""
         rows = np.stack([np.cumsum(plan.counts) - 1, plan.slots, np.add(plan.starts, plan.counts)])
         rows = rows.take(plan.sampled_rows, axis=1)
         _, slots, positions = rows
-        sampler = self._sampler
+        sampler, places = self._sampler, np.zeros_like(slots)
+        if plan.matchers:
+            places[list(masks)] = np.arange(1, 1 + len(masks))
+            sampler.allowed.load(list(masks.values()))
         if not replayed or sampler.adjusts(slots, positions) or sampler.logprob_specs(slots):
-            return self._sample_eagerly(hidden, rows)
+            return self._sample_eagerly(hidden, rows, places)
         table = np.concatenate([rows[:2], sampler.table(slots, positions)])
+        if plan.matchers:  # even with no mask, so that every rank replays, and first captures, the same graph
+            return Picks(download(self._masked_graphs[sampler.mode(slots)].run(np.vstack([table, places]))), [])
         return Picks(download(self.graphs[sampler.mode(slots)].run(table)), [])
 
-    def _pick_from_table(self, hidden: Tensor, mode: PickMode, table: Tensor) -> Tensor:
-        last_of_row, slots = table[:2]
-        return self._record_tokens(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode)[:2])
+    def _pick_under_masks(self, hidden: Tensor, mode: PickMode, table: Tensor) -> Tensor:
+        return self._pick_from_table(hidden, mode, table[:-1], partial(self._sampler.allowed.apply, places=table[-1]))
 
-    def _sample_eagerly(self, hidden: Tensor, rows: Integers) -> Picks:
+    def _pick_from_table(
+        self, hidden: Tensor, mode: PickMode, table: Tensor, adjust: Callable[[Tensor], object] | None = None
+    ) -> Tensor:
+        last_of_row, slots = table[:2]
+        return self._record_tokens(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode, adjust)[:2])
+
+    def _sample_eagerly(self, hidden: Tensor, rows: Integers, places: Integers) -> Picks:
         _, slots, positions = rows
         last_of_row, device_slots, _ = upload(rows, self._device)
-        picked, scores = self._sampler.sample(self._logits_of(hidden[last_of_row]), slots, positions)
+        picked, scores = self._sampler.sample(self._logits_of(hidden[last_of_row]), slots, positions, places)
         pairs = download(self._record_tokens(device_slots, picked.tokens, picked.logprobs))
         return Picks(pairs, list(self._sampler.logprob_specs(slots)), scores)
 

@@ -1,7 +1,9 @@
 """Runs the scheduler's plans against one allocation of weights and KV."""
 
 from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,6 +29,7 @@ class _LaunchedStep:
     """Host tensors, which may be read once the last mark has passed. On a CPU they are ready at once."""
 
     picks: Picks | None = None
+    sample: Callable[[Mapping[int, bytes]], Picks] | None = None  # what is left to do, while it lacks its masks
     prompt_scores: list[list[Scores]] = field(default_factory=list)
     routes: tuple[Tensor, ...] = ()
     marks: list[torch.cuda.Event] = field(default_factory=list)  # after each eager layer, and at the end
@@ -61,6 +64,7 @@ class Stepper:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> None:
+        assert not (self._launched and self._launched[-1].sample), "the last step has yet to sample"
         self._cache.fork(plan)
         host_tier = self._host_tier if plan.uses_host_tier else None
         if host_tier:
@@ -79,8 +83,16 @@ class Stepper:
         self._mark(step)
         self._launched.append(step)
 
+    @torch.inference_mode()
+    def sample(self, masks: Mapping[int, bytes]) -> None:
+        step = self._launched[-1]
+        assert step.sample is not None
+        step.picks, step.sample = step.sample(masks), None
+        self._mark(step)
+
     def collect(self) -> StepResult:
         step = self._launched.popleft()
+        assert step.sample is None
         for mark in step.marks:
             # A query keeps the GIL, whereas each wait has to win it back.
             if not mark.query():  # type: ignore[no-untyped-call]
@@ -106,8 +118,10 @@ class Stepper:
             batch = Batch.from_table(upload(table, self._device), counts, plan.num_decodes, starts)
             hidden = self._decoder.forward(self._resolved(batch), most_tokens, lambda: self._mark(step))
         step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
-        if plan.sampled_rows:
-            step.picks = self._head.sample(plan, hidden, replayed=graphs is not None)
+        if plan.matchers:
+            step.sample = partial(self._head.sample, plan, hidden, replayed=graphs is not None)
+        elif plan.sampled_rows:
+            step.picks = self._head.sample(plan, hidden, {}, replayed=graphs is not None)
 
     def _with_grants(self, table: Integers, grants: list[PageGrant]) -> Integers:
         """Each token carries one page to the page table. A step with more pages than that sends them ahead."""

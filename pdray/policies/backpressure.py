@@ -9,7 +9,7 @@ from pdray.protocol.requests import Submit
 
 _BATCH_TOKENS = 1 << 17
 _MESSAGE_TOKENS = 128  # stands for what any message costs
-_BYTES_PER_TOKEN = 256  # of packed biases, which are only copied
+_BYTES_PER_TOKEN = 256  # of packed biases or a grammar, which are only copied
 
 
 def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
@@ -20,7 +20,7 @@ def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
 def batch_length(messages: Iterable[Event]) -> int:
     """How many go to a node in one call. Packing and unpacking hold the GIL, and a turn takes in all that has come."""
     count = cost = 0
-    last_prompt = last_biases = None
+    last_prompt = last_biases = last_lark = None
     for message in messages:
         if cost >= _BATCH_TOKENS:
             break
@@ -29,7 +29,9 @@ def batch_length(messages: Iterable[Event]) -> int:
             prompt, biases = message.request.prompt, message.request.sampling.logit_bias
             cost += len(message.resumed) + (0 if prompt is last_prompt else len(prompt))  # pickle sends a list once
             cost += 0 if biases is last_biases else len(biases) // _BYTES_PER_TOKEN
-            last_prompt, last_biases = prompt, biases
+            lark = grammar.text if (grammar := message.request.sampling.grammar) else ""
+            cost += 0 if lark is last_lark else len(lark) // _BYTES_PER_TOKEN
+            last_prompt, last_biases, last_lark = prompt, biases, lark
         elif isinstance(message, Job):
             cost += len(message.token_ids)
     return count

@@ -73,7 +73,7 @@ def cost_of_masks(request: Request, n: int, vocab_size: int) -> Budget:
     sampling = request.sampling
     if not (sampling.logprob_spec and sampling.logprob_spec.with_mask and sampling.temperature):
         return Budget()
-    is_known = sampling.top_p == 1 and not sampling.min_p
+    is_known = sampling.top_p == 1 and not (sampling.min_p or sampling.grammar)
     return Budget(mask_ids=n * request.max_new_tokens * (sampling.top_k or vocab_size) * is_known)
 
 

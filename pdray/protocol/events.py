@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from pdray.protocol.cluster import ClusterState, Endpoint, NodeId
 from pdray.protocol.handoff import Attempt, PeerMessage
-from pdray.protocol.plan import StepPlan, StepResult
+from pdray.protocol.plan import Sampling, StepPlan, StepResult
 from pdray.protocol.requests import ClientMessage, NodeReply, Version
 from pdray.protocol.sleep import Tags
 
@@ -56,11 +56,52 @@ class SetMemory(Struct, frozen=True):
     open_update: str | None = None
 
 
-Effect = Step | NodeReply | Send | Connect | Disconnect | WritePages | Fence | CommitWeights | SetMemory
+class StartMatcher(Struct, frozen=True):
+    """Compile a sample's grammar, and follow it through the output so far."""
+
+    number: int
+    sampling: Sampling
+    output: tuple[int, ...]
+
+
+class DropMatcher(Struct, frozen=True):
+    number: int
+
+
+Effect = (
+    Step
+    | StartMatcher
+    | DropMatcher
+    | NodeReply
+    | Send
+    | Connect
+    | Disconnect
+    | WritePages
+    | Fence
+    | CommitWeights
+    | SetMemory
+)
 
 
 class StepEnded(Struct, frozen=True):
     results: list[StepResult]
+
+
+class MatcherReady(Struct, frozen=True):
+    """It has had the masks of this many output tokens, and will say when it has the next.
+
+    None means that its masks are quick, so steps may be planned ahead of them, until it says otherwise.
+    """
+
+    number: int
+    num_masks: int | None = None
+
+
+class MatcherFailed(Struct, frozen=True):
+    """This comes before the end of any step that lacked its mask."""
+
+    number: int
+    problem: str
 
 
 class Connected(Struct, frozen=True):
@@ -107,6 +148,8 @@ Event = (
     | PeerMessage
     | ClusterState
     | StepEnded
+    | MatcherReady
+    | MatcherFailed
     | Connected
     | WriteEnded
     | LinkMoved

@@ -20,6 +20,10 @@ _SAMPLING = {
     "stop_token_ids": "eos_token_id",
     "no_stop_trim": "include_stop_str_in_output",
     "logit_bias": "sequence_bias suppress_tokens bad_words bad_words_ids allowed_token_ids",
+    "json_schema": "json guided_json response_format",
+    "regex": "guided_regex",
+    "choices": "choice guided_choice",
+    "ebnf": "grammar guided_grammar structural_tag",
 }
 SAMPLING_EQUIVALENTS = {theirs: ours for ours, listed in _SAMPLING.items() for theirs in listed.split()}
 
@@ -33,7 +37,9 @@ _ANYWHERE = {
     "detokenize": "a result always has both 'text' and 'token_ids'",
     **dict.fromkeys(("pad_token_id", "attention_mask"), "prompts are never padded, so leave it out"),
     **_lacking("beam search", "num_beams use_beam_search length_penalty early_stopping"),
-    **_lacking("constrained decoding", "json_schema regex ebnf structural_tag guided_decoding structured_outputs"),
+    **dict.fromkeys(
+        ("guided_decoding", "structured_outputs"), "give the sampling parameter json_schema, regex, choices or ebnf"
+    ),
     **_lacking("custom logits processors", "logits_processor logits_processors custom_logit_processor"),
     "lora_request": "give update_weights the PEFT model, and every request then gets its adapter",
     **_lacking("input but text", "image_data audio_data video_data multi_modal_data"),

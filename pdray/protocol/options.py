@@ -17,7 +17,7 @@ class Options(TypedDict, total=False):
     token_ids_logprob: Sequence[int] | None  # and these
     prompt_top_logprobs_num: int | None  # in place of `top_logprobs_num` for the prompt, whose tokens it also ranks
     return_sampling_mask: bool  # fill `Result.sampling_mask`
-    truncated_logprobs: bool | None  # take output logprobs over that mask; by default, if it is returned
+    truncated_logprobs: bool  # take output logprobs over that mask; by default, if it is returned
     return_routed_experts: bool  # fill `Result.routed_experts`
     routed_experts_start_len: int | None  # from this position of the prompt
     lora_path: str | None  # the name of the adapter that a load route has loaded

@@ -57,4 +57,8 @@ class SamplingParams:
     no_stop_trim: bool = False
     sampling_seed: int | None = None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
+    json_schema: Mapping[str, object] | str | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    ebnf: str | None = None
     custom_params: Mapping[str, object] | None = None

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from pdray.protocol.grammar import Grammar
+
 PENDING_TOKEN = -1
 """Stands for the token that the same slot sampled in the previous step, which only the device has yet."""
 
@@ -45,6 +47,7 @@ class Sampling(Struct, frozen=True):
     min_new_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # cannot be sampled before min_new_tokens
     logprob_spec: LogprobSpec | None = None
+    grammar: Grammar | None = None
 
     @property
     def has_cuts(self) -> bool:
@@ -100,6 +103,9 @@ class StepPlan(Struct):
     counts: list[int] = []
     token_ids: list[int] = []
     sampled_rows: list[int] = []  # ascending; each samples the token after its last one
+    # The number of the matcher of each entry of those that has a grammar. If there is any, the step samples only once
+    # it is given their masks, which follow from the tokens of the step before.
+    matchers: dict[int, int] = {}
     score_runs: list[ScoreRun] = []
     route_reads: list[RouteRead] = []
     kinds: list[RowKind] = []

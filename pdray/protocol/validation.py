@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pdray.protocol.biases import pack_biases
 from pdray.protocol.errors import InvalidRequestError, quote, unknown_name
 from pdray.protocol.foreign_names import OPTION_HINTS, SAMPLING_EQUIVALENTS
+from pdray.protocol.grammar import read_grammar
 from pdray.protocol.options import Options
 from pdray.protocol.params import SamplingParams, require_known
 from pdray.protocol.plan import LogprobSpec, Sampling, ScoreRun
@@ -169,7 +170,10 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logpr
     top_k = integer("top_k", values["top_k"], -1, math.inf)
     seed = 0 if values["sampling_seed"] is None else values["sampling_seed"]
     stop_ids = token_list("stop_token_ids", _in_any_order(values["stop_token_ids"]), limits)
-    if not flag("ignore_eos", values["ignore_eos"]):
+    ignore_eos, grammar = flag("ignore_eos", values["ignore_eos"]), read_grammar(values)
+    if grammar and ignore_eos:  # a text that its grammar cannot continue must still end
+        grammar = replace(grammar, last_resorts=frozenset(limits.eos_token_ids).difference(stop_ids))
+    if grammar or not ignore_eos:
         stop_ids += limits.eos_token_ids
     sampling = Sampling(
         seed=integer("sampling_seed", seed, -(2**63), 2**64 - 1) % 2**64,
@@ -183,6 +187,7 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logpr
         logit_bias=_logit_bias(values["logit_bias"], limits),
         min_new_tokens=integer("min_new_tokens", values["min_new_tokens"], 0, max_new_tokens),
         stop_token_ids=frozenset(stop_ids),
+        grammar=grammar,
     )
     if sampling.temperature and not sampling.has_cuts:  # it would change nothing, and keep the head from its graph
         logprob_spec = replace(logprob_spec, truncated=False)

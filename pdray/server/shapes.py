@@ -8,7 +8,11 @@ import msgspec
 from pdray.protocol.params import SamplingParams
 from pdray.server.http import like
 
-_JSON_TYPES: dict[str, Any] = {"logit_bias": dict[str, float] | None, "custom_params": dict[str, Any] | None}
+_JSON_TYPES: dict[str, Any] = {
+    "logit_bias": dict[str, float] | None,
+    "custom_params": dict[str, Any] | None,
+    "json_schema": dict[str, Any] | str | None,
+}
 _Sampling = msgspec.defstruct(
     "SamplingParams",
     [(field.name, _JSON_TYPES.get(field.name, field.type), field.default) for field in fields(SamplingParams)],

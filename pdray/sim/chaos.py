@@ -14,6 +14,7 @@ from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import QueueFullError
 from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.grammar import Grammar
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import FinishReason, Request
 from pdray.protocol.sleep import MEMORY, SCHEDULING, TAGS, Dropping, Tags
@@ -160,6 +161,8 @@ class Chaos:
             prompt = (earlier.request.prompt + earlier.tokens + prompt[:5])[: capacity - 1]
         stops = frozenset(random.sample(range(VOCABULARY), random.choice([0, 4])))
         sampling, rid = Sampling(seed=random.getrandbits(32), stop_token_ids=stops), f"rid{next(self._numbers)}"
+        if sampling.seed % 4 == 0:
+            sampling = structs.replace(sampling, grammar=Grammar("regex", ".*"))
         max_new_tokens = min(random.choice([0, 1, 3, 8, 18, 36]), capacity - len(prompt))
         salt, stream, waits = random.choice(["", "", "", "salt"]), random.random() < 0.5, random.random() < 0.5
         timeout = random.choice([None] * 8 + [0.1, 2.0])

@@ -11,11 +11,13 @@ from pdray.protocol.cluster import HEARTBEAT_SECONDS, ClusterState, Counters, No
 from pdray.protocol.errors import WeightUpdateError
 from pdray.protocol.events import (
     CommitWeights,
+    DropMatcher,
     Effect,
     Event,
     MemorySet,
     Send,
     SetMemory,
+    StartMatcher,
     Step,
     StepEnded,
     WeightsInstalled,
@@ -28,6 +30,7 @@ from pdray.protocol.weight_tasks import WeightTask
 from pdray.sim.audit import Audit
 from pdray.sim.clock import Process, Script
 from pdray.sim.fabric import Transport
+from pdray.sim.matchers import CountingMatchers
 from pdray.sim.runner import HashRunner
 from pdray.sim.weight_store import NumberedWeights
 from pdray.sim.world import World
@@ -62,6 +65,7 @@ class NodeProcess(Process):
         self._inbox: list[Event] = []
         self._results: deque[StepEnded] = deque()
         self._store = NumberedWeights(world, self)
+        self._matchers = CountingMatchers(self, self.post)
         self._term = 0
         self._send_report: Callable[[Report], None] = lambda report: None
         self._device_free_at = 0.0
@@ -166,6 +170,7 @@ class NodeProcess(Process):
         if self.status != previous:
             self._send_report(self.report())
         self._perform(effects)
+        assert self.counters.load or not self._matchers, "a matcher has no owner"
 
         if self.steps_in_flight == self._world.setup.steps_in_flight or (self.steps_in_flight and not launched):
             self._collect()
@@ -188,6 +193,8 @@ class NodeProcess(Process):
                         self.runners[message.dp_rank].lend(message)
                     peer, post = world.nodes[to]
                     world.network.send(self, peer, partial(post, message))
+                case StartMatcher() | DropMatcher():
+                    self._matchers.perform(effect)
                 case CommitWeights(version):
                     self._store.weights = None
                     self.after(world.setup.step_seconds, partial(self._commit, version))
@@ -205,6 +212,8 @@ class NodeProcess(Process):
         assert version is not None and self.weights == world.history.weights[version.epoch], "wrong weights"
         assert version.epoch >= world.history.confirmed_epoch, "a step ran on weights that had been replaced"
         assert not self.released, "a step ran on memory that had been freed"
+        for plan in step.plans:
+            self._matchers.check(plan)
         self.steps.append(step)
         self.steps_in_flight += 1
         seconds = world.setup.step_seconds * world.random.uniform(0.5, 1.5)
@@ -215,6 +224,8 @@ class NodeProcess(Process):
     def _run_step(self, step: Step) -> None:
         assert self.weights is not None, "a step ran on partial weights"
         results = [runner.run(plan, self.weights) for runner, plan in zip(self.runners, step.plans, strict=True)]
+        for runner, plan, result in zip(self.runners, step.plans, results, strict=True):
+            self._matchers.accept(plan, result, runner.num_prompt_tokens)
         self._results.append(StepEnded(results))
         if self._collecting:
             self._collect()

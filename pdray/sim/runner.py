@@ -41,6 +41,9 @@ class HashRunner:
         for by_slot in self._tables, self._setups, self._last_sampled:
             by_slot.clear()
 
+    def num_prompt_tokens(self, slot: int) -> int:
+        return self._setups[slot].num_prompt_tokens
+
     def lend(self, job: Job) -> None:
         self.lent_to |= dict.fromkeys(job.pages, job.attempt)
         if job.state is not None:

@@ -139,7 +139,7 @@ def test_many_samples_hold_and_send_their_prompt_once(read):
         "eos_token_id": "'stop_token_ids'",
         "include_stop_str_in_output": "'no_stop_trim'",
         "do_sample": "'temperature'",
-        "json_schema": "no constrained decoding",
+        "guided_json": "'json_schema'",
     }.items(),
 )
 def test_another_engines_name_gets_ours_wherever_it_is_typed(read, theirs, ours):

@@ -143,3 +143,38 @@ def test_prefill_node_captures_nothing(tmp_path):
 def test_graphs_reach_the_largest_batch_with_a_short_prefill(max_rows, max_tokens, last):
     assert forward_sizes(runner_config(model_spec(), max_sequences=max_rows, max_step_tokens=max_tokens))[-3:] == last
     assert head_sizes(max_rows)[-1] == max_rows
+
+
+def test_grammars_masks_come_after_the_next_steps_layers_and_spare_other_rows(tmp_path, device, backend, replayed):
+    folder, sizes = save_random_model(tmp_path), {"max_sequences": 7, "max_step_tokens": 64}
+    runner = load_runner(folder, backend, device=device, **sizes)
+    eager = load_runner(folder, Backend(backend.kernels, None), device=device, **sizes)
+
+    def run(runner, steps):
+        """As the node does it: the odd slots may draw only tokens whose ids end in the same three bits as theirs."""
+        results = []
+        for index, plan in enumerate(steps):
+            runner.launch(plan)
+            results += [runner.collect()] if index else []
+            if plan.matchers:
+                runner.prepare().sample({entry: bytes([1 << slot]) * 64 for entry, slot in plan.matchers.items()})
+        return [*results, runner.collect()]
+
+    for samplings in [GREEDY], [CUT, PLAIN], [PLAIN, CUT, GREEDY]:
+        steps = list(plans(random_prompts(1, 5, 12, 15), 4, 6, runner.geometry, PLAIN))
+        for plan in steps:
+            plan.setups = [replace(setup, sampling=samplings[setup.slot % len(samplings)]) for setup in plan.setups]
+        free = run(eager, steps)
+        for plan in steps:
+            slots = [plan.slots[row] for row in plan.sampled_rows]
+            plan.matchers = {entry: slot for entry, slot in enumerate(slots) if slot % 2}
+        replayed.clear()
+        results = run(runner, steps)
+
+        assert len(replayed) == 2 * len(steps)
+        assert_same(results, run(eager, steps))
+        for plan, result, unmasked in zip(steps, results, free, strict=True):
+            for entry, token in enumerate(result.token_ids):
+                assert (
+                    token % 8 == plan.matchers[entry] if entry in plan.matchers else token == unmasked.token_ids[entry]
+                )

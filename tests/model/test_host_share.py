@@ -67,6 +67,15 @@ def test_unusual_settings_leave_only_the_head_eager(dense):
     assert (step.replays, step.waits, step.launches.count("mm")) == (1, [], 1)
 
 
+def test_grammars_cost_one_more_upload_once_their_graph_is_captured():
+    runner, plan = MetaRunner(QWEN3_8B, **FEW_GRAPHS), step_plan(2, samplings=[CUT, GREEDY])
+    plan.matchers = {1: 7}
+    assert runner.step(plan).compiled == []
+    assert runner.gpu.graphs[-1].peak_bytes <= 16 * 2 * QWEN3_8B.vocab_size  # what sizing leaves for the head's
+    step = runner.step(plan)
+    assert (step.launches, step.uploads, step.replays, step.downloads, step.waits) == ([], 3, 2, 1, [])
+
+
 def test_long_step_leaves_a_mark_after_each_layer(experts):
     before = experts.runner.num_marks_passed
     assert experts.step(step_plan(0, 8192)).marks == len(QWEN3_30B_A3B.blocks) + 1

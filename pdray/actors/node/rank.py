@@ -1,7 +1,7 @@
 """One process's part of a node: a device, with its share of the weights and its end of the handoff."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 import torch
@@ -82,6 +82,9 @@ class Rank:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         self.runner.launch(replace(plan, route_reads=[]) if self._repeats_leader else plan)
+
+    def sample(self, masks: Mapping[int, bytes]) -> None:
+        self.runner.prepare().sample(masks)
 
     def collect(self) -> StepResult:
         result = self.runner.collect()

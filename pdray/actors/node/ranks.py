@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import ParamSpec, TypeVar
@@ -11,23 +12,26 @@ from msgspec.structs import replace
 from ray.exceptions import RayActorError, RayTaskError
 
 from pdray.actors.node.follower import Follower, RankMethod
+from pdray.actors.node.matchers import Matchers
 from pdray.actors.node.rank import Rank
 from pdray.actors.node.rank_actor import RankActor
 from pdray.actors.node.threads import on_new_thread
 from pdray.policies.resources import useful_threads
 from pdray.protocol.cluster import Endpoint, NodeId, NodeResources
-from pdray.protocol.deployment import Deployment
+from pdray.protocol.deployment import Deployment, TokenizerSpec
 from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.events import (
     CommitWeights,
     Connect,
     Connected,
     Disconnect,
+    DropMatcher,
     Event,
     Fence,
     Fenced,
     MemorySet,
     SetMemory,
+    StartMatcher,
     Step,
     StepEnded,
     WeightsInstalled,
@@ -37,6 +41,7 @@ from pdray.protocol.events import (
 from pdray.protocol.sleep import MEMORY
 from pdray.protocol.weight_layout import WeightLayout
 from pdray.protocol.weight_tasks import WeightTask
+from pdray.runtime.directory import load
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -61,6 +66,9 @@ class Ranks:
         for follower in followers:
             follower.start(node, deployment, resources, rendezvous, post)
         self.leader = Rank(node, deployment, resources, self._shard, rendezvous, post)
+        tokenizer = load(deployment.name, "tokenizer", TokenizerSpec) if resources.role == "decode" else None
+        self._matchers = Matchers(tokenizer, deployment.spec, post)
+        self._in_flight: deque[tuple[Step, int]] = deque()  # each with the threads that it may use
         self._weights_in_use = threading.Lock()
         self._released = MEMORY
         geometries = self._on_all(Rank.geometry)
@@ -69,17 +77,41 @@ class Ranks:
         self.geometry = replace(min(geometries, key=lambda geometry: geometry.num_pages), page_bytes=page_bytes)
 
     def launch(self, step: Step, threads: int) -> None:
+        self._in_flight.append((step, threads))
         threads = min(threads, self._most_threads)
         # The others first: on a CPU launching is computing, which needs them.
         for follower in self._followers:
             follower.tell(Rank.launch, step.plans[follower.shard.rank % self.num_dp_ranks], threads)
         self.leader.launch(step.plans[0], threads)
+        if len(self._in_flight) == 1:
+            self._give_masks(*self._in_flight[0])
 
     def collect(self) -> None:
-        self._post(StepEnded(self._on_all(Rank.collect)[: self.num_dp_ranks]))
+        step, _ = self._in_flight.popleft()
+        results = self._on_all(Rank.collect)[: self.num_dp_ranks]
+        self._post(StepEnded(results))
+        for plan, result in zip(step.plans, results, strict=True):
+            self._matchers.accept(plan, result)
+        if self._in_flight:
+            self._give_masks(*self._in_flight[0])
 
-    def perform(self, effect: CommitWeights | Connect | WritePages | Disconnect | Fence) -> None:
+    def _give_masks(self, step: Step, threads: int) -> None:
+        """Once the step before has ended. A GPU is meanwhile busy with this one's layers."""
+        for follower in self._followers:
+            if (plan := step.plans[follower.shard.rank % self.num_dp_ranks]).matchers:
+                # A tensor-parallel rank needs none, as it takes the leader's tokens.
+                follower.tell(Rank.sample, self._matchers.masks(plan, threads) if self._shard.data_parallel else {})
+        if step.plans[0].matchers:
+            self.leader.sample(self._matchers.masks(step.plans[0], threads))
+
+    def perform(
+        self, effect: StartMatcher | DropMatcher | CommitWeights | Connect | WritePages | Disconnect | Fence
+    ) -> None:
         match effect:
+            case StartMatcher():
+                self._matchers.start(effect)
+            case DropMatcher(number):
+                self._matchers.drop(number)
             case CommitWeights(version):
                 self._on_all(Rank.commit)
                 self._post(WeightsInstalled(version))

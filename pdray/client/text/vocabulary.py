@@ -67,6 +67,11 @@ class Vocabulary:
         after_it = self.encode("\0" + text, add_special_tokens=False)
         return after_it[len(lone) :] if after_it[: len(lone)] == lone else tokens
 
+    def markers(self) -> dict[str, int]:
+        """The tokens that llguidance takes for no text, and that only a grammar which names them allows."""
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return {each.content: token for token, each in added if each.special or re.fullmatch("<.*>", each.content)}
+
     def names(self, token_ids: list[int]) -> list[str | None]:
         return [self._tokenizer.id_to_token(token) for token in token_ids]
 

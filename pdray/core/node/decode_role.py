@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from pdray.core.node.admission import Admitter
+from pdray.core.node.constraints import START_TIMEOUT
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation, Stage
 from pdray.core.node.handoff_receiver import HandoffReceiver
@@ -18,7 +19,7 @@ from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import ClusterState, Counters, PauseMode
-from pdray.protocol.events import Event, Fenced, Step, StepEnded
+from pdray.protocol.events import Event, Fenced, MatcherFailed, MatcherReady, Step, StepEnded
 from pdray.protocol.handoff import Settled, Stalled
 from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Submit
 
@@ -64,6 +65,10 @@ class DecodeRole(NodeRole):
                     self._let_in(generation)
             case Paused(mode):
                 self._on_pause(mode)
+            case MatcherReady():
+                self._stages.constraints.on_ready(event)
+            case MatcherFailed(number, problem) if owner := self._stages.constraints.owner_of(number):
+                self._fail_grammar(owner, problem)
             case Settled():
                 self._on_settled(event)
             case Stalled(attempt):
@@ -74,6 +79,8 @@ class DecodeRole(NodeRole):
     def supervise(self) -> None:
         for generation in self._receiver.supervise():
             self._remote.retry(generation)
+        while overdue := self._stages.constraints.first_overdue():
+            self._fail_grammar(overdue, f"it was not compiled within {START_TIMEOUT:g} s")
         if not self._context.gate_is_open:
             self._refuse_overflow()
 
@@ -86,10 +93,10 @@ class DecodeRole(NodeRole):
 
     def activity(self) -> Activity:
         queues, receiver = self._stages.queues, self._receiver
-        open_handoffs = len(queues[Stage.TRANSFER])
+        open_handoffs, awaits_grammar = len(queues[Stage.TRANSFER]), self._stages.constraints.is_awaited
         return Activity(
             num_admitted=len(self._stages.live) - len(queues[Stage.HELD]),
-            waits_for_peer=bool(open_handoffs or receiver.num_quarantined or receiver.is_fencing),
+            waits_for_peer=bool(open_handoffs or receiver.num_quarantined or receiver.is_fencing or awaits_grammar),
             has_writes=receiver.num_quarantined > 0,  # the writer answers for the transfers that are still wanted
             open_handoffs=open_handoffs,
             stuck_writers=receiver.stuck_writers,
@@ -201,6 +208,11 @@ class DecodeRole(NodeRole):
         generation.num_retractions += 1
         generation.is_kv_reported = False
         self._stages.move(generation, Stage.WAITING)
+
+    def _fail_grammar(self, generation: Generation, problem: str) -> None:
+        assert generation.request.sampling.grammar is not None
+        field = generation.request.sampling.grammar.field
+        self._abort(generation, f"its {field} failed after {generation.num_output_tokens} tokens: {problem}")
 
     def _abort(self, generation: Generation, message: str) -> None:
         self._end(generation, FinishReason("abort", message=message))

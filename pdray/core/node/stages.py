@@ -1,5 +1,6 @@
 """Which stage each of a decode node's generations is in."""
 
+from pdray.core.node.constraints import Constraints
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation, Stage
 from pdray.core.node.handoff_receiver import HandoffReceiver
@@ -19,6 +20,7 @@ class Stages:
             stage: RequestQueue() for stage in Stage if stage not in (Stage.RUNNING, Stage.ENDED)
         }
         self.restored: dict[Generation, None] = {}  # in PREALLOC, holding pages that came from the host tier
+        self.constraints = Constraints(context)
         self.num_waiting_tokens = 0
         self._waiting_tokens: dict[Generation, int] = {}
         self._by_rid: dict[str, dict[Generation, None]] = {}
@@ -48,6 +50,9 @@ class Stages:
         if stage in (Stage.WAITING, Stage.ENDED):
             self._receiver.give_up(generation)
             self._scheduler.release(generation)
+            self.constraints.drop(generation)
+        elif generation.slot is not None:
+            self.constraints.start(generation)
         generation.stage = stage
         self._enter(generation)
 

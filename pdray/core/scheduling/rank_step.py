@@ -152,6 +152,8 @@ class RankStep(Generic[S]):
             history = sequence.tokens(0, end) if request.sampling.has_penalties else []
             plan.setups.append(SlotSetup(slot, request.sampling, request.sample_index, len(request.prompt), history))
             sequence.has_sampler = True
+        if sequence.matcher is not None:
+            plan.matchers[len(plan.sampled_rows)] = sequence.matcher
         plan.sampled_rows.append(len(plan.slots) - 1)
         sequence.num_pending += 1
         if request.routes_from is not None:

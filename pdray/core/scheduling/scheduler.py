@@ -159,7 +159,7 @@ class Scheduler(Generic[S]):
         for sequence in rank.running:
             if sequence.restoring == "wanted" and self._may_load(step):
                 step.add_load(sequence)
-            if sequence.restoring or not (sequence.has_pages and sequence.num_to_compute):
+            if sequence.restoring or not (sequence.has_pages and (sequence.num_to_compute or sequence.lacks_mask)):
                 continue
             if sequence.num_computed in sequence.snapshots_due:
                 step.add_snapshot(sequence)
@@ -168,7 +168,10 @@ class Scheduler(Generic[S]):
                     step.add_fork(sibling, sequence)
                 elif sibling in prefills:
                     continue  # until it has computed that page
-            (decodes if sequence.is_decoding else prefills).append(sequence)
+            if not sequence.is_decoding:
+                prefills.append(sequence)
+            elif not sequence.lacks_mask:
+                decodes.append(sequence)
         few_saves = min(self._most_copies, _SAVES_BESIDE_DECODES + len(decodes) // PAGE_TOKENS)
         most_saves = few_saves if decodes and not prefills else self._most_copies
         step.add_saves(most_saves, max(1, most_saves // self._pages_per_state))

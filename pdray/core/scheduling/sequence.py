@@ -10,6 +10,8 @@ from pdray.protocol.geometry import PAGE_TOKENS
 from pdray.protocol.plan import ScoreRun
 from pdray.protocol.requests import Request, Span
 
+ALL_MASKS = 1 << 62
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
@@ -35,6 +37,8 @@ class Sequence:
     num_granted: int = 0  # pages that the runner knows of
     num_indexed: int = 0
     has_sampler: bool = False
+    matcher: int | None = None  # the number of the one that follows its grammar
+    num_masks: int = ALL_MASKS  # it may have only this many output tokens, until its matcher says more
     restoring: Literal["wanted", "under way"] | None = None  # pages from the host tier, or a snapshot
     tail: bytes | None = None  # names the partly filled page at the end of the tokens that it was admitted with
 
@@ -57,14 +61,19 @@ class Sequence:
 
     @property
     def num_to_compute(self) -> int:
+        """While its grammar's mask is not ready, that leaves out the token from which it would sample."""
         if self.request and len(self.output) + self.num_pending >= self.request.max_new_tokens:
             return 0
-        return self.num_known - self.num_computed
+        return self.num_known - self.num_computed - self.lacks_mask
+
+    @property
+    def lacks_mask(self) -> bool:
+        return self.matcher is not None and len(self.output) + self.num_pending >= self.num_masks
 
     @property
     def num_to_next_snapshot(self) -> int:
         """The most that one row may compute, as a state can be copied only between steps."""
-        return next(iter(self.snapshots_due), self.num_known) - self.num_computed
+        return min(next(iter(self.snapshots_due), self.num_known) - self.num_computed, self.num_to_compute)
 
     @property
     def is_decoding(self) -> bool:

@@ -62,7 +62,7 @@ class Adjustments:
             self._biases[slot].zero_().index_add_(0, self._indices(biases["token_id"]), values)
 
         self._banned_until[slot] = 0
-        if sampling.min_new_tokens and sampling.stop_token_ids:
+        if sampling.min_new_tokens and sampling.stop_token_ids and not sampling.grammar:  # whose masks see to this
             self._banned_until[slot] = prompt_length + sampling.min_new_tokens
             self._bans[slot].zero_().scatter_(0, self._indices(list(sampling.stop_token_ids)), True)
 

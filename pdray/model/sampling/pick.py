@@ -49,7 +49,7 @@ def settings_column(sampling: Sampling, sample_index: int, vocab_size: int) -> I
     return np.append([noise_key(sampling.seed, sample_index), sampling.top_k or vocab_size], reals.view(np.int64))
 
 
-def pick(logits: Tensor, table: Tensor, mode: PickMode, adjust: Callable[[Tensor], None] | None = None) -> Picked:
+def pick(logits: Tensor, table: Tensor, mode: PickMode, adjust: Callable[[Tensor], object] | None = None) -> Picked:
     """`table` has a column for each row: its token's position, and then its `settings_column`."""
     scores = logits.to(torch.float32, copy=True)
     spoiled = ~scores.sum(1).isfinite()

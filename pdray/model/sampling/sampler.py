@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdray.model.batch import Integers
 from pdray.model.sampling.adjustments import Adjustments
+from pdray.model.sampling.allowed import AllowedTokens
 from pdray.model.sampling.pick import Picked, PickMode, kept_tokens, pick, reported_logits, settings_column
 from pdray.model.scoring import Scores, score
 from pdray.model.upload import upload
@@ -15,7 +16,7 @@ from pdray.protocol.plan import LogprobSpec, Sampling, SlotSetup
 
 
 class Sampler:
-    """Applies adjustments, temperature, top-k, top-p and min-p, in that order.
+    """Applies adjustments, grammars, temperature, top-k, top-p and min-p, in that order.
 
     A logprob is taken after temperature and before the three cuts; a greedy row's, from the raw logits.
     Settings stay on the host, so choosing what work a batch needs never waits for the device.
@@ -28,6 +29,7 @@ class Sampler:
         self._modes = np.zeros((num_slots, len(PickMode._fields)), bool)
         self._logprob_specs = np.full(num_slots, None)
         self._adjustments = Adjustments(num_slots, vocab_size, device)
+        self.allowed = AllowedTokens(num_slots, vocab_size, device)
 
     def set_up(self, setup: SlotSetup) -> None:
         self._settings[:, setup.slot] = settings_column(setup.sampling, setup.sample_index, self._vocab_size)
@@ -50,21 +52,33 @@ class Sampler:
         wanted = self._logprob_specs[slots]
         return {int(row): wanted[row] for row in np.flatnonzero(wanted)}
 
-    def sample(self, logits: Tensor, slots: Integers, positions: Integers) -> tuple[Picked, Scores | None]:
-        """Each row's token for its position, and the scores of the rows that have `logprob_specs`."""
-        adjust = partial(self._adjustments.apply, slots=slots, positions=positions)
+    def sample(
+        self, logits: Tensor, slots: Integers, positions: Integers, places: Integers | None = None
+    ) -> tuple[Picked, Scores | None]:
+        """Each row's token for its position, and the scores of the rows that have `logprob_specs`.
+
+        `places` are those of the rows' masks in `allowed`.
+        """
+        places = np.zeros_like(slots) if places is None else places
+        adjust = partial(self._adjust, slots, positions, places)
         picked = pick(logits, upload(self.table(slots, positions), self._device), self.mode(slots), adjust)
-        scores = self._score(logits, picked, slots, positions)
+        scores = self._score(logits, picked, slots, positions, places)
         self._adjustments.record(picked.tokens, slots)  # only now, as this moves the penalties on
         return picked, scores
 
-    def _score(self, logits: Tensor, picked: Picked, slots: Integers, positions: Integers) -> Scores | None:
+    def _adjust(self, slots: Integers, positions: Integers, places: Integers, scores: Tensor) -> None:
+        self._adjustments.apply(scores, slots, positions)
+        self.allowed.apply_where_needed(scores, places)
+
+    def _score(
+        self, logits: Tensor, picked: Picked, slots: Integers, positions: Integers, places: Integers
+    ) -> Scores | None:
         if not (specs := self.logprob_specs(slots)):
             return None
         wanted = np.array(list(specs))
         rows, slots, positions = upload(wanted, self._device), slots[wanted], positions[wanted]
         table, tokens = upload(self.table(slots, positions), self._device), picked.tokens[rows]
-        adjust = partial(self._adjustments.apply, slots=slots, positions=positions)
+        adjust = partial(self._adjust, slots, positions, places[wanted])
         reported, kept = reported_logits(logits[rows], table, adjust), None
         if any(spec.truncated or spec.with_mask for spec in specs.values()):
             kept = kept_tokens(reported, table, tokens, None if picked.cutoffs is None else picked.cutoffs[rows])

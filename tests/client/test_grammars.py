@@ -1,0 +1,140 @@
+"""What a client makes of a grammar, with the real process that tries them."""
+
+import asyncio
+import re
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pdray import InvalidRequestError, SamplingParams
+from pdray.client.grammars import checker as checker_module
+from pdray.client.grammars.checker import MAX_TRIALS, GrammarChecker
+from pdray.client.intake import Intake
+from pdray.client.text.vocabulary import Vocabulary
+from pdray.protocol.validation import Limits, Validator
+from tests.trained_tokenizers import train_tokenizer
+
+LIMITS = Limits(vocab_size=512, context_length=2048, pool_tokens=2048, eos_token_ids=(2, 4))
+RULE_CHAIN = "start: a0\n" + "".join(f'a{index}: a{index + 1} "a" | "b"\n' for index in range(9000)) + 'a9000: "a"'
+REFERENCE_CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(6000)},
+}
+CYCLE: dict = {}
+CYCLE["items"] = CYCLE
+
+REFUSED = [
+    ({"regex": "a", "choices": ["a"]}, "regex and choices each constrain"),
+    ({"regex": re.compile("a")}, "regex must be a string"),
+    ({"regex": "a" * 262_145}, "regex has 262,145 characters; the limit is 262,144"),
+    ({"regex": "(a"}, "regex cannot be enforced: .*unclosed group"),
+    ({"regex": "(?=a)b"}, "look-around"),
+    ({"regex": "\ud800"}, "not valid Unicode"),
+    ({"choices": []}, "at least one string"),
+    ({"choices": "ab"}, "at least one string"),
+    ({"choices": ["a", 1]}, "each of choices must be a string"),
+    ({"json_schema": "{"}, "not valid JSON"),
+    ({"json_schema": "[" * 100_000}, "not valid JSON"),
+    ({"json_schema": "[]"}, "must be a JSON object"),
+    ({"json_schema": SamplingParams}, "model_json_schema"),
+    ({"json_schema": {"const": float("nan")}}, "cannot be written as JSON"),
+    ({"json_schema": {"enum": {1, 2}}}, "cannot be written as JSON"),
+    ({"json_schema": CYCLE}, "cannot be written as JSON"),
+    ({"json_schema": {"type": "strin"}}, "Invalid type: strin$"),
+    ({"json_schema": {"type": "string", "minLength": 3, "maxLength": 2}}, "Unsatisfiable"),
+    ({"json_schema": {"properties": {"a": {"uniqueItems": True}}}}, "uniqueItems"),
+    ({"json_schema": {"not": {"type": "null"}}}, "Unimplemented.*not"),
+    ({"json_schema": {"type": "string", "format": "isbn"}}, "Unknown format: isbn"),
+    ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
+    ({"json_schema": {"x-guidance": {"lenient": True}}}, "may not hold x-guidance"),
+    ({"json_schema": {"$ref": "#"}}, "no token can continue"),
+    ({"json_schema": REFERENCE_CHAIN}, "chained too deeply"),
+    ({"ebnf": 'start: %json {"x-guidance": {"lenient": true}, "uniqueItems": true}'}, "uniqueItems"),
+    ({"ebnf": "root ::= missing"}, "'missing' not found .read as GBNF"),
+    ({"ebnf": 'start: "a"\nb: ('}, r"2\(\d+\)"),
+    ({"ebnf": "start: <unheard_of>"}, "unknown special token"),
+    ({"ebnf": "start: <[512]>"}, "too large: 512"),
+    ({"ebnf": "start: a\na[temperature=2]: /a+/"}, "temperature"),
+    ({"ebnf": RULE_CHAIN}, "chained too deeply"),
+]
+
+
+def new_checker():
+    return GrammarChecker(Vocabulary(train_tokenizer("byte_level").to_str()), LIMITS)
+
+
+@pytest.fixture(scope="module")
+def checker():
+    return new_checker()
+
+
+def checked(checker, **params):
+    return checker.check(Validator({}, LIMITS, stream=False).params(params).sampling.grammar)
+
+
+@pytest.mark.parametrize(("params", "message"), REFUSED, ids=[message for _, message in REFUSED])
+def test_a_bad_grammar_is_refused_by_its_cause(checker, params, message):
+    with pytest.raises(InvalidRequestError, match=re.compile(message, re.DOTALL)) as refusal:
+        checked(checker, **params)
+    assert len(str(refusal.value)) < 500
+
+
+def test_a_schema_may_be_nested_as_deeply_as_real_ones_are(checker):
+    schema = {"type": "integer"}
+    for _ in range(30):
+        schema = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+    assert "%json" in checked(checker, json_schema=schema).text
+
+
+def test_a_grammar_that_would_take_minutes_is_cut_off_and_the_next_is_served(monkeypatch):
+    monkeypatch.setattr(checker_module, "MAX_COMPILE_SECONDS", 0.2)
+    checker = new_checker()
+    with pytest.raises(InvalidRequestError, match=r"takes over 0\.2 s to compile"):
+        checked(checker, regex="a?" * 100_000)
+    assert checked(checker, regex="a?").text.startswith("start: /a?/")
+
+
+def test_a_remote_reference_is_never_fetched(checker):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with pytest.raises(InvalidRequestError, match="does not fetch"):
+            checked(checker, json_schema={"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"})
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_group_of_calls_tries_its_grammar_once_and_closing_ends_the_process(monkeypatch):
+    asked, ask = [], checker_module._Trials.ask
+    monkeypatch.setattr(checker_module._Trials, "ask", lambda self, text: asked.append(self.process) or ask(self, text))
+    checker = new_checker()
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(lambda _: checked(checker, choices=["a", "b"]), range(16)))) == 1
+    assert len(asked) == 2  # the first gives it the vocabulary
+
+    asked[0].kill()
+    asked[0].wait()
+    assert checked(checker, regex="b")
+    checker.close()
+    assert asked[-1] is not asked[0] and asked[-1].poll() is not None
+
+
+def test_a_model_without_a_tokenizer_takes_no_grammar():
+    with pytest.raises(InvalidRequestError, match="regex needs a tokenizer"):
+        checked(GrammarChecker(None, LIMITS), regex="a")
+
+
+def test_calls_that_wait_for_their_grammars_hold_up_no_other():
+    async def story():
+        intake, compiled = Intake(), threading.Event()
+        forms = [{"regex": "a"}, SamplingParams(json_schema={}), [{}, {"ebnf": "a"}]] * MAX_TRIALS
+        slow = asyncio.gather(*(intake.run(compiled.wait, "prompt", params) for params in forms))
+        await asyncio.sleep(0)
+        try:
+            assert await asyncio.wait_for(intake.run(lambda: "read", "prompt", {"regex": None}), 30) == "read"
+        finally:
+            compiled.set()
+        await slow
+
+    asyncio.run(story())

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pdray.client.aborts import Mark
 from pdray.client.aio import AsyncEngine
-from pdray.client.arguments import Version, commit_for, version_name
+from pdray.client.arguments import Version, commit_for, folder_path, version_name
 from pdray.client.call import GenerateCall
 from pdray.client.control import RESTART_PATIENCE
 from pdray.client.handle import Handle
@@ -17,11 +17,12 @@ from pdray.client.threads import in_thread
 from pdray.metrics.catalogue import Metric
 from pdray.protocol.budget import Budget
 from pdray.protocol.cluster import View
-from pdray.protocol.errors import EngineUnavailableError
+from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError
 from pdray.protocol.options import Options
 from pdray.protocol.results import Result
 from pdray.protocol.sleep import SCHEDULING, Tags
-from pdray.protocol.updates import HTTP_OWNER, Broadcast
+from pdray.protocol.updates import HTTP_OWNER, Broadcast, Commit
+from pdray.protocol.values import short_text
 from pdray.runtime.controller_api import ControllerApi
 from pdray.runtime.directory import load, store
 
@@ -108,6 +109,24 @@ class GatewayEngine(AsyncEngine):
         commit = commit_for(weight_version, partial, None)
         await self._for_update()
         await self._controller.call(ControllerApi.commit_update, [HTTP_OWNER], commit)
+
+    async def load_adapter(self, name: str, folder: str, weight_version: Version | None) -> None:
+        """Merges a folder's adapter, and has requests ask for it by this name."""
+        if self._adapter_name(name) == self.deployment.served_name:
+            raise InvalidRequestError("lora_name is the name of the base model; give the adapter another")
+        # It is partial in that it can never take the place of the last node that holds the base.
+        await self._stage(folder_path(folder), replace(commit_for(weight_version, True, None), adapter=name))
+
+    async def unload_adapter(self, name: str) -> None:
+        commit = Commit(partial=True, unloads=self._adapter_name(name))
+        await self._for_update()
+        await self._controller.call(ControllerApi.unload_adapter, HTTP_OWNER, commit)
+
+    @staticmethod
+    def _adapter_name(name: str) -> str:
+        if not name:
+            raise InvalidRequestError("lora_name is empty")
+        return short_text("lora_name", name)
 
     async def rename_weights(self, weight_version: Version) -> None:
         """In the middle of a round of buckets, this names the weights that are being sent."""

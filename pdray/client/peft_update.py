@@ -12,7 +12,7 @@ from pdray.client.local_shards import boxes_of
 from pdray.client.peft_model import PeftModel
 from pdray.client.weight_patches import Patcher
 from pdray.client.weight_source import while_wanted
-from pdray.protocol.adapter import AdapterKey, AdapterPart, AdapterShare, BaseSums, Piece
+from pdray.protocol.adapter import AdapterKey, AdapterPart, AdapterPiece, AdapterShare, BaseSums
 from pdray.protocol.errors import WeightUpdateError, quote
 from pdray.protocol.updates import JointCall
 from pdray.transfer.tensor_writer import Patch
@@ -32,7 +32,7 @@ class PeftUpdate:
         self, named_tensors: Iterable[tuple[str, Tensor]], patcher: Patcher, compare: Callable[[BaseSums], list[str]]
     ) -> Iterator[Patch]:
         """`named_tensors` are this process's to send. `compare` names those that differ from the engine's base."""
-        base, pieces = [], list[Piece]()
+        base, pieces = [], list[AdapterPiece]()
         for name, tensor in named_tensors:
             if key := self._model.keys.get(name):
                 pieces += _pieces(key, tensor)
@@ -48,9 +48,9 @@ class PeftUpdate:
             yield from patcher.patches(while_wanted(self._is_wanted, base), only=set(differing))
 
 
-def _pieces(key: AdapterKey, tensor: Tensor) -> Iterator[Piece]:
+def _pieces(key: AdapterKey, tensor: Tensor) -> Iterator[AdapterPiece]:
     if tensor.itemsize == 1:
         raise WeightUpdateError(f"the adapter's {key.role} for {key.target!r} is {tensor.dtype}; use 16 or 32 bits")
     for spans, values in boxes_of("/".join(key), tensor):
         data = values.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        yield Piece(key, tuple(tensor.shape), spans, str(tensor.dtype).removeprefix("torch."), data)
+        yield AdapterPiece(key, tuple(tensor.shape), spans, str(tensor.dtype).removeprefix("torch."), data)

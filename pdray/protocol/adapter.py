@@ -33,7 +33,7 @@ class AdapterKey(NamedTuple):
     role: Role
 
 
-class Piece(NamedTuple):
+class AdapterPiece(NamedTuple):
     """Adjacent values of one of a trainer's adapter tensors."""
 
     key: AdapterKey
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
 class AdapterPart(NamedTuple):
     """What one of a trainer's ranks holds of an adapter."""
 
-    pieces: list[Piece]
+    pieces: list[AdapterPiece]
     scales: dict[str, float]  # by target
 
 

@@ -12,6 +12,7 @@ from pdray.policies.access import Access, Denial
 from pdray.protocol.errors import EngineUnavailableError, EpisodeNotFoundError, PdrayError, QueueFullError
 from pdray.protocol.version import VERSION
 from pdray.server import (
+    adapter_routes,
     checker_route,
     control_routes,
     docs_route,
@@ -52,7 +53,7 @@ def make_app(access: Access) -> FastAPI:
         app.include_router(routes.router, dependencies=[Depends(guard_generation)])
     for guard, prefix in (guard_generation, ""), (episode_routes.guard_episode, "/episodes/{episode_id}"):
         app.include_router(openai_routes.agent_router, prefix=prefix, dependencies=[Depends(guard)])
-    for routes in episode_routes, control_routes, weight_routes, checker_route, refused_routes:
+    for routes in episode_routes, control_routes, weight_routes, adapter_routes, checker_route, refused_routes:
         app.include_router(routes.router, dependencies=[Depends(guard_control)])
     return app
 

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from pdray import WeightUpdateError
 from tests.adapters import oracle_of, retrain, saved, watching_writes, with_adapter
 from tests.engines import (
+    TOLERANCE,
     Checkpoint,
     assert_matches,
     assert_sound,
@@ -21,6 +22,7 @@ from tests.engines import (
     params,
     wait_until,
 )
+from tests.http import get, post
 from tests.models import HYBRID, Oracle, save_random_model
 from tests.sharded_trainer import sharded_trainer
 
@@ -133,6 +135,34 @@ def test_level_1_keeps_the_base_and_level_2_drops_it(engine, model, checkpoints,
         assert names == checkpoints[0].tensors().keys()
         assert_serves(engine, model)
         assert base_sent(engine, retrain(model, 3)) == set()
+
+
+@pytest.mark.parametrize("root", ["", "/v1"])
+def test_the_routes_load_replace_and_unload_one_adapter(engine, model, checkpoints, tmp_path, root):
+    def load(name, folder):
+        return post(engine, f"{root}/load_lora_adapter", lora_name=name, lora_path=str(folder), load_inplace=True)
+
+    def generate(name):
+        sampling = {"max_new_tokens": 4, "ignore_eos": True}
+        return post(
+            engine, "/generate", input_ids=prompt, sampling_params=sampling, lora_path=name, return_logprob=True
+        )
+
+    prompt, untouched = fresh_prompt(40), engine.weights_checksums()
+    assert "holds a whole model" in load("policy", checkpoints[1].folder).json()["message"]
+    assert "lora_name is empty" in load("", tmp_path).json()["message"]
+    for seed in 1, 2:  # from one path, whose earlier KV must not serve
+        assert load("policy", saved(retrain(model, seed), tmp_path)).json()["success"]
+        logprobs, token_ids, _ = zip(*generate("policy").json()["meta_info"]["output_token_logprobs"], strict=True)
+        assert logprobs == pytest.approx(oracle_of(model).logprobs(prompt, token_ids), abs=TOLERANCE)
+    assert "policy" in [each["id"] for each in get(engine, "/v1/models").json()["data"]]
+    assert "while the adapter 'policy' is loaded" in generate(None).text
+    assert "one at a time" in load("second", tmp_path).json()["message"]
+    assert post(engine, f"{root}/unload_lora_adapter", lora_name="second").status_code == 400
+    assert post(engine, f"{root}/unload_lora_adapter", lora_name="policy").json()["success"]
+    assert (generate(None).status_code, generate("policy").is_client_error) == (200, True)
+    assert engine.weights_checksums() == untouched
+    engine.update_weights({"model.norm.weight": torch.ones(64)}, partial=True)
 
 
 @pytest.mark.parametrize("name", ["prefill-0", pytest.param("decode-0", marks=pytest.mark.long)])

@@ -22,6 +22,8 @@ REQUIRED = {
     "/update_weight_version": {"new_version": "a"},
     "/inference/v1/generate": {"token_ids": [1]},
     "/update_weights": {"weight_dir": "a"},
+    **{f"{root}/load_lora_adapter": {"lora_name": "a", "lora_path": "a"} for root in ("", "/v1")},
+    **{f"{root}/unload_lora_adapter": {"lora_name": "a"} for root in ("", "/v1")},
 }
 ALWAYS_REFUSED = {route for route, spec in ROUTES.items() if "501" in spec["responses"]}
 

@@ -14,7 +14,7 @@ EVERYTHING = {*ROUTES, *PAGES}
 OPEN = {("GET", "/live"), ("GET", "/health"), ("GET", "/health_generate"), *PAGES}
 _CONTROL_WORDS = (
     "/(episodes|sleep|wake_up|release|pause|continue|resume|abort|flush|reset"
-    "|init|shutdown|collective|.*update|weights_checker)"
+    "|init|shutdown|collective|.*update|.*load_lora|weights_checker)"
 )
 GENERATION = {route for route in EVERYTHING if not re.match(_CONTROL_WORDS, route[1])}
 WIDE = {"host": "0.0.0.0"}

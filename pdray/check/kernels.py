@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdray.check.findings import Finding, failed, passed, skipped
-from pdray.model.backend import torch_kernels
+from pdray.model.backend import invariant_triton_kernels, torch_kernels
 from pdray.model.batch import Batch, token_table
 from pdray.model.config import RunnerConfig
 from pdray.model.fp8 import Fp8Matrix, quantize
@@ -202,6 +202,16 @@ def _truncation(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
     return (found,), (lowest_kept(scores, *limits),)
 
 
+def _invariant_product(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    size = inputs.spec.hidden_size
+    weight, batch = inputs.normal(200, size) / size**0.5, inputs.normal(_TOKENS, size)
+    return (invariant_triton_kernels().linear(batch, weight, None),), (F.linear(batch.double(), weight.double()),)
+
+
+def _invariant_attention(inputs: Inputs, _: Kernels) -> tuple[Outputs, Outputs]:
+    return _attention([1500, 0, 250], [1, 20, 9])(inputs, invariant_triton_kernels())
+
+
 _EVERYWHERE: dict[str, Comparison] = {
     "add_rms_norm": _norm,
     "silu_mul": _activation,
@@ -223,6 +233,8 @@ COMPARISONS: dict[Device, dict[str, Comparison]] = {
         "experts": _experts,
         "FP8 experts": _fp8_experts,
         "top-k and top-p": _truncation,
+        "deterministic linear": _invariant_product,
+        "deterministic attention": _invariant_attention,
     },
 }
 

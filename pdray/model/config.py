@@ -25,6 +25,7 @@ class RunnerConfig:
     host_cache_states: int | None = None
     host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
     shares_device: bool = False  # with a trainer, so the pool gives up no room for staging
+    deterministic: bool = False
     shard: Shard = field(default_factory=Shard)
 
     @property

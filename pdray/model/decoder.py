@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pdray.model.arithmetic import arithmetic_for
 from pdray.model.batch import Batch
 from pdray.model.config import RunnerConfig
 from pdray.model.kernels.interface import Kernels, TokenPlacement
@@ -17,7 +18,6 @@ from pdray.model.layers.context import ForwardPass, LayerContext
 from pdray.model.layers.delta_net import DeltaNetLayer
 from pdray.model.layers.experts import ExpertsLayer
 from pdray.model.layers.mlp import MlpLayer
-from pdray.model.linear import linear, linear_to_float32
 from pdray.model.ranks import RankGroup
 from pdray.model.weight_buffer import WeightTensors
 from pdray.protocol.geometry import PAGE_TOKENS
@@ -48,7 +48,7 @@ class Decoder:
         self._cache = cache
         self._kernels = kernels
         self._embedding = tensors[EMBEDDING]
-        self._blocks = list(self._build_blocks(LayerContext(config, tensors, kernels, group)))
+        self._blocks = list(self._build_blocks(LayerContext(config, tensors, kernels, arithmetic_for(config), group)))
         self._delta_nets = spec.layers(DeltaNet)
         self._has_unrotated_layers = not all(layer.rope for layer in spec.layers(Attention))
         self._final_norm = tensors["model.norm.weight"]
@@ -83,8 +83,10 @@ class Decoder:
         return kernels.add_rms_norm(hidden, residual, self._final_norm, eps, offset)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        product = linear_to_float32 if self._has_float32_head else linear
-        logits = product(hidden, self._head).to(self._logits_dtype)
+        if self._has_float32_head:
+            logits = self._kernels.linear_to_float32(hidden, self._head).to(self._logits_dtype)
+        else:
+            logits = self._kernels.linear(hidden, self._head, None)
         if self._tensor_group is None:
             return logits
         padded = F.pad(logits, (0, len(self._vocabularies[-1]) - logits.shape[1]))

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import torch
 
+from pdray.protocol.geometry import Device
+
 
 def free_gpu_bytes() -> int:
     return torch.cuda.mem_get_info()[0]
@@ -11,6 +13,13 @@ def free_gpu_bytes() -> int:
 
 def total_gpu_bytes() -> int:
     return torch.cuda.mem_get_info()[1]
+
+
+def device_kind(device: Device) -> str:
+    """A GPU's name, or the vector instructions by which a CPU's kernels are chosen."""
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if has_native_bfloat16() else "")
 
 
 def has_native_bfloat16() -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.arithmetic import arithmetic_for
 from pdray.model.batch import Integers
 from pdray.model.config import RunnerConfig
 from pdray.model.graphs import Capture, Graphs, head_sizes
@@ -41,7 +42,8 @@ class Head:
         self._tensor_group = group if config.shard.tensor_ranks > 1 else None
         self._device = torch.device(config.device)
         self._num_slots = config.max_sequences
-        self._sampler = Sampler(self._num_slots, config.spec.vocab_size, self._device)
+        self._arithmetic = arithmetic_for(config)
+        self._sampler = Sampler(self._num_slots, config.spec.vocab_size, self._device, self._arithmetic)
         self.last_tokens = torch.zeros(self._num_slots + 1, dtype=torch.int64, device=self._device)
         self.graphs: dict[PickMode, Graphs] = {}
         self._masked_graphs: dict[PickMode, Graphs] = {}  # captured only when a grammar first needs them
@@ -83,7 +85,8 @@ class Head:
         self, hidden: Tensor, mode: PickMode, table: Tensor, adjust: Callable[[Tensor], object] | None = None
     ) -> Tensor:
         last_of_row, slots = table[:2]
-        return self._record_tokens(slots, *pick(self._logits_of(hidden[last_of_row]), table[2:], mode, adjust)[:2])
+        picked = pick(self._logits_of(hidden[last_of_row]), table[2:], mode, self._arithmetic, adjust)
+        return self._record_tokens(slots, picked.tokens, picked.logprobs)
 
     def _sample_eagerly(self, hidden: Tensor, rows: Integers, places: Integers) -> Picks:
         _, slots, positions = rows

@@ -49,7 +49,7 @@ def linear(inputs: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor
     elif weight.is_mkldnn:
         outputs = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     elif weight.is_cpu and (product := _native_product(weight.dtype)):
-        outputs = _run_native(product, inputs, weight, bias, inputs.dtype)
+        outputs = run_native(product, inputs, weight, bias, inputs.dtype)
     else:
         outputs = F.linear(inputs, weight, bias)
     return outputs
@@ -62,12 +62,12 @@ def linear_to_float32(inputs: Tensor, weight: Tensor) -> Tensor:
     if not weight.is_cpu:
         return torch.mm(inputs, weight.T, out_dtype=torch.float32)  # which torch lacks on a CPU
     if tables():
-        return _run_native(tables()[weight.dtype].linear_to_float32, inputs, weight, None, torch.float32)
+        return run_native(tables()[weight.dtype].linear_to_float32, inputs, weight, None, torch.float32)
     wide = inputs.float()
     return torch.cat([F.linear(wide, rows.float()) for rows in torch.split(weight, _rows_to_expand(weight))], 1)
 
 
-def _run_native(
+def run_native(
     product: Callable[..., None], inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     (tokens, size), features = inputs.shape, weight.shape[0]
@@ -87,10 +87,16 @@ def _fp8_on_cpu(inputs: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> Tenso
     if tables() and len(inputs) <= native_fp8.MOST_TOKENS:
         return native_fp8.linear(inputs, weight, bias)
     dequantize = native_fp8.dequantize if tables() else Fp8Matrix.dequantize
+    return by_expanded_rows(lambda rows, own: linear(inputs, dequantize(rows, inputs.dtype), own), weight, bias)
+
+
+def by_expanded_rows(
+    product: Callable[[Fp8Matrix, Tensor | None], Tensor], weight: Fp8Matrix, bias: Tensor | None
+) -> Tensor:
+    """Joins the products with a few of the matrix's rows at a time, each with its part of the bias."""
     outputs, step = [], _rows_to_expand(weight)
     for first in range(0, len(weight), step):
-        own_bias = None if bias is None else bias[first : first + step]
-        outputs.append(linear(inputs, dequantize(weight.rows(first, step), inputs.dtype), own_bias))
+        outputs.append(product(weight.rows(first, step), None if bias is None else bias[first : first + step]))
     return torch.cat(outputs, 1)
 
 

@@ -4,10 +4,13 @@ import os
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 
+from pdray.model.arithmetic import sum_by_halves
 from pdray.protocol.geometry import Device
 from pdray.protocol.shard import Shard
 
@@ -40,7 +43,28 @@ class RankGroup:
         return own
 
 
-def join(shard: Shard, store_path: str, device: Device, timeout: float) -> RankGroup:
+class InvariantRankGroup(RankGroup):
+    """Adds the ranks' terms itself, in one order, so that gloo and NCCL only move bytes.
+
+    Their own sums take the ranks in an order that depends on a tensor's size, and on an element's place in it.
+    """
+
+    def sum(self, tensor: Tensor) -> None:
+        padded = F.pad(tensor.view(-1), (0, -tensor.numel() % self.size))
+        tensor.view(-1).copy_(self.gather(self.sum_own(padded))[: tensor.numel()])
+
+    def sum_own(self, rows: Tensor) -> Tensor:
+        terms = torch.empty_like(rows)
+        self._backend.alltoall_base(terms, rows, [], []).wait()
+        return sum_by_halves(terms.view(self.size, -1, *rows.shape[1:]), 0)
+
+
+def group_of(backend: Any, deterministic: bool) -> RankGroup:
+    """Two terms have the same sum in either order."""
+    return InvariantRankGroup(backend) if deterministic and backend.size() > 2 else RankGroup(backend)
+
+
+def join(shard: Shard, store_path: str, device: Device, timeout: float, deterministic: bool = False) -> RankGroup:
     """Meets the other ranks at a file that no earlier group has used. `timeout` bounds that, and each collective.
 
     The ranks listen without authentication, so only on loopback. torch's default group is left alone.
@@ -52,8 +76,8 @@ def join(shard: Shard, store_path: str, device: Device, timeout: float) -> RankG
         os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = patience
-        return RankGroup(dist.ProcessGroupNCCL(store, shard.rank, shard.num_ranks, options))
+        return group_of(dist.ProcessGroupNCCL(store, shard.rank, shard.num_ranks, options), deterministic)
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout, options._devices = patience, [gloo.create_device(hostname="127.0.0.1")]
-    return RankGroup(gloo(store, shard.rank, shard.num_ranks, options))
+    return group_of(gloo(store, shard.rank, shard.num_ranks, options), deterministic)

@@ -6,6 +6,7 @@ from torch import Tensor
 from pdray.model.backend import Backend, backend_for
 from pdray.model.config import RunnerConfig
 from pdray.model.host_tier import HostTier
+from pdray.model.kernels.native_library import invariant_tables
 from pdray.model.kv_cache import KVCache
 from pdray.model.linear import limit_kernel_caches
 from pdray.model.ranks import RankGroup
@@ -39,6 +40,8 @@ class Runner:
             torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         else:
             limit_kernel_caches()
+            if config.deterministic:
+                invariant_tables()  # so that even a node that starts asleep is refused now, if it has no compiler
         layout, dtype = WeightLayout(config.spec, config.shard), getattr(torch, config.dtype)
         self.weights = Weights(
             layout,
@@ -47,6 +50,7 @@ class Runner:
             has_room_to_stage(config, self.geometry),
             asleep=asleep,
             plain_head=config.has_float32_head,
+            all_plain=config.deterministic,
         )
         self._cache: KVCache | None = None
         self._host_tier: HostTier | None = None
@@ -88,7 +92,8 @@ class Runner:
         """The first time, this compiles kernels and captures every graph. Later each is captured when it is needed."""
         assert self._cache is not None
         if self._stepper is None or self._stepper.tensors is not self.weights.tensors:
-            backend = self._backend or backend_for(self.config.device)  # freed graphs' memory pool cannot be used again
+            # Freed graphs' memory pool cannot be used again.
+            backend = self._backend or backend_for(self.config.device, self.config.deterministic)
             self._stepper = Stepper(
                 self.config, self.weights.tensors, self._cache, self._host_tier, backend, self._group
             )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.arithmetic import Arithmetic
 from pdray.model.sampling.bits import to_bits
 from pdray.model.upload import download, upload
 from pdray.protocol.masks import pack_masks
@@ -53,15 +54,22 @@ class Scores:
         ]
 
 
-def score(logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec], kept: Tensor | None = None) -> Scores:
+def score(
+    logits: Tensor,
+    tokens: Tensor,
+    logprob_specs: Sequence[LogprobSpec],
+    arithmetic: Arithmetic,
+    kept: Tensor | None = None,
+) -> Scores:
     """`kept` marks the tokens that each row was drawn from, if any spec has a use for them."""
     if kept is None:
-        logprobs, masks = logits.log_softmax(1, dtype=torch.float32), None
+        logprobs, masks = arithmetic.log_softmax(logits), None
     else:
-        logprobs, masks = _over_kept(logits, tokens, logprob_specs, kept)
+        logprobs, masks = _over_kept(logits, tokens, logprob_specs, arithmetic, kept)
     num_top, num_chosen = max(r.top for r in logprob_specs), max(len(r.token_ids) for r in logprob_specs)
     chosen = np.array([r.token_ids + (0,) * (num_chosen - len(r.token_ids)) for r in logprob_specs], np.int64)
-    token_ids = torch.cat([tokens[:, None], logprobs.topk(num_top).indices, upload(chosen, logits.device)], 1)
+    _, likeliest = arithmetic.top(logprobs, num_top)
+    token_ids = torch.cat([tokens[:, None], likeliest, upload(chosen, logits.device)], 1)
     picked = logprobs.gather(1, token_ids)
     if any(spec.with_rank for spec in logprob_specs):
         own = picked[:, :1]
@@ -72,24 +80,26 @@ def score(logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec], 
 
 
 def _over_kept(
-    logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec], kept: Tensor
+    logits: Tensor, tokens: Tensor, logprob_specs: Sequence[LogprobSpec], arithmetic: Arithmetic, kept: Tensor
 ) -> tuple[Tensor, Masks | None]:
     """Logprobs, which only in the truncated rows are over what was kept, and the masks that are wanted."""
-    logprobs, masks = torch.where(kept, logits, -torch.inf).log_softmax(1), None
+    logprobs, masks = arithmetic.log_softmax(torch.where(kept, logits, -torch.inf)), None
     if masked := [row for row, spec in enumerate(logprob_specs) if spec.with_mask]:
         rows = upload(np.array(masked), logits.device)
         wanted = kept[rows]
         masks = Masks(download(to_bits(wanted)), download(wanted.sum(1)), download(logprobs[rows, tokens[rows]]))
     if whole := [row for row, spec in enumerate(logprob_specs) if not spec.truncated]:
         rows = upload(np.array(whole), logits.device)
-        logprobs[rows] = logits[rows].log_softmax(1)
+        logprobs[rows] = arithmetic.log_softmax(logits[rows])
     return logprobs, masks
 
 
-def score_prompt(run: ScoreRun, hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> list[Scores]:
+def score_prompt(
+    run: ScoreRun, hidden: Tensor, logits_of: Callable[[Tensor], Tensor], arithmetic: Arithmetic
+) -> list[Scores]:
     targets = upload(np.array(run.targets, np.int64), hidden.device)
     states = hidden[run.offset : run.offset + len(targets)]
     return [
-        score(logits_of(rows), tokens, [run.logprob_spec] * len(tokens))
+        score(logits_of(rows), tokens, [run.logprob_spec] * len(tokens), arithmetic)
         for rows, tokens in zip(torch.split(states, _ROWS_AT_ONCE), torch.split(targets, _ROWS_AT_ONCE), strict=True)
     ]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pdray.model.config import RunnerConfig
 from pdray.model.graphs import forward_sizes
+from pdray.model.kernels.interface import INVARIANT_SPLITS
 from pdray.model.kv_cache import page_shape
 from pdray.model.linear import can_pack
 from pdray.protocol.errors import LaunchError
@@ -127,7 +128,7 @@ def _working_bytes(config: RunnerConfig) -> int:
     """An upper estimate of all that a runner holds besides weights and KV."""
     spec, shard, itemsize = config.spec, config.shard, DTYPE_BYTES[config.dtype]
     total = _RUNTIME_BYTES[config.device] + eager_bytes(config) + graph_bytes(config)
-    packs = can_pack(getattr(torch, config.dtype), torch.device(config.device))
+    packs = can_pack(getattr(torch, config.dtype), torch.device(config.device)) and not config.deterministic
     if spec.tied_embeddings and packs and not config.has_float32_head:
         total += spec.vocab_size * spec.hidden_size * itemsize // shard.tensor_ranks  # the head is a packed copy
     return total
@@ -162,4 +163,6 @@ def _token_bytes(config: RunnerConfig) -> int:
         block.mixer.activations(spec.hidden_size, shard) + block.mlp.activations(spec.hidden_size, shard)
         for block in spec.blocks
     )
-    return (6 * spec.hidden_size + widest) * itemsize
+    splits = INVARIANT_SPLITS if config.deterministic and config.device == "cuda" else 0
+    partials = splits * spec.num_heads // shard.tensor_ranks * (spec.head_dim + 1)  # of attention, in float32
+    return (6 * spec.hidden_size + widest) * itemsize + 4 * partials

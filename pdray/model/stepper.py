@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.arithmetic import arithmetic_for
 from pdray.model.backend import Backend
 from pdray.model.batch import Batch, Integers, token_table
 from pdray.model.config import RunnerConfig
@@ -117,7 +118,8 @@ class Stepper:
             counts, starts = np.array(plan.counts or [1]), np.array(plan.starts or [0])
             batch = Batch.from_table(upload(table, self._device), counts, plan.num_decodes, starts)
             hidden = self._decoder.forward(self._resolved(batch), most_tokens, lambda: self._mark(step))
-        step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits) for run in plan.score_runs]
+        arithmetic = arithmetic_for(self._config)
+        step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits, arithmetic) for run in plan.score_runs]
         if plan.matchers:
             step.sample = partial(self._head.sample, plan, hidden, replayed=graphs is not None)
         elif plan.sampled_rows:

@@ -39,11 +39,12 @@ class Weights:
         *,
         asleep: bool = False,
         plain_head: bool = False,
+        all_plain: bool = False,
     ) -> None:
         self.layout = layout
         self.room_to_stage = room_to_stage  # the device's memory was divided to leave room for a second copy
         self._dtype = cast(DType, str(dtype).removeprefix("torch."))
-        self._home, self._packs = device, can_pack(dtype, device)
+        self._home, self._packs = device, can_pack(dtype, device) and not all_plain
         self._never_packed = {EMBEDDING, LM_HEAD} if plain_head else {EMBEDDING}
         self._device = _HOST if asleep else device
         self._pinned: Tensor | None = None  # kept for the next sleep, as pinning takes far longer than copying

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import JITFunction
 
-from pdray.model.ranks import RankGroup
+from pdray.model.ranks import RankGroup, group_of
 from tests.model.compiling import Variant
 
 aten = torch.ops.aten
@@ -74,7 +74,7 @@ class MetaGpu:
             stack.enter_context(_Operations(self))
             yield self._activity
 
-    def group(self, size: int) -> RankGroup:
+    def group(self, size: int, deterministic: bool = False) -> RankGroup:
         """Its collectives wait for nobody, so ranks can be run one after another and then compared."""
 
         def collective(name):
@@ -87,8 +87,8 @@ class MetaGpu:
 
             return queue
 
-        names = "allreduce", "broadcast", "_allgather_base", "_reduce_scatter_base"
-        return RankGroup(SimpleNamespace(size=lambda: size, **{name: collective(name) for name in names}))
+        names = "allreduce", "broadcast", "_allgather_base", "_reduce_scatter_base", "alltoall_base"
+        return group_of(SimpleNamespace(size=lambda: size, **{name: collective(name) for name in names}), deterministic)
 
     def launch(self, name: str, tensors: list[Tensor]) -> None:
         self.refuse_host_tensors(name, tensors)

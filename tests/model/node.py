@@ -27,7 +27,7 @@ class Node:
         store = str(folder / uuid.uuid4().hex)
 
         def build(shard):
-            group = join(shard, store, "cpu", timeout=60) if num_ranks > 1 else None
+            group = join(shard, store, "cpu", 60, overrides.get("deterministic", False)) if num_ranks > 1 else None
             runner = Runner(runner_config(self.spec, shard=shard, **overrides), backend, group)
             runner.weights.load(folder, lambda fraction: None)
             spoil(runner)

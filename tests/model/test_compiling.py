@@ -17,14 +17,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 each_dtype = pytest.mark.parametrize("dtype", DTYPE_BYTES)
 
 
-def variants(spec, dtype, max_sequences=8):
+def variants(spec, dtype, max_sequences=8, deterministic=False):
     """All that a node's start compiles, which is all that it ever launches."""
-    return MetaRunner(spec, dtype=dtype, max_sequences=max_sequences, max_step_tokens=1024).gpu.variants.values()
+    sizes = {"max_sequences": max_sequences, "max_step_tokens": 1024}
+    return MetaRunner(spec, dtype=dtype, deterministic=deterministic, **sizes).gpu.variants.values()
 
 
 def of_every_kind(dtype):
     specs = QWEN3_30B_A3B, in_fp8(QWEN3_30B_A3B), in_fp8(QWEN3_5_35B_A3B)
-    return [*{each.key: each for spec in specs for each in variants(spec, dtype)}.values()]
+    launched = [each for spec in specs for each in variants(spec, dtype)]
+    launched += [each for spec in specs[::2] for each in variants(spec, dtype, 1, deterministic=True)]
+    return [*{each.key: each for each in launched}.values()]
 
 
 def misfits(variants) -> list[tuple]:
@@ -64,7 +67,7 @@ def test_float32_tiles_as_deep_as_bfloat16s_are_found_too_large(monkeypatch):
 def test_other_shapes_of_attention_fit_every_target(dtype, heads, kv_heads, head_dim):
     shape = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
     spec = model_spec(**shape, vocab_size=151_936, context_length=40_960, num_layers=1, hidden_size=16_384)
-    assert misfits(variants(spec, dtype)) == []
+    assert misfits([*variants(spec, dtype), *variants(spec, dtype, deterministic=True)]) == []
 
 
 @pytest.mark.long

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pdray.model import decoder, upload
+from pdray.model import upload
 from pdray.model.backend import triton_kernels
-from pdray.model.layers import projection
-from pdray.model.linear import linear, linear_to_float32
+from pdray.model.decoder import Decoder
+from pdray.model.layers.projection import Projection
 from pdray.protocol.shard import Shard
 from tests.model.meta_gpu import CaptureError
 from tests.model.real_shapes import QWEN3_8B, MetaRunner, step_plan
@@ -30,10 +30,10 @@ def plant(monkeypatch, fault):
     """Into each of the decoder's products, those of the head among them."""
 
     def with_fault(product):
-        return lambda hidden, *others: (fault(hidden), product(hidden, *others))[1]
+        return lambda self, hidden: (fault(hidden), product(self, hidden))[1]
 
-    monkeypatch.setattr(projection, "linear", with_fault(linear))
-    monkeypatch.setattr(decoder, "linear_to_float32", with_fault(linear_to_float32))
+    monkeypatch.setattr(Projection, "__call__", with_fault(Projection.__call__))
+    monkeypatch.setattr(Decoder, "logits", with_fault(Decoder.logits))
 
 
 @pytest.fixture(scope="module")

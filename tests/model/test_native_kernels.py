@@ -152,7 +152,7 @@ def scene(dtype, heads, kv_heads, head_dim, rows) -> tuple[Batch, KVCache]:
     return Batch.from_table(torch.from_numpy(table), np.array(counts), leading_ones(counts)), cache
 
 
-def assert_attention_is_exact(dtype, heads, kv_heads, head_dim, rows):
+def assert_attention_is_exact(dtype, heads, kv_heads, head_dim, rows, kernels=NATIVE):
     """The native kernel finds NaN in every cell outside the rows' contexts."""
     batch, cache = scene(dtype, heads, kv_heads, head_dim, rows)
     plan_twin = TWINS.plan_attention(batch, cache)
@@ -170,7 +170,7 @@ def assert_attention_is_exact(dtype, heads, kv_heads, head_dim, rows):
         exact.append(F.scaled_dot_product_attention(own, keys, values, seen, enable_gqa=True).transpose(0, 1))
     cache.pool.masked_fill_(unused[:, None, None, None, :, None], math.nan)
     with two_threads():
-        actual = NATIVE.plan_attention(batch, cache)(queries, 1)
+        actual = kernels.plan_attention(batch, cache)(queries, 1)
     assert_as_exact(actual, twin, torch.cat(exact))
 
 

@@ -59,7 +59,9 @@ def build_step(dtype, heads, kv_heads, head_dim, rows, first_page=0):
     return batch, cache, pages
 
 
-def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=0, as_in_a_graph=False):
+def assert_attention_matches(
+    dtype, heads, kv_heads, head_dim, rows, first_page=0, as_in_a_graph=False, plan=TritonAttention
+):
     batch, cache, pages = build_step(dtype, heads, kv_heads, head_dim, rows, first_page)
     queries, expected = randn(dtype, len(batch.slots), heads, head_dim), []
     for own, row, query in zip(pages, rows, queries.double().split(batch.counts.tolist()), strict=True):
@@ -70,7 +72,7 @@ def assert_attention_matches(dtype, heads, kv_heads, head_dim, rows, first_page=
         expected.append(torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(2), values))
     if as_in_a_graph:
         batch = Batch.of_decodes(torch.stack([batch.token_ids, batch.positions, batch.slots]))
-    assert_close(TritonAttention(batch, cache)(queries, LAYER), torch.cat(expected).to(queries.dtype), dtype)
+    assert_close(plan(batch, cache)(queries, LAYER), torch.cat(expected).to(queries.dtype), dtype)
 
 
 @each_dtype

@@ -12,7 +12,7 @@ from tests.programs import interpreter_environment
 
 @pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
 def test_kernels_match_their_twins_in_the_interpreter(marks):
-    files = [f"tests/model/test_triton_{name}.py" for name in ("kernels", "attention", "experts", "fp8")]
+    files = [f"tests/model/test_triton_{name}.py" for name in ("kernels", "attention", "experts", "fp8", "invariance")]
     process = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", marks, *files],
         cwd=Path(__file__).parents[2],

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pdray.model.batch import Batch
+from pdray.model.fp8 import Matrix
 from pdray.model.kv_cache import KVCache
 from pdray.protocol.layers import DeltaNet
+
+INVARIANT_SPLITS = 8  # programs among which a GPU's invariant attention divides every token's context
 
 AttentionKernel = Callable[[Tensor, int], Tensor]
 """Takes a step's queries [token, head, dimension] and a layer's index, and returns the same shape."""
@@ -55,3 +58,6 @@ class Kernels:
     silu_mul: Callable[[Tensor], Tensor]
     plan_attention: Callable[[Batch, KVCache], AttentionKernel]
     plan_delta_rule: Callable[[Batch, DeltaNet, Tensor], DeltaKernel]
+    run_experts: Callable[[Tensor, Tensor, Tensor, Matrix, Matrix, int], Tensor]
+    linear: Callable[[Tensor, Matrix, Tensor | None], Tensor]
+    linear_to_float32: Callable[[Tensor, Tensor], Tensor]

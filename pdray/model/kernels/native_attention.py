@@ -37,12 +37,10 @@ class NativeAttention:
         tokens, heads = len(batch.positions), kv_heads * cache.group_size
 
         pieces = cut(batch, cache)
-        members = np.array([token for piece in pieces for token in piece.tokens], np.int64)
-        bounds = pairwise(np.cumsum([0, *(len(piece.tokens) for piece in pieces)]).tolist())
-        spans = [(*own, piece.first_key, piece.end_key) for own, piece in zip(bounds, pieces, strict=True)]
+        spans, members = piece_arrays(pieces)
         token_starts = np.append(0, np.bincount(members).cumsum())
         self._tensors = (
-            *map(torch.from_numpy, (np.array(spans), members, members.argsort(kind="stable"), token_starts)),
+            *map(torch.from_numpy, (spans, members, members.argsort(kind="stable"), token_starts)),
             *(batch.positions.contiguous(), batch.slots.contiguous(), cache.page_table),
             torch.empty(len(members), heads, head_dim + 2, dtype=torch.float32),
         )
@@ -55,8 +53,18 @@ class NativeAttention:
         return outputs
 
 
-def cut(batch: Batch, cache: KVCache) -> list[Piece]:
-    """Pieces that cover each token's context once. The largest come first, so that threads finish together."""
+def piece_arrays(pieces: list[Piece]) -> tuple[Integers, Integers]:
+    """A row for each, as `Piece` in attention.h, and the tokens of all their members."""
+    bounds = pairwise(np.cumsum([0, *(len(piece.tokens) for piece in pieces)]).tolist())
+    spans = [(*own, piece.first_key, piece.end_key) for own, piece in zip(bounds, pieces, strict=True)]
+    return np.array(spans), np.array([token for piece in pieces for token in piece.tokens], np.int64)
+
+
+def cut(batch: Batch, cache: KVCache, unit_pages: int = 1, most_keys: int = _PIECE_KEYS) -> list[Piece]:
+    """Pieces that cover each token's context once. The largest come first, so that threads finish together.
+
+    Rows share pages in whole units.
+    """
     most = max(1, _PIECE_QUERIES // cache.group_size)
     positions = batch.positions.numpy()
     decoding = batch.num_decodes
@@ -66,10 +74,10 @@ def cut(batch: Batch, cache: KVCache) -> list[Piece]:
             batch.slots.numpy()[:decoding], : positions[:decoding].max() // PAGE_TOKENS + 1
         ]
         pieces = [
-            Piece(tokens[first : first + most], key, min(key + _PIECE_KEYS, end_key))
-            for tokens, first_key, end_key in _prefix_tree(pages, positions[:decoding])
+            Piece(tokens[first : first + most], key, min(key + most_keys, end_key))
+            for tokens, first_key, end_key in _prefix_tree(pages, positions[:decoding], unit_pages)
             for first in range(0, len(tokens), most)
-            for key in range(first_key, end_key, _PIECE_KEYS)
+            for key in range(first_key, end_key, most_keys)
         ]
     for start, end in pairwise([decoding, *batch.counts.cumsum()[decoding:].tolist()]):
         for first in range(start, end, most):
@@ -78,12 +86,13 @@ def cut(batch: Batch, cache: KVCache) -> list[Piece]:
     return sorted(pieces, key=lambda piece: len(piece.tokens) * (piece.first_key - piece.end_key))
 
 
-def _prefix_tree(pages: Integers, positions: Integers) -> Iterator[Piece]:
+def _prefix_tree(pages: Integers, positions: Integers, unit_pages: int) -> Iterator[Piece]:
     """The edges of the tree that rows form by their leading pages. Each row ends in an edge of its own."""
     rows = np.arange(len(pages))
     pages = np.where(np.arange(pages.shape[1]) < positions[:, None] // PAGE_TOKENS, pages, -1 - rows[:, None])
     order = sorted(range(len(pages)), key=lambda row: pages[row].tobytes())
-    common = (pages[order[1:]] != pages[order[:-1]]).argmax(1).tolist()  # leading pages, between neighbours
+    differs = pages[order[1:]] != pages[order[:-1]]
+    common = (differs.argmax(1) // unit_pages * unit_pages).tolist()  # leading pages, between neighbours
     branches = [(0, len(order), 0)]
     while branches:
         first, end, done = branches.pop()

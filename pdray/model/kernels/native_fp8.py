@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 
 from pdray.model.fp8 import Fp8Matrix
-from pdray.model.kernels.native_library import tables
+from pdray.model.kernels.native_library import Library, tables
 
 MOST_TOKENS = 16  # for more, it is quicker to expand the matrix once
 
 
-def linear(inputs: Tensor, matrix: Fp8Matrix, bias: Tensor | None) -> Tensor:
+def linear(inputs: Tensor, matrix: Fp8Matrix, bias: Tensor | None, library: Library = tables) -> Tensor:
     if inputs.shape[1] != matrix.shape[1]:
         raise ValueError(f"cannot multiply {inputs.shape} by {matrix.shape}")
     inputs, outputs = inputs.contiguous(), inputs.new_empty(len(inputs), len(matrix))
     bias_address = None if bias is None else bias.data_ptr()
-    tables()[inputs.dtype].linear_fp8(inputs.data_ptr(), bias_address, *_arguments(matrix, outputs), len(inputs))
+    library()[inputs.dtype].linear_fp8(inputs.data_ptr(), bias_address, *_arguments(matrix, outputs), len(inputs))
     return outputs
 
 
-def dequantize(matrix: Fp8Matrix, dtype: torch.dtype) -> Tensor:
+def dequantize(matrix: Fp8Matrix, dtype: torch.dtype, library: Library = tables) -> Tensor:
     outputs = torch.empty(matrix.shape, dtype=dtype)
-    tables()[dtype].expand_fp8(*_arguments(matrix, outputs))
+    library()[dtype].expand_fp8(*_arguments(matrix, outputs))
     return outputs
 
 

@@ -1,5 +1,7 @@
 """A mixture of experts in plain PyTorch, one expert at a time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,14 @@ from pdray.model.linear import linear
 
 
 def run_experts(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first_expert: int
+    hidden: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    first_expert: int,
+    product: Callable[[Tensor, Matrix], Tensor] = linear,
+    activate: Callable[[Tensor], Tensor] = silu_mul,
 ) -> Tensor:
     """Sums, for each token of `hidden`, the weighted outputs of those of its experts that this rank holds.
 
@@ -23,6 +32,6 @@ def run_experts(
     for expert, own in zip(experts.tolist(), torch.split(choices, counts.tolist()), strict=True):
         if 0 <= expert < len(gate_up):
             tokens = own // expert_ids.shape[1]
-            outputs = linear(silu_mul(linear(hidden[tokens], gate_up[expert])), down[expert])
+            outputs = product(activate(product(hidden[tokens], gate_up[expert])), down[expert])
             total.index_add_(0, tokens, outputs * shares[own, None])
     return total.to(hidden.dtype)

@@ -16,14 +16,18 @@ _BLOCK_TOKENS = 16
 
 
 class TritonDeltaRule:
-    """Decode rows take the recurrent form, whose launches depend only on their number, so a graph can hold them."""
+    """Decode rows take the recurrent form, whose launches depend only on their number, so a graph can hold them.
 
-    def __init__(self, batch: Batch, spec: DeltaNet, pool: Tensor) -> None:
+    If `invariant`, so do prefill rows, as the chunked form rounds otherwise.
+    """
+
+    def __init__(self, batch: Batch, spec: DeltaNet, pool: Tensor, *, invariant: bool = False) -> None:
         self._batch, self._spec, self._pool = batch, spec, pool
         self._rules: list[RecurrentRule | ChunkedRule] = []
-        if batch.num_decodes:
-            self._rules.append(RecurrentRule(batch))
-        if batch.num_decodes < len(batch.counts):
+        recurrent_tokens = len(batch.positions) if invariant else batch.num_decodes
+        if recurrent_tokens:
+            self._rules.append(RecurrentRule(recurrent_tokens))
+        if recurrent_tokens < len(batch.positions):
             self._rules.append(ChunkedRule(batch))
 
     def __call__(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, layer: int) -> Tensor:

@@ -16,10 +16,10 @@ _CHUNK = 64
 
 
 class RecurrentRule:
-    """For the decode rows. Those that continue each other are taken in order, so it can run a prompt too."""
+    """For a step's first tokens. Those that continue each other are taken in order, so it can run a prompt too."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._tokens = batch.num_decodes
+    def __init__(self, num_tokens: int) -> None:
+        self._tokens = num_tokens
 
     def __call__(self, inputs: tuple[Tensor, ...], results: Tensor, where: tuple[object, ...], sizes: dict[str, int]):
         grid = self._tokens, sizes["HEADS"] * sizes["GROUP"], triton.cdiv(sizes["VALUE_DIM"], _BLOCK_VALUES)

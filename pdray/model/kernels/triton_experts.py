@@ -16,12 +16,23 @@ _FEW_TOKENS = 128
 _NARROW_TILES = {"BLOCK_ROWS": 16, "BLOCK_COLUMNS": 32, "BLOCK_DEPTH": 128, "num_warps": 4}
 _WIDE_TILES = {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 128, "BLOCK_DEPTH": 64, "num_warps": 8}
 _WIDE_FP8_TILES = _WIDE_TILES | {"BLOCK_COLUMNS": 64}  # wider ones spill registers on an H100
+_INVARIANT_TILES = {"BLOCK_ROWS": 32, "BLOCK_COLUMNS": 64, "BLOCK_DEPTH": 64, "num_warps": 4}  # between the two
 
 
 def run_experts(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first_expert: int
+    hidden: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    first_expert: int,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
-    """The launches depend on shapes alone, so a CUDA graph can hold them. Every sum has a fixed order."""
+    """The launches depend on shapes alone, so a CUDA graph can hold them. Every sum has a fixed order.
+
+    If `invariant`, that is the same order for any number of tokens.
+    """
     hidden, expert_ids, weights = hidden.contiguous(), expert_ids.contiguous(), weights.contiguous()
     tokens, top_k = expert_ids.shape
     experts, size, inner = down.shape
@@ -30,7 +41,7 @@ def run_experts(
     _sort_choices[(experts,)](expert_ids, order, counts, choices, first_expert, BLOCK=1024)
 
     wide = _WIDE_FP8_TILES if isinstance(gate_up, Fp8Matrix) else _WIDE_TILES
-    tiling = _NARROW_TILES if tokens <= _FEW_TOKENS else wide
+    tiling = _INVARIANT_TILES if invariant else _NARROW_TILES if tokens <= _FEW_TOKENS else wide
     # The depths are for two-byte types. As deep a tile of float32 would overflow an L40S's shared memory.
     tiling = tiling | {"BLOCK_DEPTH": tiling["BLOCK_DEPTH"] * 2 // hidden.itemsize}
     most_tiles = min(choices, choices // tiling["BLOCK_ROWS"] + experts)

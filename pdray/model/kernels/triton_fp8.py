@@ -18,9 +18,10 @@ _NARROW_TILES = {"BLOCK_ROWS": 16, "BLOCK_COLUMNS": 32, "STAGES": 8, "num_warps"
 _WIDE_TILES = {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 64, "STAGES": 3, "num_warps": 4}
 
 
-def linear(inputs: Tensor, matrix: Fp8Matrix, bias: Tensor | None) -> Tensor:
+def linear(inputs: Tensor, matrix: Fp8Matrix, bias: Tensor | None, *, invariant: bool = False) -> Tensor:
     tokens, (width, depth) = len(inputs), matrix.shape
-    outputs, tiling = inputs.new_empty(tokens, width), _NARROW_TILES if tokens <= _FEW_TOKENS else _WIDE_TILES
+    outputs = inputs.new_empty(tokens, width)
+    tiling = _NARROW_TILES if tokens <= _FEW_TOKENS and not invariant else _WIDE_TILES
     _project_fp8[(triton.cdiv(tokens, tiling["BLOCK_ROWS"]), triton.cdiv(width, tiling["BLOCK_COLUMNS"]))](
         inputs.contiguous(),
         *operands(matrix),

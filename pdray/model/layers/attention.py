@@ -13,7 +13,7 @@ class AttentionLayer:
         """`index` counts only the layers with attention."""
         module, model = f"{block}.self_attn", context.config.spec
         self._spec, self._index, self._layer_kv = spec, index, layer_kv
-        self._rotate_and_store = context.kernels.rotate_and_store
+        self._rotate_and_store, self._sigmoid = context.kernels.rotate_and_store, context.arithmetic.sigmoid_
         self._qkv = Projection(context, f"{module}.qkv_proj")
         self._gate = Projection(context, f"{module}.gate_proj") if spec.gated else None
         self._output = Projection(context, f"{module}.o_proj", summed=True)
@@ -27,4 +27,4 @@ class AttentionLayer:
         placement = step.rotated if self._spec.rope else step.unrotated
         queries = self._rotate_and_store(qkv, self._norm, placement, self._layer_kv)
         outputs = step.attention(queries, self._index).flatten(1)
-        return self._output(outputs.mul_(self._gate(hidden).sigmoid_()) if self._gate else outputs)
+        return self._output(outputs.mul_(self._sigmoid(self._gate(hidden))) if self._gate else outputs)

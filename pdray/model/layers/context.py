@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from pdray.model.arithmetic import Arithmetic
 from pdray.model.config import RunnerConfig
 from pdray.model.kernels.interface import AttentionKernel, DeltaKernel, Kernels, TokenPlacement
 from pdray.model.ranks import RankGroup
@@ -15,6 +16,7 @@ class LayerContext:
     config: RunnerConfig
     tensors: WeightTensors
     kernels: Kernels
+    arithmetic: Arithmetic
     group: RankGroup | None
 
 

@@ -1,16 +1,12 @@
 """A layer's mixture of experts, of which each rank holds some."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdray.model.kernels import torch_experts
 from pdray.model.layers.context import ForwardPass, LayerContext
 from pdray.model.layers.mlp import MlpLayer
 from pdray.model.layers.projection import Projection
-from pdray.model.linear import linear
 from pdray.model.ranks import RankGroup
 from pdray.protocol.layers import Experts
 
@@ -26,18 +22,16 @@ class ExpertsLayer:
         first_expert = config.shard.experts(spec.num_experts).start
         gate_up, down = (tensors.matrix(f"{module}.experts.{name}") for name in ("gate_up_proj", "down_proj"))
         self._held = gate_up, down, first_expert
-        self._run: Callable[..., Tensor] = torch_experts.run_experts
-        if config.device == "cuda":
-            from pdray.model.kernels import triton_experts  # torch for CPUs comes without Triton
-
-            self._run = triton_experts.run_experts
+        self._run, self._linear = context.kernels.run_experts, context.kernels.linear
+        self._arithmetic = context.arithmetic
 
     def __call__(self, hidden: Tensor, step: ForwardPass) -> Tensor:
         expert_ids, weights = self._route(hidden)
         step.routes.append(expert_ids)
         outputs = self._run_routed(hidden, expert_ids, weights, step.most_tokens)
         if self._shared and self._shared_gate:
-            outputs.addcmul_(self._shared(hidden, step), self._shared_gate(hidden).sigmoid_())
+            shared = self._shared(hidden, step)
+            self._arithmetic.add_product_(outputs, shared, self._arithmetic.sigmoid_(self._shared_gate(hidden)))
         return outputs
 
     def _run_routed(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, most_tokens: int) -> Tensor:
@@ -49,9 +43,12 @@ class ExpertsLayer:
         return outputs[: len(hidden)]
 
     def _route(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts, the likeliest first, and their weights."""
-        logits = linear(hidden, self._router)
-        best, expert_ids = logits.topk(self._spec.per_token)
+        """Each token's experts, the likeliest first, and their weights.
+
+        torch's softmax of rows this short takes each alike, however many there are.
+        """
+        logits = self._linear(hidden, self._router, None)
+        best, expert_ids = self._arithmetic.top(logits, self._spec.per_token)
         if self._spec.normalize:
             return expert_ids, best.softmax(1, dtype=torch.float32)
         return expert_ids, logits.softmax(1, dtype=torch.float32).gather(1, expert_ids)

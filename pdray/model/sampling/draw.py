@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pdray.model.arithmetic import Arithmetic
+
 _BLOCK = 128
 
 # SplitMix64's constants, as signed integers.
@@ -19,7 +21,7 @@ def noise_key(seed: int, sample_index: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def draw(weights: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+def draw(weights: Tensor, keys: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
     """An index for each row, with probability in proportion to its weight.
 
     Gumbel-max picks a block by its mass, then a token in that block. This is exact, and needs far less noise
@@ -31,7 +33,7 @@ def draw(weights: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
         weights = F.pad(weights, (0, -vocab_size % _BLOCK))
     blocks = weights.view(rows, -1, _BLOCK)
     noise = _exponential_noise(keys, positions, _BLOCK + blocks.shape[1])
-    block = (blocks.sum(2) / noise[:, _BLOCK:]).argmax(1)
+    block = (arithmetic.sum(blocks, 2) / noise[:, _BLOCK:]).argmax(1)
     candidates = blocks.gather(1, block[:, None, None].expand(rows, 1, _BLOCK)).squeeze(1)
     # Dividing by exponential noise is adding Gumbel noise to the logarithm. A NaN counts as the greatest.
     return block * _BLOCK + (candidates / noise[:, :_BLOCK]).argmax(1)

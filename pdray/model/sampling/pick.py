@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.arithmetic import Arithmetic
 from pdray.model.batch import Integers
 from pdray.model.sampling.adjustments import SAFE_FACTORS
 from pdray.model.sampling.draw import draw, noise_key
@@ -49,18 +50,25 @@ def settings_column(sampling: Sampling, sample_index: int, vocab_size: int) -> I
     return np.append([noise_key(sampling.seed, sample_index), sampling.top_k or vocab_size], reals.view(np.int64))
 
 
-def pick(logits: Tensor, table: Tensor, mode: PickMode, adjust: Callable[[Tensor], object] | None = None) -> Picked:
+def pick(
+    logits: Tensor,
+    table: Tensor,
+    mode: PickMode,
+    arithmetic: Arithmetic,
+    adjust: Callable[[Tensor], object] | None = None,
+) -> Picked:
     """`table` has a column for each row: its token's position, and then its `settings_column`."""
     scores = logits.to(torch.float32, copy=True)
     spoiled = ~scores.sum(1).isfinite()
     if adjust:
         adjust(scores)
     if not mode.random:
-        picked = _pick_greedily(scores, logits)
+        picked = _pick_greedily(scores, logits, arithmetic)
     elif not mode.greedy:
-        picked = _pick_randomly(scores, table, mode.truncated)
+        picked = _pick_randomly(scores, table, mode.truncated, arithmetic)
     else:
-        best, drawn = _pick_greedily(scores, logits), _pick_randomly(scores, table, mode.truncated)
+        best = _pick_greedily(scores, logits, arithmetic)
+        drawn = _pick_randomly(scores, table, mode.truncated, arithmetic)
         is_greedy = _temperatures(table).squeeze(1) == 0
         tokens, logprobs = (torch.where(is_greedy, *pair) for pair in zip(best[:2], drawn[:2], strict=True))
         picked = Picked(tokens, logprobs, drawn.cutoffs)
@@ -82,12 +90,12 @@ def kept_tokens(reported: Tensor, table: Tensor, tokens: Tensor, cutoffs: Tensor
     return kept.logical_and_(_temperatures(table) != 0).scatter_(1, tokens[:, None], True)
 
 
-def _pick_greedily(scores: Tensor, logits: Tensor) -> Picked:
+def _pick_greedily(scores: Tensor, logits: Tensor, arithmetic: Arithmetic) -> Picked:
     tokens = scores.argmax(1)
-    return Picked(tokens, logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None]).squeeze(1))
+    return Picked(tokens, arithmetic.log_softmax(logits).gather(1, tokens[:, None]).squeeze(1))
 
 
-def _pick_randomly(scores: Tensor, table: Tensor, truncated: bool) -> Picked:
+def _pick_randomly(scores: Tensor, table: Tensor, truncated: bool, arithmetic: Arithmetic) -> Picked:
     """Overwrites `scores`."""
     positions, keys, top_k = table[:3]
     temperatures, top_p, log_min_p = _reals(table)
@@ -95,10 +103,10 @@ def _pick_randomly(scores: Tensor, table: Tensor, truncated: bool) -> Picked:
     cutoffs = lowest_kept(scores, top_k[:, None], top_p).maximum(log_min_p) if truncated else None
     dropped = None if cutoffs is None else scores < cutoffs
     weights = scores.exp_()
-    totals = weights.sum(1)
+    totals = arithmetic.sum(weights, 1)
     if dropped is not None:
         weights.masked_fill_(dropped, 0)
-    tokens = draw(weights, keys, positions)
+    tokens = draw(weights, keys, positions, arithmetic)
     return Picked(tokens, (weights.gather(1, tokens[:, None]).squeeze(1) / totals).log(), cutoffs)
 
 

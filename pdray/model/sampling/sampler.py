@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdray.model.arithmetic import FASTEST, Arithmetic
 from pdray.model.batch import Integers
 from pdray.model.sampling.adjustments import Adjustments
 from pdray.model.sampling.allowed import AllowedTokens
@@ -22,9 +23,9 @@ class Sampler:
     Settings stay on the host, so choosing what work a batch needs never waits for the device.
     """
 
-    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, num_slots: int, vocab_size: int, device: torch.device, arithmetic: Arithmetic = FASTEST) -> None:
         self._vocab_size = vocab_size
-        self._device = device
+        self._device, self._arithmetic = device, arithmetic
         self._settings = settings_column(Sampling(), 0, vocab_size)[:, None].repeat(num_slots, 1)
         self._modes = np.zeros((num_slots, len(PickMode._fields)), bool)
         self._logprob_specs = np.full(num_slots, None)
@@ -61,7 +62,8 @@ class Sampler:
         """
         places = np.zeros_like(slots) if places is None else places
         adjust = partial(self._adjust, slots, positions, places)
-        picked = pick(logits, upload(self.table(slots, positions), self._device), self.mode(slots), adjust)
+        table = upload(self.table(slots, positions), self._device)
+        picked = pick(logits, table, self.mode(slots), self._arithmetic, adjust)
         scores = self._score(logits, picked, slots, positions, places)
         self._adjustments.record(picked.tokens, slots)  # only now, as this moves the penalties on
         return picked, scores
@@ -82,4 +84,4 @@ class Sampler:
         reported, kept = reported_logits(logits[rows], table, adjust), None
         if any(spec.truncated or spec.with_mask for spec in specs.values()):
             kept = kept_tokens(reported, table, tokens, None if picked.cutoffs is None else picked.cutoffs[rows])
-        return score(reported, tokens, list(specs.values()), kept)
+        return score(reported, tokens, list(specs.values()), self._arithmetic, kept)

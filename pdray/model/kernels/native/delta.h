@@ -51,8 +51,8 @@ INLINE void advance(Strided state, long rows, const DeltaToken* tokens, long cou
         prefetch<sizeof(written)>(state.data + row * state.stride + VECTORS * LANES);
         UNROLLED for (long v = 0; v < VECTORS; v++) {
             Floats cells = load(state.data + row * state.stride + v * LANES, lanes);
-            by_key[v] += cells * tokens->k[row];
-            by_query[v] += cells * tokens->q[row];
+            by_key[v] = fused(cells, splat(tokens->k[row]), by_key[v]);
+            by_query[v] = fused(cells, splat(tokens->q[row]), by_query[v]);
         }
     }
     for (long t = 0; t < count; t++) {
@@ -68,10 +68,10 @@ INLINE void advance(Strided state, long rows, const DeltaToken* tokens, long cou
             const Floats key = splat(token.k[row]), next_key = splat(next.k[row]), next_query = splat(next.q[row]);
             UNROLLED for (long v = 0; v < VECTORS; v++) {
                 Floats cells = load(source.data + row * source.stride + v * LANES, lanes);
-                cells = cells * token.decay + key * written[v];
+                cells = fused(key, written[v], cells * token.decay);
                 store(target.data + row * target.stride + v * LANES, cells, lanes);
-                by_key[v] += cells * next_key;
-                by_query[v] += cells * next_query;
+                by_key[v] = fused(cells, next_key, by_key[v]);
+                by_query[v] = fused(cells, next_query, by_query[v]);
             }
         }
     }

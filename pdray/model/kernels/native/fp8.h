@@ -77,7 +77,7 @@ __attribute__((noinline)) void dot_fp8(const Fp8Matrix& m, long first_row, const
             UNROLLED for (long r = 0; r < FP8_ROWS; r++) {
                 Floats weights = load_fp8(rows[r] + column, count) * scales[r];
                 UNROLLED for (long t = 0; t < TOKENS; t++)
-                    sums[t][r] += weights * load(inputs + t * size + column, count);
+                    sums[t][r] = fused(weights, load(inputs + t * size + column, count), sums[t][r]);
             }
         });
     }

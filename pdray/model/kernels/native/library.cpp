@@ -3,6 +3,8 @@
 #include "attention.h"
 #include "delta.h"
 #include "fp8.h"
+#include "invariant_attention.h"
+#include "invariant_linear.h"
 #include "linear.h"
 #include "token_ops.h"
 
@@ -17,9 +19,13 @@ template <class T> constexpr auto linear_if_fastest() -> decltype(&linear<T>) {
 }
 
 template <class T> struct Table {
-    void* kernels[9] = {(void*)add_rms_norm<T>, (void*)rotate_and_store<T>, (void*)silu_mul<T>, (void*)attend<T>,
-                        (void*)delta_rule<T>, (void*)linear_if_fastest<T>(), (void*)linear<T, float>,
-                        (void*)linear_fp8<T>, (void*)expand_fp8<T>};
+    void* kernels[9] = {(void*)add_rms_norm<T>, (void*)rotate_and_store<T>, (void*)silu_mul<T>, (void*)delta_rule<T>,
+                        (void*)linear_fp8<T>, (void*)expand_fp8<T>,
+#ifdef INVARIANT
+                        (void*)invariant_attend<T>, (void*)invariant_linear<T>, (void*)invariant_linear<T, float>};
+#else
+                        (void*)attend<T>, (void*)linear_if_fastest<T>(), (void*)linear<T, float>};
+#endif
 };
 
 EXPORT Table<float> float32;

@@ -17,7 +17,7 @@ template <class T> INLINE Floats load_operands(const T* source, long count) {
 }
 
 template <long PAIRING> INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
-    if constexpr (PAIRING == 1) return sum + a * b;
+    if constexpr (PAIRING == 1) return fused(a, b, sum);
 #ifdef __AVX512BF16__
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic's header takes long to compile
 #endif

@@ -36,6 +36,16 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+// A compiler fuses a * b + c where it sees fit, which may differ between two loops. The invariant build forbids that.
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(INVARIANT) && defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
 template <int... I> constexpr Ints lane_numbers(std::integer_sequence<int, I...>) { return Ints{I...}; }
 constexpr auto EACH_LANE = std::make_integer_sequence<int, LANES>();
 constexpr Ints LANE = lane_numbers(EACH_LANE);

@@ -112,6 +112,24 @@ def groups() -> Iterator[Figure]:
     yield with_goal(rated(what, num_tokens, shared, floor), "twice the speed with sharing off", unshared >= 2 * shared)
 
 
+def deterministic() -> Iterator[Figure]:
+    """Qwen3-8B: the time that `deterministic=True` adds to one request, to a batch and to groups."""
+    workloads = {
+        "1 request": (1, scaled(128), scaled(128), 1),
+        "a batch of 64": (scaled(64), scaled(1024), scaled(128), 1),
+        "8 groups of 16": (scaled(8), scaled(2048), scaled(128), 16),
+    }
+
+    def times(folder: str, **settings: bool) -> list[float]:
+        with launch(folder, prefill=0, **settings) as engine:
+            return [time_of(engine, *sizes) for sizes in workloads.values()]
+
+    with checkpoint(LARGE) as folder:
+        for name, off, on in zip(workloads, times(folder), times(folder, deterministic=True), strict=True):
+            figure = Figure(f"Qwen3-8B, {name}: the time that determinism adds", 100 * (on / off - 1), "%")
+            yield with_goal(figure, "at most 20%", on <= 1.2 * off)
+
+
 def update() -> Iterator[Figure]:
     """Qwen3-8B: token gaps during a staged `in_place` update from a trainer on the same GPU."""
     step_floor = LARGE.bytes_per_step / copy_bytes_per_second()
@@ -156,4 +174,4 @@ def sleep() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    main(__doc__, large, small, groups, update, sleep)
+    main(__doc__, large, small, groups, deterministic, update, sleep)

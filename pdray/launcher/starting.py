@@ -126,7 +126,7 @@ def start(settings: Settings, on_end: Callable[[], object] = lambda: None, place
             loopback=loopback,
             node_resources=node_resources,
             url=None if port is None else url_of(settings.host, port),
-            warnings=_warnings(surveys),
+            warnings=_warnings(settings, surveys),
         )
         for warning in deployment.warnings:
             logger.warning(warning)
@@ -175,10 +175,16 @@ def device_for(settings: Settings, colocation: Colocation | None = None) -> Devi
     return "cuda" if has_gpus else "cpu"
 
 
-def _warnings(surveys: list[Survey]) -> tuple[str, ...]:
-    if niceness := max(rank.added_niceness for survey in surveys for rank in survey.ranks):
-        return (
+def _warnings(settings: Settings, surveys: list[Survey]) -> tuple[str, ...]:
+    ranks, warnings = [rank for survey in surveys for rank in survey.ranks], []
+    if niceness := max(rank.added_niceness for rank in ranks):
+        warnings.append(
             f"Ray lowered the nodes' priority by {niceness}, so any busy program on their hosts starves them; "
-            "start Ray with RAY_worker_niceness=0, and no worker_niceness in its system config",
+            "start Ray with RAY_worker_niceness=0, and no worker_niceness in its system config"
         )
-    return ()
+    if settings.deterministic and len(kinds := sorted({rank.device_kind for rank in ranks})) > 1:
+        warnings.append(
+            f"deterministic holds only on one kind of device, but the nodes have {' and '.join(kinds)}; "
+            "keep them to one with prefill_labels and decode_labels"
+        )
+    return tuple(warnings)

@@ -42,6 +42,7 @@ class Survey(Struct, frozen=True):
     followers: tuple["Survey", ...] = ()  # those of its further ranks
     added_niceness: int = 0  # what Ray added, and the node could not undo
     total_memory_bytes: int = 0  # of its GPU, or of its host
+    device_kind: str = ""  # devices of two kinds may round differently
 
     @property
     def ranks(self) -> tuple["Survey", ...]:
@@ -58,7 +59,7 @@ class Deployment(Struct, frozen=True):
     loopback: bool  # the cluster was made for one host, so the engine stays on it and listens nowhere else
     node_resources: dict[str, NodeResources]  # at launch
     url: str | None
-    warnings: tuple[str, ...] = ()  # what slows the engine, and only its user can change
+    warnings: tuple[str, ...] = ()  # what slows or impairs the engine, and only its user can change
 
     @property
     def served_name(self) -> str:

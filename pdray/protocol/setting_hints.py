@@ -29,6 +29,7 @@ _EQUIVALENTS = {
     "max_running_requests": ("max_num_seqs", ""),
     "dtype": ("torch_dtype", ""),
     "logits_dtype": ("enable_fp32_lm_head", "a type, such as float32"),
+    "deterministic": ("enable_deterministic_inference batch_invariant", ""),
     "overlap": ("async_scheduling disable_overlap_schedule", "true or false"),
     "node_timeout": ("watchdog_timeout", ""),
     "gateways": ("api_server_count tokenizer_worker_num", ""),

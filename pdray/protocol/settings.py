@@ -69,6 +69,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["fp8"] | None,
         Meta(description="only fp8, which holds a 16- or 32-bit model's matrices in FP8; by default as in its config"),
     ] = None
+    deterministic: Annotated[
+        bool, Meta(description="a prompt and a seed give the same bits, whatever the batch or the cache; it is slower")
+    ] = False
     kv_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
         Meta(description="tokens in the KV pool of each node, or data-parallel rank; by default, what memory allows"),
@@ -277,6 +280,12 @@ def _check_together(settings: Settings) -> None:
                 f"dp_attention cannot be combined with {name}: it sets the number of ranks itself. For what SGLang "
                 f"calls --tp {ranks} --dp {ranks} --enable-dp-attention, use --dp-attention {ranks} alone"
             )
+    prefill_tp, decode_tp = (len(settings.shards(role)) for role in ("prefill", "decode"))
+    if settings.deterministic and prefill_tp != decode_tp:
+        raise SettingsError(
+            f"deterministic needs prefill_tp and decode_tp to be equal, but they are {prefill_tp} and {decode_tp}: "
+            "either role may compute a prompt, and another number of ranks rounds it differently; set only tp"
+        )
     for name in ("prefill_labels", "decode_labels", "prefill_resources", "decode_resources"):
         pairs = _pairs(getattr(settings, name))
         if len(dict(pairs)) < len(pairs):

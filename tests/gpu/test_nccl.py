@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pdray.model.graphs import CudaCapture
-from pdray.model.ranks import join
+from pdray.model.ranks import InvariantRankGroup, join
 from pdray.protocol.shard import Shard
 from tests.engines import fresh_prompt, params
 from tests.gpu.setup import DEVICE, MARKS, REHEARSAL, BFloat16Checkpoint, launch_in_bfloat16
@@ -12,9 +12,11 @@ from tests.gpu.setup import DEVICE, MARKS, REHEARSAL, BFloat16Checkpoint, launch
 pytestmark = MARKS
 
 
-def test_every_collective_can_be_replayed_from_a_graph(tmp_path, monkeypatch):
+@pytest.mark.parametrize("invariant", [False, True])
+def test_every_collective_can_be_replayed_from_a_graph(tmp_path, monkeypatch, invariant):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")  # as joining sets it, which must not outlast the test
     group = join(Shard(), str(tmp_path / "store"), DEVICE, timeout=60)
+    group = InvariantRankGroup(group._backend) if invariant else group
     inputs, outputs = torch.zeros(2, 4, 8, dtype=torch.bfloat16, device=DEVICE)
 
     def step():

@@ -110,6 +110,7 @@ def test_a_misspelt_flag_or_keyword_names_its_nearest_match():
         ("chunked_prefill_size", "equivalent is 'chunk_tokens'$"),
         ("mem_fraction_static", "equivalent is 'memory_fraction', of each GPU"),
         ("max_total_tokens", "equivalent is 'kv_tokens', the size .* in tokens"),
+        ("enable_deterministic_inference", "equivalent is 'deterministic'$"),
         ("dp", "equivalent is 'decode', the number of decode nodes"),
         ("trust_remote_code", "no equivalent of trust_remote_code: it runs no code"),
         ("no_enable_prefix_caching", "no equivalent of enable_prefix_caching: prefixes are always cached"),
@@ -127,6 +128,13 @@ def test_hints_lead_from_names_that_we_lack_to_names_that_we_have():
     ours = set(Settings.__struct_fields__)
     assert not ours & setting_hints._HINTS.keys()
     assert ours >= setting_hints._EQUIVALENTS.keys()
+
+
+@pytest.mark.parametrize("ranks", [{"prefill_tp": 2}, {"tp": 4, "decode_tp": 2}, {"prefill": 0, "decode_tp": 2}])
+def test_determinism_is_refused_where_the_roles_differ_in_tp(ranks):
+    with pytest.raises(SettingsError, match="deterministic needs prefill_tp and decode_tp to be equal"):
+        make_settings({"model": "org/model", "deterministic": True} | ranks)
+    assert make_settings({"model": "org/model", "deterministic": True, "prefill_tp": 2, "decode_tp": 2}).deterministic
 
 
 def test_a_trainers_own_objects_are_accepted():

@@ -41,7 +41,9 @@ class Rank:
         on_progress: Callable[[LinkMoved], None],
     ) -> None:
         config = runner_config(deployment, resources, shard)
-        group = join(shard, rendezvous, deployment.device, LONGEST_STEP) if shard.num_ranks > 1 else None
+        group = None
+        if shard.num_ranks > 1:
+            group = join(shard, rendezvous, deployment.device, LONGEST_STEP, config.deterministic)
         self._repeats_leader = shard.rank > 0 and not shard.data_parallel  # so its results need not be sent
         self.runner = runner = Runner(config, group=group, asleep=True)
         self.work_meter = WorkMeter(lambda: runner.num_marks_passed)

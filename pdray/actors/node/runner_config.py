@@ -25,5 +25,6 @@ def runner_config(deployment: Deployment, resources: NodeResources, shard: Shard
         host_cache_states=settings.host_cache_states,
         host_memory_bytes=resources.host_memory_bytes,
         shares_device=settings.memory_fraction is not None,
+        deterministic=settings.deterministic,
         shard=shard,
     )

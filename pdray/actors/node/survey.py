@@ -5,7 +5,7 @@ import os
 import psutil
 import ray
 
-from pdray.model.hardware import free_gpu_bytes, has_native_bfloat16, total_gpu_bytes
+from pdray.model.hardware import device_kind, free_gpu_bytes, has_native_bfloat16, total_gpu_bytes
 from pdray.protocol.deployment import Survey
 from pdray.protocol.geometry import Device
 from pdray.runtime.environment import added_niceness
@@ -30,4 +30,5 @@ def survey(device: Device) -> Survey:
         native_bfloat16=has_native_bfloat16(),
         added_niceness=added_niceness(),
         total_memory_bytes=total_gpu_bytes() if device == "cuda" else int(resources["memory"]),
+        device_kind=device_kind(device),
     )

@@ -11,7 +11,7 @@ SERIES = "0.9"
 _LOAD_FORMATS = ("dummy", "auto", "hf", "safetensors")
 _ONLY_DEFAULT = {
     "pipeline_model_parallel_size": "it has no pipeline parallelism",
-    "full_determinism": "batching changes its rounding",
+    "full_determinism": "its requests take their seeds as they arrive; see engine_kwargs.pdray.deterministic",
     "enforce_eager": "it has no switch for CUDA graphs",
     "cudagraph_capture_sizes": "it chooses the sizes of its CUDA graphs",
     "enable_chunked_prefill": "it always prefills in chunks of max_num_batched_tokens",

@@ -23,7 +23,7 @@ def retrain(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            noise = 0.05 * torch.randn(parameter.shape, generator=generator)
+            noise = 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
             parameter.copy_(noise if "lora_" in name else parameter + noise)
     return model
 

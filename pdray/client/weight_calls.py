@@ -4,10 +4,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Union
 
+from msgspec.structs import replace
+
 from pdray.client.arguments import Version, broadcast_for, commit_for, folder_path, group_for, version_name
 from pdray.client.handle import Connection, Handle
 from pdray.client.own_update import OwnUpdate
 from pdray.client.threads import in_thread
+from pdray.protocol.adapter import ADAPTER_FILE
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
@@ -44,6 +47,7 @@ class WeightCalls:
         """Stages and commits. With no pause in force, it pauses in `mode` and continues by itself.
 
         If any tensor is a `DTensor`, every rank of its mesh makes the same call, and sends only its own shards.
+        Of a PEFT model it sends the adapter, and what differs from the engine's base.
         """
         await self._stage(named_tensors, commit_for(weight_version, partial, mode))
 
@@ -56,7 +60,7 @@ class WeightCalls:
         mode: PauseMode | None = None,
         keep_pause: bool = False,
     ) -> None:
-        """Like `update_weights`, from safetensors that every node can read. They may be deleted afterwards."""
+        """Like `update_weights`, from a model's or an adapter's folder that every node can read until it returns."""
         await self._stage(folder_path(path), commit_for(weight_version, partial, mode, keep_pause))
 
     async def stage_weights(self, source: NamedTensors | Folder) -> None:
@@ -143,7 +147,11 @@ class WeightCalls:
             if self._update.joint and not commit:
                 raise InvalidRequestError("a folder cannot be added to sharded tensors; commit or discard them first")
             self._update.end()
-            await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder_path(source))
+            folder = folder_path(source)
+            # A full update may replace a silent node that alone holds the weights, but an adapter needs them.
+            is_adapter = await in_thread(lambda: os.path.isfile(os.path.join(folder, ADAPTER_FILE)))
+            bucket = replace(bucket, is_partial=is_adapter)
+            await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder)
             self._update.is_alone = not commit
             return
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from pdray.model.adapter import Adapter, place
-from pdray.model.checkpoint import ADAPTER_FILE, has_model
+from pdray.model.checkpoint import has_model
 from pdray.model.config_file import read_json
 from pdray.model.safetensors_file import StoredTensor, open_safetensors
-from pdray.protocol.adapter import FACTORS, MERGE_IT, AdapterKey, require_supported
+from pdray.protocol.adapter import ADAPTER_FILE, FACTORS, MERGE_IT, AdapterKey, require_supported
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError, quote
 from pdray.protocol.weight_layout import WeightLayout, Window

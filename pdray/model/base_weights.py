@@ -70,7 +70,7 @@ class BaseWeights:
         entries = self._weights.layout.entries
         num_bytes = sum(staging.view(entries[name]).nbytes for name in names)
         try:
-            with taking("cpu", {"the base of the adapter": num_bytes}):
+            with taking("cpu", {"the base of the adapter": num_bytes}), staging.own_stream:
                 served = self._weights.export() if (wanted := names - staged) else ()
                 copies = {entry.name: _on_host(values) for entry, values in served if entry.name in wanted}
                 return copies | {entry.name: _on_host(values) for entry, values in staging.export(names & staged)}

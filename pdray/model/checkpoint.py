@@ -17,13 +17,13 @@ from pdray.model.fp8 import FP8
 from pdray.model.hub import download
 from pdray.model.quantizing import quantized_patches
 from pdray.model.safetensors_file import SafetensorsFile, StoredTensor, open_safetensors
+from pdray.protocol.adapter import ADAPTER_FILE
 from pdray.protocol.arrival import place_arrival
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError, quote
 from pdray.protocol.quantization import unpaired_message
 from pdray.protocol.weight_layout import EMBEDDING, LM_HEAD, Entry, WeightLayout, Window
 
-ADAPTER_FILE = "adapter_config.json"
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _OTHER_FORMATS = {

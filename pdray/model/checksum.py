@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -40,14 +41,15 @@ def window_sums(
     """By tensor. Those of its windows add up to its own. Without a `device`, each is summed where it lies."""
     longest = max(max(shape) for shape in layout.shapes.values())
     multipliers = functools.cache(lambda place: [_odd_numbers(seed, longest).to(place) for seed in (0, 1)])
-    terms = []
+    terms = defaultdict[torch.device, list[tuple[str, Tensor]]](list)
     for name, (rows, columns), values in patches:
         by_row, by_column = multipliers(device or values.device)
         row_sums = _row_sums(values, by_column[columns.start : columns.stop])
-        terms.append((name, (row_sums * by_row[rows.start : rows.stop]).sum()))
+        terms[by_row.device].append((name, (row_sums * by_row[rows.start : rows.stop]).sum()))
     sums: dict[str, int] = {}
-    for name, term in terms:  # only now, as reading one waits for its device
-        sums[name] = sums.get(name, 0) + int(term)
+    for own in terms.values():  # together, as each read from a GPU waits for a step
+        for (name, _), term in zip(own, torch.stack([term for _, term in own]).tolist(), strict=True):
+            sums[name] = sums.get(name, 0) + term
     return sums
 
 

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from pdray.model.checkpoint import ADAPTER_FILE, download_weights, open_checkpoint, read_row_checksums, refuse_adapter
+from pdray.model.checkpoint import download_weights, open_checkpoint, read_row_checksums, refuse_adapter
 from pdray.model.config_file import CONFIG_FILE, config_fields, end_tokens, read_config
 from pdray.model.families.base import FamilyConfig
 from pdray.model.hub import download
 from pdray.model.quantization_config import fp8_parameters
 from pdray.model.tokenizer_files import TOKENIZER_FILES, read_tokenizer
+from pdray.protocol.adapter import ADAPTER_FILE
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.errors import LaunchError, SettingsError, WeightUpdateError, quote
 from pdray.protocol.geometry import DType

@@ -37,9 +37,9 @@ class Staging:
     def relocate(self, buffer: Tensor, device: Device) -> None:
         """`buffer` holds what has been staged, and `device` is the one on which to check more."""
         self.buffer, self.device = buffer, torch.device(device)
-        self._own_stream: AbstractContextManager[None] = nullcontext()
+        self.own_stream: AbstractContextManager[None] = nullcontext()
         if device == "cuda":
-            self._own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+            self.own_stream = torch.cuda.stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
     def view(self, extent: Extent) -> Tensor:
         return view_of(self.buffer, self._layout, self._dtype, extent)
@@ -54,7 +54,7 @@ class Staging:
     def fill(self, entry: Entry, runs: Iterable[tuple[slice, Tensor]]) -> None:
         """Writes runs of an entry's rows, which are computed on this buffer's own stream."""
         target = self.view(entry).view(entry.shape[0], -1)
-        with self._own_stream:
+        with self.own_stream:
             for rows, values in runs:
                 copy_pinned(target[rows], values.contiguous())
             if self.device.type == "cuda":
@@ -66,7 +66,7 @@ class Staging:
 
     def read_checkpoint(self, folder: str | Path) -> RankDigest:
         """If it fails, nothing that it may have written counts as staged."""
-        with self._own_stream, open_checkpoint(Path(folder), self._layout) as checkpoint:
+        with self.own_stream, open_checkpoint(Path(folder), self._layout) as checkpoint:
             self.names -= checkpoint.names
             digest = checkpoint.digest(checksum(self._layout, checkpoint.read(self.view, self.device), self.device))
             if checkpoint.tied_head:
@@ -80,7 +80,7 @@ class Staging:
         written = {part for name in names for part in self._layout.expand(name)}
         # These writes replaced whatever was staged under the same names before.
         self.names -= written
-        with self._own_stream:
+        with self.own_stream:
             self._require_finite(written)
         self.names |= written
         if tied_head is not None:

@@ -10,6 +10,7 @@ from pdray.protocol.parameters import Shape
 Role = Literal["lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "replacement"]
 FACTORS: tuple[Role, ...] = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 
+ADAPTER_FILE = "adapter_config.json"
 MERGE_IT = "merge the adapter with merge_and_unload(), and send that model"
 
 BaseSums = dict[str, int]

@@ -44,7 +44,7 @@ class Bucket(Struct, frozen=True):
     weight_version: str | None = None
     is_broadcast: bool = False  # it came in SGLang's dialect, which does not say when an update begins or ends
     joint: JointCall | None = None
-    is_partial: bool = False  # it has no `commit`, but the one that follows is known to be partial
+    is_partial: bool = False  # it is known not to be a whole model, whatever its `commit` says
 
 
 class GrantId(NamedTuple):

@@ -23,7 +23,7 @@ from pdray.sim.clock import Script
 from pdray.sim.cluster import Cluster
 from pdray.sim.control import ControlCall
 from pdray.sim.faults import Faults, Kind
-from pdray.sim.model import VOCABULARY
+from pdray.sim.model import LAUNCH_WEIGHTS, VOCABULARY
 from pdray.sim.node_process import NodeProcess
 from pdray.sim.setup import HANDOFF, Setup
 from pdray.sim.trainer import Story, Trainer
@@ -272,7 +272,9 @@ class Chaos:
         random, trainer = self._random, self._cluster.trainer(next(self._numbers))
         trainer.row_seconds, is_overwritten = random.choice([0.002, 0.002, 0.1]), False
         mode, way = random.choice([None, "in_place", self._mode()]), random.random()
-        if way < 0.25:
+        if not 0.25 <= way < 0.4 and random.random() < 0.4:
+            trainer.base = random.choice([LAUNCH_WEIGHTS, LAUNCH_WEIGHTS, -2])
+        if way < 0.25 or trainer.base is not None:
             story = trainer.update(mode)
         elif way < 0.4:
             is_overwritten = len(self._cluster.nodes) > 1 and random.random() < 0.3

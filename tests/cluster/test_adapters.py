@@ -3,8 +3,10 @@
 import os
 import shutil
 import signal
+from unittest import mock
 
 import pytest
+import ray
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
@@ -137,7 +139,26 @@ def test_level_1_keeps_the_base_and_level_2_drops_it(engine, model, checkpoints,
         assert base_sent(engine, retrain(model, 3)) == set()
 
 
-@pytest.mark.parametrize("root", ["", "/v1"])
+@pytest.mark.long
+def test_an_adapter_whose_process_has_died_changes_nothing(engine, model, checkpoints):
+    @ray.remote(num_cpus=0)
+    class Owner:
+        def put(self):
+            return [ray.put(bytes(1 << 20))]
+
+    engine.update_weights(model)
+    owner = Owner.remote()
+    (orphan,) = ray.get(owner.put.remote())
+    with mock.patch("pdray.client.peft_update.ray", put=lambda _: orphan):
+        engine.stage_weights(with_adapter(checkpoints[0].folder, 1))
+    ray.kill(owner)
+    wait_until(lambda: orphan.future().exception())
+    with pytest.raises(WeightUpdateError, match="could not be fetched from its trainer"):
+        engine.commit_weights()
+    assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("root", ["/v1", pytest.param("", marks=pytest.mark.long)])
 def test_the_routes_load_replace_and_unload_one_adapter(engine, model, checkpoints, tmp_path, root):
     def load(name, folder):
         return post(engine, f"{root}/load_lora_adapter", lora_name=name, lora_path=str(folder), load_inplace=True)

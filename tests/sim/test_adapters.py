@@ -7,8 +7,8 @@ from pdray.protocol.updates import Bucket, Commit, JointCall
 from pdray.sim.cluster import Cluster
 from pdray.sim.model import LAUNCH_WEIGHTS
 from pdray.sim.setup import Setup
-from pdray.sim.weight_store import ROWS
-from tests.sim.stories import do, serves, submit, succeed
+from pdray.sim.weight_store import ROWS, NumberedWeights
+from tests.sim.stories import assert_random_runs_find, do, serves, submit, succeed
 
 
 def peft_trainer(cluster, weights, base=LAUNCH_WEIGHTS):
@@ -112,15 +112,15 @@ def test_one_named_adapter_at_a_time(cluster):
     serves(cluster, LAUNCH_WEIGHTS)
 
 
-def running(cluster):
-    stream = submit(cluster, 1, 40, 60)
+def running(cluster, adapter):
+    stream = submit(cluster, 1, 40, 60, adapter=adapter)
     cluster.run_until(lambda: stream.tokens)
     return stream
 
 
 def test_a_request_does_not_go_on_under_another_name(cluster):
-    for change in lambda: load(cluster, 2, "a"), lambda: unload(cluster, "a"):
-        stream = running(cluster)
+    for asked, change in (None, lambda: load(cluster, 2, "a")), ("a", lambda: unload(cluster, "a")):
+        stream = running(cluster, asked)
         assert change() is None
         cluster.finish(stream)
         assert stream.ending.type == "abort"
@@ -129,9 +129,14 @@ def test_a_request_does_not_go_on_under_another_name(cluster):
 @pytest.mark.parametrize(("name", "ending"), [("a", "length"), ("b", "abort")])
 def test_requests_outlast_an_unload_and_a_load_of_their_adapter_in_one_pause(cluster, name, ending):
     assert load(cluster, 2, "a") is None
-    stream = running(cluster)
+    stream = running(cluster, "a")
     succeed(cluster, cluster.pause("retract"))
     assert (unload(cluster, "a"), load(cluster, 3, name)) == (None, None)
     succeed(cluster, cluster.resume())
     cluster.finish(stream)
     assert stream.ending.type == ending
+
+
+def test_random_runs_find_a_joiner_that_is_not_given_the_base(monkeypatch):
+    monkeypatch.setattr(NumberedWeights, "keep_base", lambda self, grant, names: self.accept(grant, names, None))
+    assert_random_runs_find("not into its base|base that it did not keep", monkeypatch, 200)

@@ -281,7 +281,7 @@ class Transaction:
         update.weight_version = bucket.weight_version
         if not update.is_single_call:
             self._remember(owner, update)
-        may_be_full = not (bucket.commit.partial if bucket.commit else bucket.is_partial)
+        may_be_full = not (bucket.is_partial or (bucket.commit and bucket.commit.partial))
         with self._failing(update):
             while not update.nodes:
                 nodes = yield from self._coordinator.find_targets(may_replace_last_holder=may_be_full)

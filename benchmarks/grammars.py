@@ -6,11 +6,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import psutil
+from huggingface_hub import hf_hub_download
 
 import pdray
 from benchmarks.measuring import SMOL, Figures, at_most, main, prompts, sampled
+from pdray.client.grammars.checker import GrammarChecker
+from pdray.client.text.vocabulary import Vocabulary
+from pdray.model.sampling.matcher import Matcher, compile_grammar, grammar_tokenizer
+from pdray.protocol.grammar import Grammar
+from pdray.protocol.plan import Sampling
+from pdray.protocol.validation import Limits
 
 ROWS, NEW_TOKENS, ROUNDS = 8, 48, 9
 
@@ -101,5 +109,33 @@ def compiling() -> Figures:
     return dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
+def host_time() -> Figures:
+    """What a GPU node's step would wait for: 256 masks over SmolLM3's vocabulary. It needs only that tokenizer."""
+    rows, steps, vocab_size, eos = 256, 64, 128_256, 128_012
+    tokenizer_json = Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "tokenizer.json")).read_text()
+    began = time.process_time()
+    tokenizer = grammar_tokenizer(tokenizer_json, vocab_size, [eos])
+    figures: Figures = {"tokenizer_seconds": time.process_time() - began}
+    grammar = GrammarChecker(Vocabulary(tokenizer_json), Limits(vocab_size, 4096, 4096, (eos,))).check(
+        Grammar("json_schema", json.dumps(_ENDLESS))
+    )
+    start, sampling = (
+        compile_grammar(tokenizer, grammar.text),
+        Sampling(stop_token_ids=frozenset([eos]), grammar=grammar),
+    )
+    matchers = [Matcher(start, sampling, [eos]) for _ in range(rows)]
+    record = {"name": "Augusta Ada King, Countess of Lovelace", "age": 36, "role": "admin"}
+    costs = []
+    for token in tokenizer.tokenize_str(json.dumps([record] * steps))[:steps]:
+        began = time.thread_time()
+        for matcher in matchers:
+            matcher.accept([token])
+            matcher.allowed()
+        costs.append(1e6 * (time.thread_time() - began) / rows)
+    return figures | {
+        "us_per_mask": {"mean": statistics.mean(costs), "median": statistics.median(costs), "max": max(costs)}
+    }
+
+
 if __name__ == "__main__":
-    main(__doc__, {run.__name__: run for run in (beside, compiling, masks)})
+    main(__doc__, {run.__name__: run for run in (beside, compiling, masks, host_time)})

@@ -140,8 +140,8 @@ def _with_defaults(params: object) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise InvalidRequestError(f"sampling_params must be a pdray.SamplingParams or a dict, not {quote(params)}")
     require_known(given)
-    if given.get("custom_params"):
-        raise InvalidRequestError("custom_params is not supported; leave it empty")
+    if custom := given.get("custom_params"):
+        raise InvalidRequestError(f"custom_params cannot hold {quote(custom)}; leave it empty")
     return _DEFAULTS | {name: value for name, value in given.items() if value is not None}
 
 

@@ -54,14 +54,15 @@ async def serving(request: Request, body: GenerationBody) -> GatewayEngine:
 
 
 async def samples_for(
-    request: Request, prompts: object, body: GenerationBody, id_prefix: str, params: object, **their_names: str
+    request: Request, prompts: object, body: GenerationBody, id_prefix: str, params: dict[str, Any], **their_names: str
 ) -> list[Sample]:
     """A refusal names the field as this route does."""
     rid = body.request_id or request.headers.get("x-request-id") or f"{id_prefix}-{uuid.uuid4().hex}"
+    options = body.options(rid)
     try:
-        return await read_samples(request, prompts, params, body.options(rid), body.stream)
+        return await read_samples(request, prompts, params, options, body.stream)
     except InvalidRequestError as error:
-        names = _THEIR_NAMES | their_names
+        names = _THEIR_NAMES | body.grammar_names() | their_names
         names["logprob_start_len"] = "echo" if body.prompt_logprobs is None else "prompt_logprobs"
         message = re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[0]], str(error), count=1)
         raise InvalidRequestError(message) from None

@@ -8,6 +8,7 @@ from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.options import Options
 from pdray.protocol.params import SamplingParams
 from pdray.server.fields import Body
+from pdray.server.mask_fields import NO_REPLAY, TopPReplay
 from pdray.server.shapes import Integer, Number, Sampling, Texts, TokenBatch, TokenIds
 
 
@@ -20,6 +21,7 @@ class Generate(Body):
     logprob_start_len: Integer = None
     top_logprobs_num: Integer = None
     token_ids_logprob: TokenIds = None
+    return_sampling_mask: bool = False
     return_routed_experts: bool = False
     routed_experts_start_len: Integer = None
     routed_dp_rank: Integer = None
@@ -39,11 +41,13 @@ class Generate(Body):
     unsupported = (
         *("image_data", "video_data", "audio_data", "modalities", "use_audio_in_video", "input_embeds", "mm_hashes"),
         *("lora_id", "session_params", "custom_logit_processor", "background", "require_reasoning"),
-        *("return_text_in_logprobs", "return_hidden_states", "return_sampling_mask", "return_indexer_topk", "no_logs"),
+        *("return_text_in_logprobs", "return_hidden_states", "return_indexer_topk", "no_logs"),
         *("return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64", "return_prompt_token_ids"),
+        *("return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"),
         *("return_bytes", "return_entropy", "token_ids_logprob_positions", "max_thinking_tokens"),
         *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
     )
+    harmless = {"sampling_logprobs_mode": ("selected",)}
     equivalents = {field.name: f"sampling_params.{field.name}" for field in fields(SamplingParams)} | {
         "prompt": "text or input_ids",
         "inputs": "text",
@@ -83,11 +87,14 @@ class Generate(Body):
             raise InvalidRequestError(f"input_ids must be a list of token ids or of such lists, not {quote(ids)}")
         return ids
 
-    def options(self) -> Options:
+    def options(self, replay: TopPReplay = NO_REPLAY) -> Options:
         rank = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
         named_alike = {name: getattr(self, name, None) for name in Options.__annotations__}
+        masks = {"return_sampling_mask": self.return_sampling_mask or replay.with_masks}
+        masks["truncated_logprobs"] = replay.truncated  # SGLang's own flag leaves logprobs as they are
         return cast(
-            Options, named_alike | {"cache_salt": self._salt(), "routed_dp_rank": rank, "lora_path": self._adapter()}
+            Options,
+            named_alike | masks | {"cache_salt": self._salt(), "routed_dp_rank": rank, "lora_path": self._adapter()},
         )
 
     def _adapter(self) -> Any:

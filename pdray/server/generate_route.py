@@ -12,6 +12,7 @@ from pdray.server.fields import read_body
 from pdray.server.generate_request import Generate
 from pdray.server.http import documented
 from pdray.server.json_parts import LazyArray, reply_in_parts
+from pdray.server.mask_fields import sglangs_fields, slimes_fields, take_top_p_replay
 from pdray.server.version_json import kv_versions_json, spans_json
 
 router = APIRouter()
@@ -20,24 +21,24 @@ router = APIRouter()
 @router.post("/generate", openapi_extra=documented(Generate, text="Once upon a time"))
 async def generate(request: Request) -> Response:
     body = await read_body(request, Generate)
-    prompts = body.prompts()
-    samples = await read_samples(request, prompts, body.sampling_params, body.options(), body.stream)
+    prompts, replay = body.prompts(), take_top_p_replay(body.sampling_params)
+    samples = await read_samples(request, prompts, body.sampling_params, body.options(replay), body.stream)
     is_many = is_batch(prompts) or len(samples) > 1
     if not body.stream:
         results = await whole_results(request, samples)
-        replies = LazyArray(results, lambda result: _render(result, body))
-        return reply_in_parts(replies if is_many else _render(results[0], body))
+        replies = LazyArray(results, lambda result: _render(result, body, replay.with_masks))
+        return reply_in_parts(replies if is_many else _render(results[0], body, replay.with_masks))
 
     so_far: dict[int, Result] = {}
 
     def render(index: int, piece: Result) -> object:
         so_far[index] = join(so_far.get(index), piece)
-        return _render(so_far[index], body) | ({"index": index} if is_many else {})
+        return _render(so_far[index], body, replay.with_masks) | ({"index": index} if is_many else {})
 
     return EventStream(request, samples, render)
 
 
-def _render(result: Result, body: Generate) -> dict[str, Any]:
+def _render(result: Result, body: Generate, for_slime: bool = False) -> dict[str, Any]:
     pairs = zip(result.logprobs, result.token_ids, strict=True) if body.return_logprob else ()
     meta_info: dict[str, Any] = {
         "id": result.rid,
@@ -59,6 +60,9 @@ def _render(result: Result, body: Generate) -> dict[str, Any]:
     # has not even its prompt's, and slime would reshape the empty buffer.
     if body.return_routed_experts and (finish := result.finish_reason) and (result.token_ids or finish.type != "abort"):
         meta_info["routed_experts"] = result.route_bytes  # which JSON holds as base64
+    if result.finish_reason and (mask := result.sampling_mask) is not None:  # likewise
+        meta_info |= slimes_fields(mask) if for_slime and mask else {}
+        meta_info |= sglangs_fields(mask) if body.return_sampling_mask else {}
     for side, scores in ("input", result.prompt_scores), ("output", result.output_scores):
         if body.return_logprob and body.top_logprobs_num:
             meta_info[f"{side}_top_logprobs"] = LazyArray(scores, lambda at: _triples(at, at.top), scores.width)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 from fastapi import Response
@@ -17,7 +17,14 @@ _GAP = b"\0"  # JSON never holds this unescaped
 T = TypeVar("T")
 
 
-class LazyArray(Generic[T]):
+class Lazy:
+    """A JSON value that is encoded as it is written."""
+
+    def parts(self) -> Iterator[bytes]:
+        raise NotImplementedError
+
+
+class LazyArray(Lazy, Generic[T]):
     """A JSON array whose items are rendered a slice at a time, in order, as it is written."""
 
     def __init__(self, items: Sequence[T], render: Callable[[T], object], values_per_item: int = _VALUES_AT_ONCE):
@@ -64,17 +71,17 @@ def _gathered(parts: Iterator[bytes]) -> Iterator[bytes]:
     yield bytes(gathered)
 
 
-def _encode_around_gaps(value: object) -> tuple[bytes, list[LazyArray[Any]]]:
-    lazy: list[LazyArray[Any]] = []
+def _encode_around_gaps(value: object) -> tuple[bytes, list[Lazy]]:
+    lazy: list[Lazy] = []
 
-    def leave_gap(array: "LazyArray[Any]") -> msgspec.Raw:  # quoted, or it would be evaluated for every event
+    def leave_gap(array: Lazy) -> msgspec.Raw:
         lazy.append(array)
         return msgspec.Raw(_GAP)
 
     return msgspec.json.encode(value, enc_hook=leave_gap), lazy
 
 
-def _fill_gaps(encoded: bytes, lazy: list[LazyArray[Any]]) -> Iterator[bytes]:
+def _fill_gaps(encoded: bytes, lazy: list[Lazy]) -> Iterator[bytes]:
     first, *rest = encoded.split(_GAP)
     yield first
     for array, after in zip(lazy, rest, strict=True):

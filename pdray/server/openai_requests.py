@@ -7,6 +7,7 @@ from msgspec import Struct
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.options import Options
 from pdray.server.fields import Body
+from pdray.server.grammar_fields import GrammarFields
 from pdray.server.http import like
 from pdray.server.shapes import Biases, Flag, Integer, Number, Prompts, Texts, TokenIds
 
@@ -24,7 +25,7 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     continuous_usage_stats: bool | None = False
 
 
-class SamplingFields(Body, kw_only=True):
+class SamplingFields(GrammarFields, kw_only=True):
     max_tokens: Integer = None
     min_tokens: Integer = None
     temperature: Number = None
@@ -66,8 +67,7 @@ class GenerationBody(SamplingFields, kw_only=True):
     unsupported = (
         *("tools", "functions", "function_call", "audio", "prediction", "web_search_options", "store", "suffix"),
         *("reasoning_effort", "verbosity", "thinking_token_budget", "chat_template", "documents", "echo"),
-        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "bad_words"),
-        *("json_schema", "regex", "ebnf", "stop_regex", "custom_params", "custom_logit_processor", "vllm_xargs"),
+        *("bad_words", "stop_regex", "custom_params", "custom_logit_processor", "vllm_xargs"),
         *("use_beam_search", "logprob_token_ids", "truncate_prompt_tokens", "prompt_embeds"),
         *("add_special_tokens", "moderation"),
         *("return_hidden_states", "return_routed_experts", "return_meta_info"),
@@ -76,7 +76,6 @@ class GenerationBody(SamplingFields, kw_only=True):
     harmless = {
         "tool_choice": ("none", "auto"),
         "parallel_tool_calls": (True, False),
-        "response_format": ({"type": "text"},),
         "best_of": (1,),
         "length_penalty": (1,),
         "modalities": (["text"], []),
@@ -103,7 +102,7 @@ class GenerationBody(SamplingFields, kw_only=True):
             raise InvalidRequestError("prompt_logprobs cannot be streamed; leave out stream")
 
     def sampling_params(self, default_max_tokens: int) -> dict[str, Any]:
-        params = {name: getattr(self, name) for name in _SAME_NAME}
+        params = {name: getattr(self, name) for name in _SAME_NAME} | self.grammar_params()
         params |= {ours: getattr(self, theirs) for ours, theirs in OUR_NAMES.items()}
         params["no_stop_trim"] = self.include_stop_str_in_output or self.no_stop_trim
         if self.seed == -1:  # vLLM's way to ask for no seed

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from pdray.client.prompts import is_batch
 from pdray.protocol.errors import InvalidRequestError, quote
+from pdray.protocol.options import Options
 from pdray.server.fields import Body, parse
 from pdray.server.http import like
 from pdray.server.openai_requests import OUR_NAMES, Completion, SamplingFields, StreamOptions
@@ -20,7 +21,7 @@ class TokenSampling(SamplingFields):
         *("return_token_ids", "routed_experts_prompt_start"),  # prime-rl sends these; vLLM needs a flag for the second
     )
     unsupported = (
-        *("structured_outputs", "bad_words", "allowed_token_ids", "extra_args", "thinking_token_budget"),
+        *("bad_words", "allowed_token_ids", "extra_args", "thinking_token_budget"),
         *("logprob_token_ids", "prompt_logprob_token_ids", "prompt_logprob_start", "skip_reading_prefix_cache"),
         *("repetition_detection", "trace_decode_token_ids", "watermarking"),
     )
@@ -32,6 +33,15 @@ class TokenSampling(SamplingFields):
     }
 
 
+class TokenCompletion(Completion):
+    return_sampling_mask: bool | None = None
+
+    def options(self, rid: str) -> Options:
+        options = super().options(rid)
+        options["return_sampling_mask"] = bool(self.return_sampling_mask)
+        return options
+
+
 class TokenRequest(Body):
     token_ids: TokenIds
     sampling_params: Annotated[dict[str, Any], like(TokenSampling)] = {}
@@ -41,9 +51,10 @@ class TokenRequest(Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    return_sampling_mask: bool | None = None  # by default, the engine's setting
     wait_for_room: bool = False
 
-    # All but the first are only for text, or for the constrained decoding that is refused.
+    # All but the first are only for text. A grammar here applies from the first token.
     hints = ("priority", "token_offsets", "parse_context", "reasoning_ended", "reasoning_parser_kwargs")
     unsupported = ("features", "content_parts", "kv_transfer_params", "ec_transfer_params")
     harmless = {"output_mode": ("tokens",)}
@@ -53,10 +64,10 @@ class TokenRequest(Body):
         "output_mode": "/v1/completions or /v1/chat/completions for text",
     }
 
-    def as_completion(self) -> Completion:
+    def as_completion(self) -> TokenCompletion:
         """It asks for what a completion of one prompt would."""
         fields = structs.asdict(self)
         prompt, sampling = fields.pop("token_ids"), parse(fields.pop("sampling_params"), TokenSampling)
         if not isinstance(prompt, list) or is_batch(prompt):
             raise InvalidRequestError(f"token_ids must be one list of token ids, not {quote(prompt)}")
-        return Completion(prompt=prompt, **structs.asdict(sampling), **fields)
+        return TokenCompletion(prompt=prompt, **structs.asdict(sampling), **fields)

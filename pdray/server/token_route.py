@@ -12,6 +12,7 @@ from pdray.server.choice_answering import answer_with, new_reply, samples_for, s
 from pdray.server.fields import read_body
 from pdray.server.http import documented
 from pdray.server.json_parts import LazyArray
+from pdray.server.mask_fields import as_lists, is_cut
 from pdray.server.openai_replies import Choice, Choices, by_id, output_score, ranked
 from pdray.server.openai_requests import Completion
 from pdray.server.token_request import TokenRequest
@@ -24,9 +25,14 @@ async def generate_tokens(request: Request) -> Response:
     body = (await read_body(request, TokenRequest)).as_completion()
     engine = await serving(request, body)
     params = body.sampling_params(engine.limits.max_tokens)
+    body.return_sampling_mask = bool(body.return_sampling_mask) and is_cut(params)
     samples = await samples_for(request, body.prompt, body, "tokens", params, input_ids="token_ids")
     head = new_reply(engine, body, request_id=samples[0].request.rid, output_mode="tokens")
     return await answer_with(request, body, samples, TokenChoices(body, samples, engine), head)
+
+
+class TokenChoice(Choice):
+    sampling_mask: LazyArray[list[int]] | None = None
 
 
 class TokenChoices(Choices):
@@ -43,15 +49,16 @@ class TokenChoices(Choices):
         return choice
 
     def _with_content(self, index: int, piece: Result, first: bool) -> Choice:
+        mask = None if piece.sampling_mask is None else as_lists(piece.sampling_mask)
         if not self._with_logprobs:
-            return Choice(index)
+            return TokenChoice(index, sampling_mask=mask)
 
         def position(index: int) -> dict[str, Any]:
             top = [_entry(token, *rest) for token, rest in ranked(output_score(piece, index), None).items()]
             return top[0] | {"top_logprobs": top}
 
         content = LazyArray(range(len(piece.token_ids)), position, 4 * (1 + piece.output_scores.width))
-        return Choice(index, logprobs={"content": content})
+        return TokenChoice(index, logprobs={"content": content}, sampling_mask=mask)
 
 
 def _entry(token: int, logprob: float, rank: int | None) -> dict[str, Any]:

@@ -118,7 +118,7 @@ def test_stop_tokens_come_only_where_the_text_is_complete(engine):
 
 def test_a_grammar_survives_preemption_and_a_retracting_pause(engine):
     prompts, fields = [fresh_prompt(210) for _ in range(5)], {"regex": CHAIN, "max_new_tokens": 200}
-    results = engine.generate(prompts, fields)
+    results = engine.generate(prompts, fields, routed_dp_rank=0)
     assert any(result.num_retractions for result in results)
 
     with slow_steps(engine, "decode-0", 0.01):

@@ -59,7 +59,7 @@ def test_every_route_refuses_a_field_that_it_does_not_know_and_takes_its_hints(c
         (TOKENS, {"output_mode": "text"}, "output_mode is not supported"),
         (TOKENS, {"sampling_params": {"surprise": 0}}, "'surprise'"),
         (TOKENS, {"sampling_params": {"max_new_tokens": 1}}, "use max_tokens"),
-        (TOKENS, {"sampling_params": {"structured_outputs": {"regex": "a"}}}, "structured_outputs is not supported"),
+        (TOKENS, {"sampling_params": {"bad_words": ["a"]}}, "bad_words is not supported"),
         ("/update_weights", {"weight_dir": None, "update_info": {"names": ["a"]}}, "use engine.update_weights"),
         ("/update_weights", {"weight_dir": None}, "weight_dir"),
         ("/abort_requests", {"request_id": "a"}, "use request_ids"),

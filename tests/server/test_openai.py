@@ -100,7 +100,7 @@ def test_echo_scores_the_prompt(client, tokenizer, max_tokens):
     ("asks", "message"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "leaves tools out"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type must be"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not 'image_url'"),
         ({"messages": []}, "messages is empty"),
         ({"max_completion_tokens": -1}, "max_tokens must be an integer"),

@@ -179,13 +179,6 @@ def test_slimes_teacher_scores_a_whole_sample(engine, checkpoints):
     assert_exact(checkpoints[0], tokens[:1], rest, temperature=1.0)
 
 
-def test_slimes_request_for_top_p_token_ids_is_refused_by_name(engine):
-    body = rollout_body([5], 1, top_p=0.9, custom_params={"return_top_p_token_ids": True})
-    reply = post(engine, "/generate", **body)
-    assert reply.status_code == 400
-    assert "custom_params" in reply.json()["error"]["message"]
-
-
 def test_miles_finds_the_settings_that_it_demands_of_an_external_engine(engine):
     assert get(engine, "/health_generate", headers=NO_KEY).status_code == 200
     ok(get(engine, "/flush_cache", headers=NO_KEY))

@@ -48,6 +48,7 @@ class Matchers:
         self._followed: dict[int, _Followed] = {}
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         self._compilers = ThreadPoolExecutor(2, "grammar-compile")
+        self._starters = ThreadPoolExecutor(2, "grammar-start")
         self._background = ThreadPoolExecutor(2, "grammar-slow")
         self._helpers = ThreadPoolExecutor(_MOST_THREADS - 1, "grammar-masks")
 
@@ -63,7 +64,7 @@ class Matchers:
                 self._compiled.popitem(last=False)
         self._compiled.move_to_end(lark)
         followed = self._followed[start.number] = _Followed(start, list(start.output))
-        self._compiled[lark].add_done_callback(lambda done: self._background.submit(self._catch_up, followed, done))
+        self._compiled[lark].add_done_callback(lambda done: self._starters.submit(self._catch_up, followed, done))
 
     def drop(self, number: int) -> None:
         if followed := self._followed.pop(number, None):

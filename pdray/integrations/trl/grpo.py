@@ -42,6 +42,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             patch.object(grpo_trainer, "VLLMGeneration", PdrayGeneration),
             patch.object(grpo_trainer, "is_vllm_available", lambda **_: True),  # or it warns that it has no masks
             patch.object(args, "vllm_mode", "colocate"),
+            patch.object(args, "vllm_structured_outputs_regex", None),  # or it demands top_k or top_p beside it
         ):
             super().__init__(model, reward_funcs, args, *arguments, **keywords)
         self.vllm_mode = "server"  # in which every process takes part in each turn of a tool loop

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from pdray.protocol.errors import SettingsError, quote
+from pdray.protocol.grammar import GRAMMAR_FIELDS
 from pdray.protocol.params import SamplingParams
 
 _VLLM_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _DECIDED_ELSEWHERE = {"n": "num_generations", "seed": "seed", "sampling_seed": "seed"}
 # A trainer scores tokens under softmax(logits / temperature), over each token's sampling mask if it is given one.
 _UNFILTERED: dict[str, tuple[object, ...]] = {"top_k": (0, -1), "top_p": (1,), "min_p": (0,)}
+_UNFILTERED |= dict.fromkeys(GRAMMAR_FIELDS, (None, ""))
 # Any other value of these samples from something else.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "repetition_penalty": (1,),
@@ -24,7 +26,6 @@ def check_grpo(args: Any) -> None:
     if args.vllm_mode not in ("colocate", "server"):
         raise SettingsError(f"vllm_mode must be 'colocate' or 'server', not {quote(args.vllm_mode)}")
     _refuse(
-        vllm_structured_outputs_regex=args.vllm_structured_outputs_regex and "it has no constrained decoding",
         use_transformers_continuous_batching=args.use_transformers_continuous_batching and "pdray is what generates",
         vllm_model_impl=args.vllm_model_impl not in ("vllm", "auto") and "it runs only its own models",
     )
@@ -72,6 +73,7 @@ def sampling_params(args: Any, generation_kwargs: Mapping[str, Any]) -> Sampling
         "top_p": args.top_p,
         "min_p": args.min_p,
         "repetition_penalty": getattr(args, "repetition_penalty", None),
+        "regex": getattr(args, "vllm_structured_outputs_regex", None),
     } | {_VLLM_NAMES.get(name, name): value for name, value in generation_kwargs.items()}
     until_context_is_full: dict[str, Any] = {"max_new_tokens": 1 << 31}
     given = {name: value for name, value in fields.items() if value is not None}

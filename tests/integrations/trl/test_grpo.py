@@ -94,7 +94,13 @@ def test_only_a_lora_adapter_is_sent_unless_the_trainer_must_merge_it(make, serv
 
 
 @pytest.mark.parametrize(
-    "options", [{"top_p": 0.8, "temperature": 0.7}, {"top_k": 5}, {"generation_kwargs": {"min_p": 0.2}}]
+    "options",
+    [
+        {"top_p": 0.8, "temperature": 0.7},
+        {"top_k": 5},
+        {"generation_kwargs": {"min_p": 0.2}},
+        {"vllm_structured_outputs_regex": "[a-m ]{40}"},
+    ],
 )
 def test_with_a_filter_both_sides_take_logprobs_over_its_masks(make, options, caplog):
     trainer = make(**options)

@@ -26,6 +26,7 @@ class RunnerConfig:
     host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
     shares_device: bool = False  # with a trainer, so the pool gives up no room for staging
     deterministic: bool = False
+    keeps_base: bool = False  # of an adapter, in host memory; it may be as large as the weights
     shard: Shard = field(default_factory=Shard)
 
     @property

@@ -50,8 +50,15 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
             f"{config.host_memory_bytes / GIB:.2f} free for each rank on it; {tier_advice}"
         )
     weight_bytes = _weight_bytes(config)
+    base_bytes = weight_bytes if config.keeps_base else 0
+    if config.device == "cuda" and base_bytes > host_room:
+        raise LaunchError(
+            f"enable_lora needs {base_bytes / GIB:.2f} GiB for an adapter's base, but its host has "
+            f"{host_room / GIB:.2f} free for each rank on it; put fewer ranks on the host, or raise tp"
+        )
+    host_room, base_bytes = host_room - base_bytes, base_bytes if config.device == "cpu" else 0
     working_bytes = _working_bytes(config) + (1 + scratch_pages) * page_bytes + state_bytes
-    room = config.memory_bytes - weight_bytes - working_bytes - host_bytes - states * state_bytes
+    room = config.memory_bytes - weight_bytes - working_bytes - host_bytes - base_bytes - states * state_bytes
 
     needed = pages_for(config.kv_tokens or min(config.context_length, _MIN_POOL_TOKENS))
     if needed * page_bytes > room:
@@ -62,6 +69,7 @@ def size_pool(config: RunnerConfig) -> PoolGeometry:
             advice = "lower recurrent_states"
         owner = "each rank of a node" if config.shard.num_ranks > 1 else "a node"
         host_cache = f"{host_bytes / GIB:.2f} for its host cache, " if host_bytes else ""
+        host_cache += f"{base_bytes / GIB:.2f} for an adapter's base (enable_lora), " if base_bytes else ""
         recurrent = f"{states * state_bytes / GIB:.2f} for {states:,} recurrent states, " if states else ""
         raise LaunchError(
             f"{owner} has {config.memory_bytes / GIB:.2f} GiB of {config.device} memory but needs "

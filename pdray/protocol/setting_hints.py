@@ -57,7 +57,7 @@ _WITHOUT_EQUIVALENT = {
     "KV is kept in dtype": "kv_cache_dtype",
     "weights are kept on the device": "cpu_offload_gb",
     "it has no pipeline parallelism; see tp": "pipeline_parallel_size pp_size pp",
-    "an update can always bring one adapter": "enable_lora lora_paths lora_modules max_lora_rank max_loras",
+    "an update can always bring one adapter": "lora_paths lora_modules max_lora_rank max_loras",
     "it has no speculative decoding": "speculative_config speculative_algorithm speculative_draft_model_path",
     "it can always sleep": "enable_sleep_mode enable_memory_saver",
     "it parses the calls of any chat that has tools": "enable_auto_tool_choice",

@@ -116,6 +116,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     park_weights: Annotated[
         bool, Meta(description="/release_memory_occupation keeps the weights in host memory, and does not drop them")
     ] = False
+    enable_lora: Annotated[
+        bool, Meta(description="set host memory aside for the base of an adapter, which otherwise needs it to be free")
+    ] = False
     prefill_labels: Annotated[
         _Labels | None, Meta(description="Ray labels of the hosts for prefill nodes, as key=value,key=value")
     ] = None

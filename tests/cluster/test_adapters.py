@@ -28,7 +28,7 @@ from tests.http import get, post
 from tests.models import HYBRID, Oracle, save_random_model
 from tests.sharded_trainer import sharded_trainer
 
-SETTINGS = {"prefill": 1, "decode_tp": 2, "kv_tokens": 2048, "port": 0}
+SETTINGS = {"prefill": 1, "decode_tp": 2, "kv_tokens": 2048, "port": 0, "enable_lora": True}
 
 
 @pytest.fixture

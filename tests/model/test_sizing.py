@@ -103,3 +103,16 @@ def test_staging_that_the_host_cannot_pin_stays_on_the_gpu_or_is_refused_with_fi
         pool(22, **small_host)
     with pytest.raises(LaunchError, match=r"host has 9\.07 free"):
         pool(22, host_cache_tokens=400_000)
+
+
+def test_an_adapters_base_takes_the_host_room_that_an_update_would_have_been_staged_in():
+    beside_a_trainer = {"shares_device": True, "host_memory_bytes": 20 * GIB}
+    without, with_base = (pool(72, keeps_base=keeps, **beside_a_trainer) for keeps in (False, True))
+    assert (without.total_bytes - with_base.total_bytes) / GIB == pytest.approx(15.26, abs=0.02)
+
+
+@pytest.mark.parametrize(("share", "overrides"), [(72, {"host_memory_bytes": 15 * GIB}), (30, {"device": "cpu"})])
+def test_a_launch_without_room_for_an_adapters_base_is_refused(share, overrides):
+    assert pool(share, **overrides).num_pages
+    with pytest.raises(LaunchError, match=r"15\.26 (GiB )?for an adapter's base"):
+        pool(share, keeps_base=True, **overrides)

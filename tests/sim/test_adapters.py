@@ -137,6 +137,7 @@ def test_requests_outlast_an_unload_and_a_load_of_their_adapter_in_one_pause(clu
     assert stream.ending.type == ending
 
 
+@pytest.mark.long
 def test_random_runs_find_a_joiner_that_is_not_given_the_base(monkeypatch):
     monkeypatch.setattr(NumberedWeights, "keep_base", lambda self, grant, names: self.accept(grant, names, None))
     assert_random_runs_find("not into its base|base that it did not keep", monkeypatch, 200)

@@ -26,5 +26,6 @@ def runner_config(deployment: Deployment, resources: NodeResources, shard: Shard
         host_memory_bytes=resources.host_memory_bytes,
         shares_device=settings.memory_fraction is not None,
         deterministic=settings.deterministic,
+        keeps_base=settings.enable_lora,
         shard=shard,
     )

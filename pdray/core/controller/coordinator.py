@@ -34,7 +34,6 @@ class Coordinator:
         self._sleep = Sleep(context, membership, self._barrier, self._gate)
         self._queue: deque[Operation[None]] = deque()
         self._last_join: Operation[None] | None = None
-        self._unloaded: str | None = None  # the adapter that was unloaded in the caller's pause that is in force
 
     def hold_weights(self, nodes: list[NodeId]) -> bool:
         """Whether these nodes, or all of them that are not lost, have what an update leaves as it is."""
@@ -129,7 +128,6 @@ class Coordinator:
         yield from self._barrier.until_quiet()
 
     def _resume(self) -> Steps[None]:
-        self._unloaded = None
         self._context.publish(caller_paused=False)
         self._gate.reopen()
         yield from self._barrier.until_confirmed("continue")
@@ -155,22 +153,10 @@ class Coordinator:
     def _commit(self, update: Update, commit: Commit) -> Steps[None]:
         if not (update.coverage.missing() or all(map(self._membership.loss, update.nodes))):
             self._membership.review(evict=self._holders.ailing())  # nothing that only they have is needed now
-        steps, mode = self._roll_forward(update, commit), self._mode_of(commit)
-        yield from self._gate.while_closed(mode or "retract", steps, escalate=mode is not None)
+        steps = self._roll_forward(update, commit)
+        yield from self._gate.while_closed(commit.mode or "retract", steps, escalate=commit.mode is not None)
         update.end_phase("resume", self._context.now)
         yield from self._catch_up()
-
-    def _mode_of(self, commit: Commit) -> PauseMode | None:
-        """A request that named the base or an adapter must not go on under the other.
-
-        SGLang's trainers replace an adapter by unloading and loading it in one pause, which its requests outlast.
-        """
-        state = self._context.state
-        if commit.unloads and state.caller_paused:
-            self._unloaded = commit.unloads
-        elif commit.unloads or commit.adapter not in (None, state.version.adapter, self._unloaded):
-            return "abort"
-        return commit.mode
 
     def _roll_forward(self, update: Update, commit: Commit) -> Steps[None]:
         context, state = self._context, self._context.state

@@ -1,5 +1,7 @@
 """One rank's device: its weights, its KV pool, and the steps that run on them."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -105,6 +107,11 @@ class Runner:
     def launch(self, plan: StepPlan) -> None:
         """Starts a step. On a GPU this only queues work, and waits for none of it."""
         self.prepare().launch(plan)
+
+    def sample(self, masks: Mapping[int, bytes]) -> None:
+        """Ends the launch of a plan that has `matchers`. Each mask has a bit for each token that its entry may draw."""
+        assert self._stepper is not None
+        self._stepper.sample(masks)
 
     def collect(self) -> StepResult:
         """Waits for the oldest step that has been launched. Its KV and its page copies are then complete."""

@@ -63,7 +63,7 @@ class MetaRunner:
         with self.gpu.watch() as activity:
             self.runner.launch(plan)
             if plan.matchers:
-                self.runner.prepare().sample(dict.fromkeys(plan.matchers, b"\xff" * (self.config.spec.vocab_size // 8)))
+                self.runner.sample(dict.fromkeys(plan.matchers, b"\xff" * (self.config.spec.vocab_size // 8)))
         with self.gpu.watch():
             self.runner.collect()
         return activity

@@ -157,7 +157,7 @@ def test_grammars_masks_come_after_the_next_steps_layers_and_spare_other_rows(tm
             runner.launch(plan)
             results += [runner.collect()] if index else []
             if plan.matchers:
-                runner.prepare().sample({entry: bytes([1 << slot]) * 64 for entry, slot in plan.matchers.items()})
+                runner.sample({entry: bytes([1 << slot]) * 64 for entry, slot in plan.matchers.items()})
         return [*results, runner.collect()]
 
     for samplings in [GREEDY], [CUT, PLAIN], [PLAIN, CUT, GREEDY]:

@@ -86,7 +86,7 @@ class Rank:
         self.runner.launch(replace(plan, route_reads=[]) if self._repeats_leader else plan)
 
     def sample(self, masks: Mapping[int, bytes]) -> None:
-        self.runner.prepare().sample(masks)
+        self.runner.sample(masks)
 
     def collect(self) -> StepResult:
         result = self.runner.collect()

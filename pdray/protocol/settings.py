@@ -152,6 +152,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     separate_reasoning: Annotated[
         bool, Meta(description="move reasoning to reasoning_content in every chat, and not only in those with tools")
     ] = False
+    return_sampling_mask: Annotated[
+        bool,
+        Meta(
+            description="on vLLM's and OpenAI's routes, take logprobs after top-k and top-p, and return what they kept"
+        ),
+    ] = False
     episode_ttl: Annotated[
         float, Meta(gt=0, le=1e7, description="seconds for which an episode is kept after its last use")
     ] = 14400.0

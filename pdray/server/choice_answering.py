@@ -16,6 +16,7 @@ from pdray.protocol.results import Result
 from pdray.server.answering import EventStream, read_samples, whole_results
 from pdray.server.http import engine_of
 from pdray.server.json_parts import LazyArray, reply_in_parts
+from pdray.server.mask_fields import is_cut
 from pdray.server.openai_replies import Choices, Reply, Usage
 from pdray.server.openai_requests import OUR_NAMES, GenerationBody, StreamOptions
 
@@ -59,6 +60,8 @@ async def samples_for(
     """A refusal names the field as this route does."""
     rid = body.request_id or request.headers.get("x-request-id") or f"{id_prefix}-{uuid.uuid4().hex}"
     options = body.options(rid)
+    if engine_of(request).deployment.settings.return_sampling_mask and is_cut(params):
+        options["truncated_logprobs"] = True
     try:
         return await read_samples(request, prompts, params, options, body.stream)
     except InvalidRequestError as error:

@@ -124,13 +124,14 @@ async def is_sleeping(request: Request) -> Response:
 
 def _vllm_config(engine: GatewayEngine) -> dict[str, Any]:
     """The part that TRL reads."""
+    with_masks = engine.deployment.settings.return_sampling_mask
     return {
         "model_config": {
             "dtype": f"torch.{engine.deployment.dtype}",
             "max_model_len": engine.limits.max_tokens,
-            # Neither of vLLM's: its raw ones come before the temperature, and its processed ones after top-k and top-p.
-            "logprobs_mode": "untruncated_logprobs",
-            "return_sampling_mask": False,
+            # vLLM's raw ones come before the temperature, and its processed ones after top-k and top-p.
+            "logprobs_mode": "processed_logprobs" if with_masks else "untruncated_logprobs",
+            "return_sampling_mask": with_masks,
         },
         "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1},
         "weight_transfer_config": None,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.engines import Checkpoint, fresh_prompt, launch
-from tests.http import events, post
+from tests.http import events, get, post
 from tests.masks import CUTS, assert_masks_match, output_logits
 from tests.models import save_random_model
 from tests.trained_tokenizers import save_tokenizer
@@ -66,7 +66,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(shared_ray, checkpoint):
-    with launch(checkpoint, prefill=0, port=0, kv_tokens=2048) as engine:
+    with launch(checkpoint, prefill=0, port=0, kv_tokens=2048, return_sampling_mask=True) as engine:
         yield engine
 
 
@@ -161,6 +161,22 @@ def test_sglangs_own_flag_gives_both_kinds_of_logprob(engine, checkpoint):
     assert_masks_match(output_logits(checkpoint.oracle, prompt, tokens), {"top_k": 7}, tokens, masks, over_masks)
     whole = [logprob for logprob, _, _ in meta["output_token_logprobs"]]
     assert whole == pytest.approx(checkpoint.oracle.logprobs(prompt, tokens), abs=2e-3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_trl_finds_the_masks_that_the_engine_announces(engine, checkpoint, stream):
+    model = get(engine, "/server_info", params={"config_format": "json"}).json()["vllm_config"]["model_config"]
+    assert (model["logprobs_mode"], model["return_sampling_mask"]) == ("processed_logprobs", True)
+    prompt, params = fresh_prompt(6), CUTS[3] | {"max_tokens": 6, "logprobs": 2, "seed": 1}
+
+    reply = answer(engine, TOKENS, token_ids=prompt, sampling_params=params, stream=stream)
+
+    choices = [each["choices"][0] for each in (reply if stream else [reply])]
+    tokens, masks = ([item for choice in choices for item in choice[name]] for name in ("token_ids", "sampling_mask"))
+    logprobs = [entry["logprob"] for choice in choices for entry in choice["logprobs"]["content"]]
+    assert_masks_match(output_logits(checkpoint.oracle, prompt, tokens), CUTS[3], tokens, masks, logprobs)
+    completion = answer(engine, "/v1/completions", prompt=prompt, **params)["choices"][0]
+    assert completion["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
 
 
 def test_the_token_route_gives_no_mask_of_the_whole_vocabulary_or_unwanted(engine):

@@ -36,9 +36,9 @@ def logprobs_of_turn(segment, turn, models):
     *earlier, last = kv.spans
     assert (last.version, last.end) == (sampled.version, turn.start)
     for version, start, end in earlier:
-        models[version](tokens[:, start:end], past_key_values=cache, logits_to_keep=1)
+        models[version](tokens[:, start:end], None, None, cache, logits_to_keep=1)
     rest = tokens[:, last.start : turn.end - 1]
-    logits = models[last.version](rest, past_key_values=cache, logits_to_keep=turn.end - turn.start).logits[0]
+    logits = models[last.version](rest, None, None, cache, logits_to_keep=turn.end - turn.start).logits[0]
     logprobs = (logits.float() / (turn.temperature or 1)).log_softmax(-1)
     return logprobs.gather(1, tokens[0, turn.start : turn.end, None]).flatten().numpy()
 

@@ -8,6 +8,7 @@ from pdray.client.tools.grammar import reply_grammar
 from pdray.client.tools.parser import END_THINK, THINK, ReplyRules
 from pdray.client.tools.request import read_tool_use
 from pdray.protocol.errors import InvalidRequestError
+from pdray.protocol.grammar import GRAMMAR_FIELDS, read_grammar
 from pdray.server.openai_requests import ChatCompletion, Tokenize
 
 Rewrite = Callable[[dict[str, Any]], dict[str, Any]]
@@ -46,14 +47,16 @@ def read_chat(engine: GatewayEngine, body: ChatCompletion, rewrite: Rewrite | No
     if any(vocabulary.added_ids.get(tag) in vocabulary.special_ids for tag in tags):
         params["skip_special_tokens"] = False
 
-    if other := next((name for name in ("regex", "choices", "ebnf") if params.get(name) is not None), None):
+    asked = read_grammar(dict.fromkeys(GRAMMAR_FIELDS) | params)
+    if asked and asked.field != "json_schema":
         if form:
-            raise InvalidRequestError(f"{other} cannot be combined with tools; use a JSON schema, or tool_choice none")
+            raise InvalidRequestError(f"{asked.field} cannot go with tools; use a JSON schema, or tool_choice none")
         return Chat(text, params, rules._replace(may_reason=False, is_reasoning=False))
-    if use.needs_grammar or params.get("json_schema") is not None:
+    if use.needs_grammar or asked:
         may_reason = template.knows_reasoning and not text.rstrip().endswith(END_THINK)
         rules = rules._replace(may_reason=may_reason)
-        params["ebnf"] = reply_grammar(rules, params.pop("json_schema", None), vocabulary.added_ids.get)
+        grammar = reply_grammar(rules, asked.text if asked else None, vocabulary.added_ids.get)
+        params |= {"json_schema": None, "ebnf": grammar}
         return Chat(text, params, rules, is_composed=True)
     return Chat(text, params, rules)
 

@@ -91,7 +91,9 @@ class EpisodeCall:
             kv_versions=result.kv_versions,
             temperature=sampling.temperature,
             is_truncated=bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p),
-            is_adjusted=bool(sampling.has_penalties or sampling.logit_bias or sampling.min_new_tokens),
+            is_adjusted=bool(
+                sampling.has_penalties or sampling.logit_bias or sampling.min_new_tokens or sampling.grammar
+            ),
         )
         tokens, logprobs = array("I", request.prompt + result.token_ids), array("f", result.logprobs)
         return NewTurn(turn, tokens.tobytes(), logprobs.tobytes(), self._reply_text(result))

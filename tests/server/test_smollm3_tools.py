@@ -34,7 +34,9 @@ def test_its_tool_loop_across_an_update_is_one_segment_with_the_logprobs_of_tran
 
         episode = engine.create_episode()
         client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
-        messages = tool_loop(client, MESSAGES, TOOLS, {"get_temperature": get_temperature}, temperature=0.7, seed=0, max_tokens=48)
+        messages = tool_loop(
+            client, MESSAGES, TOOLS, {"get_temperature": get_temperature}, temperature=0.7, seed=0, max_tokens=48
+        )
         (segment,) = engine.get_trajectory(episode).segments
     assert "17" in messages[-1]["content"]
     assert [span.version for span in segment.weight_versions] == ["default", "halved"]

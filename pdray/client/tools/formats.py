@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from pdray.client.grammars.lark import json_rule
 from pdray.client.tools import xml_calls
-from pdray.client.tools.lark import json_value, literal
+from pdray.client.tools.lark import literal
 from pdray.client.tools.request import Call, Schema, ToolUse
 from pdray.protocol.settings import ToolFormatName
 
@@ -53,7 +54,8 @@ def _json_format(opener: str, closer: str, key: str) -> ToolFormat:
 
     def body_rule(name: str, schema: Schema | None) -> str:
         head = f'{{"name": "{name}", "{key}": '
-        return f"{literal(head)} {json_value(schema or {'type': 'object'})} {literal('}')}"
+        arguments = json_rule(schema or {"type": "object"}, f"the parameters of {name}")
+        return f"{literal(head)} {arguments} {literal('}')}"
 
     return ToolFormat(opener, closer, Quoting('"', '"', r"\\."), read_body, write_body, body_rule)
 

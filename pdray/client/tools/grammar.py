@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from pdray.client.tools.lark import json_value, literal, text_without
+from pdray.client.grammars.lark import json_rule
+from pdray.client.tools.lark import bounded, literal, text_without
 from pdray.client.tools.parser import END_THINK, THINK, ReplyRules
 from pdray.client.tools.request import Schema
 from pdray.client.tools.xml_calls import RAW_VALUE_RULES
 
 
-def reply_grammar(rules: ReplyRules, answer: Schema | None, token_of: Callable[[str], int | None]) -> str:
+def reply_grammar(rules: ReplyRules, answer: Schema | str | None, token_of: Callable[[str], int | None]) -> str:
     """`answer` is the schema of a reply that makes no call. `token_of` gives a tag's own token, if it has one."""
     definitions = dict(RAW_VALUE_RULES)
 
@@ -24,10 +25,10 @@ def reply_grammar(rules: ReplyRules, answer: Schema | None, token_of: Callable[[
         return name
 
     use, form = rules.use, rules.format
-    choices = [] if answer is None or use.choice == "required" else [json_value(answer)]
+    choices = [] if answer is None or use.choice == "required" else [json_rule(answer)]
     if form:
         bodies = (form.body_rule(name, t.parameters if use.is_enforced(t) else None) for name, t in use.tools.items())
-        definitions["body"] = " | ".join(bodies)
+        definitions["body"] = " | ".join(bounded(bodies))
         is_free = answer is None and use.choice == "auto"
         if form.closer:
             definitions["call"] = f'"\\n" body "\\n" {tag(form.closer)}'

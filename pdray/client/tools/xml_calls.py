@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from pdray.client.tools.lark import json_value, literal
+from pdray.client.grammars.lark import json_rule
+from pdray.client.tools.lark import bounded, literal
 from pdray.client.tools.request import Call, Schema, ToolUse
 from pdray.protocol.errors import InvalidRequestError, quote
 
@@ -54,11 +56,11 @@ def write_body(name: str, arguments: Any) -> str:
 
 
 def body_rule(name: str, schema: Schema | None) -> str:
-    arguments = ["any_argument*"] if schema is None else _argument_rules(name, schema)
+    arguments = ["any_argument*"] if schema is None else bounded(_argument_rules(name, schema))
     return " ".join([literal(f"<function={name}>\n"), *arguments, literal("</function>")])
 
 
-def _argument_rules(name: str, root: Schema) -> list[str]:
+def _argument_rules(name: str, root: Schema) -> Iterator[str]:
     def refuse(what: str) -> InvalidRequestError:
         return InvalidRequestError(f"tool_format qwen3_xml cannot hold calls of {quote(name)} to {what}")
 
@@ -70,18 +72,17 @@ def _argument_rules(name: str, root: Schema) -> list[str]:
     if not (isinstance(required, list) and all(key in root.get("properties", {}) for key in map(str, required))):
         raise refuse("a required argument that is not among its properties")
     definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-    rules = []
     for key, schema in root.get("properties", {}).items():
         if not re.fullmatch(r"[^>\n]+", key) or not isinstance(schema, dict):
             raise refuse(f"the argument {quote(key)}")
         if not _is_written_raw(schema):
-            value = f'"\\n" {json_value(schema | definitions)} {literal(VALUE_END)}'
+            whole = schema | definitions if '"$ref"' in json.dumps(schema) else schema
+            value = f'"\\n" {json_rule(whole, f"the parameters of {name}")} {literal(VALUE_END)}'
         elif "enum" in schema:
             value = "(" + " | ".join(literal(f"\n{choice}{VALUE_END}") for choice in schema["enum"]) + ")"
         else:
             value = "raw_value"
-        rules.append(f'({literal(f"{VALUE_BEGIN}{key}>")} {value} "\\n"){"" if key in required else "?"}')
-    return rules
+        yield f'({literal(f"{VALUE_BEGIN}{key}>")} {value} "\\n"){"" if key in required else "?"}'
 
 
 def _is_written_raw(schema: object) -> bool:

@@ -10,12 +10,15 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken
 
+from pdray.client.grammars.checker import GrammarChecker
 from pdray.client.text.vocabulary import Vocabulary
 from pdray.client.tools.formats import FORMATS
 from pdray.client.tools.grammar import reply_grammar
 from pdray.client.tools.parser import ReplyParser, ReplyRules
 from pdray.client.tools.request import read_tool_use
 from pdray.protocol.errors import InvalidRequestError
+from pdray.protocol.grammar import Grammar
+from pdray.protocol.validation import Limits
 from tests.tools import TOOLS, tool
 from tests.trained_tokenizers import train_tokenizer
 
@@ -50,9 +53,15 @@ def tokenizers(has_tags):
     return Vocabulary(tokenizer.to_str()), LLTokenizer(tokenizer.to_str(), eos_token=END)
 
 
+@cache
+def checker(has_tags):
+    return GrammarChecker(tokenizers(has_tags)[0], Limits(512, 4096, 4096, (END,)))
+
+
 def matcher_for(rules, has_tags, answer=None):
     vocabulary, tokenizer = tokenizers(has_tags)
-    matcher = LLMatcher(tokenizer, reply_grammar(rules, answer, vocabulary.added_ids.get), log_level=0)
+    grammar = Grammar("ebnf", reply_grammar(rules, answer, vocabulary.added_ids.get))
+    matcher = LLMatcher(tokenizer, checker(has_tags).check(grammar).text, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 
@@ -121,6 +130,7 @@ def test_the_grammar_admits_a_call_as_its_template_writes_it(name, has_tags, cho
         ({"minProperties": 1}, "'minProperties'"),
         ({"properties": {"a": {"$ref": "#"}}}, "ref"),
         ({"required": ["a"]}, "not among"),
+        ({"$defs": {"a": {"title": "a" * 99_999}}, "properties": {k: {"$ref": "#/$defs/a"} for k in "abc"}}, "limit"),
     ],
 )
 def test_a_schema_that_tags_cannot_be_held_to_is_refused(parameters, error):

@@ -8,7 +8,7 @@ from pdray.sim.cluster import Cluster
 from pdray.sim.model import LAUNCH_WEIGHTS
 from pdray.sim.setup import Setup
 from pdray.sim.weight_store import ROWS, NumberedWeights
-from tests.sim.stories import assert_random_runs_find, do, serves, submit, succeed
+from tests.sim.stories import assert_random_runs_find, do, serves, submit, succeed, versions
 
 
 def peft_trainer(cluster, weights, base=LAUNCH_WEIGHTS):
@@ -116,6 +116,21 @@ def running(cluster, adapter):
     stream = submit(cluster, 1, 40, 60, adapter=adapter)
     cluster.run_until(lambda: stream.tokens)
     return stream
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_load_ends_every_request_for_the_base_before_the_adapter_makes_a_token(cluster, mode):
+    under_way = running(cluster, None)
+    succeed(cluster, cluster.pause(mode))
+    held, early = submit(cluster, 3), submit(cluster, 4, adapter="a")
+    assert load(cluster, 2, "a") is None
+    succeed(cluster, cluster.resume())
+    late, other = submit(cluster, 5), submit(cluster, 6, adapter="b")
+    cluster.finish(*cluster.streams)
+    for stream in under_way, held, late, other:
+        assert "is not served while the adapter 'a' is loaded" in stream.ending.message
+        assert "2" not in versions(stream)
+    assert (early.succeeded, set(versions(early))) == (True, {"2"})
 
 
 def test_a_request_does_not_go_on_under_another_name(cluster):

@@ -1,11 +1,14 @@
 """What a client makes of a grammar, with the real process that tries them."""
 
 import asyncio
+import itertools
+import json
 import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import pytest
 
 from pdray import InvalidRequestError, SamplingParams
@@ -13,6 +16,7 @@ from pdray.client.grammars import checker as checker_module
 from pdray.client.grammars.checker import MAX_TRIALS, GrammarChecker
 from pdray.client.intake import Intake
 from pdray.client.text.vocabulary import Vocabulary
+from pdray.model.sampling.matcher import compile_grammar, grammar_tokenizer
 from pdray.protocol.validation import Limits, Validator
 from tests.trained_tokenizers import train_tokenizer
 
@@ -49,6 +53,7 @@ REFUSED = [
     ({"json_schema": {"type": "string", "format": "isbn"}}, "Unknown format: isbn"),
     ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
     ({"json_schema": {"x-guidance": {"lenient": True}}}, "may not hold x-guidance"),
+    ({"json_schema": {"items": {"enum": [1, [2**53 + 1]]}}}, "would be rounded"),
     ({"json_schema": {"$ref": "#"}}, "no token can continue"),
     ({"json_schema": REFERENCE_CHAIN}, "chained too deeply"),
     ({"ebnf": 'start: %json {"x-guidance": {"lenient": true}, "uniqueItems": true}'}, "uniqueItems"),
@@ -86,6 +91,23 @@ def test_a_schema_may_be_nested_as_deeply_as_real_ones_are(checker):
     for _ in range(30):
         schema = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
     assert "%json" in checked(checker, json_schema=schema).text
+
+
+@pytest.mark.parametrize("kind", ["number", "integer"])
+def test_bounds_admit_exactly_what_jsonschema_does(checker, kind):
+    tokenizer = grammar_tokenizer(train_tokenizer("byte_level").to_str(), 512, [2])
+    points = [-1.5, -1, 0, 0.5, 1, 3]
+    for (low, high), lower, upper in itertools.product(
+        itertools.combinations(points, 2), ["minimum", "exclusiveMinimum"], ["maximum", "exclusiveMaximum"]
+    ):
+        schema = {"properties": {"const": {"type": [kind, "null"], lower: low, upper: high}}}
+        start, judge = (
+            compile_grammar(tokenizer, checked(checker, json_schema=schema).text),
+            jsonschema.Draft202012Validator(schema),
+        )
+        for value in ({"const": point} for point in points):
+            is_allowed = start.deep_copy().consume_tokens(tokenizer.tokenize_str(json.dumps(value)))
+            assert is_allowed == judge.is_valid(value), (schema, value)
 
 
 def test_a_grammar_that_would_take_minutes_is_cut_off_and_the_next_is_served(monkeypatch):

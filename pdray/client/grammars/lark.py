@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
+from pdray.client.grammars.numbers import mend_numbers
 from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.grammar import Grammar, schema_text
 
@@ -24,6 +25,7 @@ def json_rule(schema: Mapping[str, object] | str, field: str = "json_schema") ->
         raise InvalidRequestError(f"{field} must be a JSON object, not {quote(parsed)}")
     if "x-guidance" in parsed:
         raise InvalidRequestError(f"{field} may not hold x-guidance; to set llguidance's options, use %json in ebnf")
+    mend_numbers(field, parsed)
     options = {"whitespace_pattern": rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"}
     return f"%json {schema_text(field, parsed | {'x-guidance': options})}"
 

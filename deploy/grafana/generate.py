@@ -120,11 +120,12 @@ def cache_hits() -> timeseries.Panel:
 
 
 def setbacks() -> timeseries.Panel:
-    names = "preemptions", "refusals", "retries", "handoff_retries", "failovers"
+    names = "preemptions", "refusals", "retries", "moves", "handoff_retries", "failovers"
     return panel(
         "Setbacks",
         "ops",
-        "Preemptions: too few pages. Refusals and retries: a full queue. The other two: a bad link or a lost node.",
+        "Preemptions: too few pages. Refusals and retries: a full queue. Moves: uneven nodes. "
+        "The other two: a bad link or a lost node.",
         {name.replace("_", " "): rate(nodes(f"pdray_{name}_total")) for name in names},
     )
 

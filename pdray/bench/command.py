@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SIZES = {
     "prompts": "different prompts, conversations or streams at once",
     "prompt_tokens": "tokens in each prompt",
-    "new_tokens": "tokens that each request generates",
+    "new_tokens": "tokens that each request generates; in tail, the most",
     "copies": "times that each prompt of a group is sent",
     "turns": "requests in each conversation",
     "turn_tokens": "tokens that are added to a conversation after each reply",

@@ -11,6 +11,7 @@ from pdray.bench.timings import Run, TimedReply
 from pdray.protocol.errors import PdrayError
 
 _TOKEN_IDS = range(100, 500)  # in every vocabulary, and above the special tokens that some put first
+_LONGEST = 120
 _random = random.Random()  # its own, so that a caller's seed cannot make two runs alike
 
 
@@ -25,18 +26,36 @@ class Server(Protocol):
 class Workload:
     play: Callable[..., Awaitable[Run]]
     sizes: dict[str, int]
+    is_seeded: bool = False  # by the repeat's number, so that every server gets the same work
 
     def resized(self, **sizes: int) -> Self:
         """Takes those of the sizes that this workload has."""
         return replace(self, sizes={name: sizes.get(name, size) for name, size in self.sizes.items()})
 
     async def repeat(self, server: Server, *, warm_ups: int, repeats: int) -> list[Run]:
-        return [await self.play(server, **self.sizes) for _ in range(warm_ups + repeats)][warm_ups:]
+        seeds = [{"seed": seed} if self.is_seeded else {} for seed in [*range(warm_ups), *range(repeats)]]
+        return [await self.play(server, **self.sizes, **seed) for seed in seeds][warm_ups:]
 
 
 def fresh_prompt(length: int) -> list[int]:
     """Never the same twice, or the prefix cache would be what is measured."""
     return _random.choices(_TOKEN_IDS, k=length)
+
+
+def heavy_tailed_lengths(seed: int, prompts: int = 32, copies: int = 8, longest: int = _LONGEST) -> list[list[int]]:
+    """Each prompt has a typical length, about which its samples vary. A larger `longest` stretches them all."""
+    draw = random.Random(seed).lognormvariate
+    typical = [draw(2.8, 0.9) * longest / _LONGEST for _ in range(prompts)]
+    return [[min(longest, max(2, round(length * draw(0, 0.3)))) for _ in range(copies)] for length in typical]
+
+
+async def _rollouts(server: Server, prompts: int, prompt_tokens: int, new_tokens: int, copies: int, seed: int) -> Run:
+    batch = [(fresh_prompt(prompt_tokens), group) for group in heavy_tailed_lengths(seed, prompts, copies, new_tokens)]
+    began = time.perf_counter()
+    async with asyncio.TaskGroup() as tasks:
+        sent = [tasks.create_task(server.complete(prompt, length)) for prompt, group in batch for length in group]
+    replies = [task.result() for task in sent]
+    return Run(began, replies, {"last_sample": [max(reply.ended for reply in replies) - began]})
 
 
 async def _at_once(server: Server, prompts: int, prompt_tokens: int, new_tokens: int, copies: int = 1) -> Run:
@@ -99,6 +118,9 @@ WORKLOADS = {
     "single": Workload(_single, {"prompt_tokens": 128, "new_tokens": 64}),
     "batch": Workload(_at_once, {"prompts": 32, "prompt_tokens": 256, "new_tokens": 64}),
     "groups": Workload(_at_once, _GROUPS),
+    "tail": Workload(
+        _rollouts, {"prompts": 32, "prompt_tokens": 32, "new_tokens": _LONGEST, "copies": 8}, is_seeded=True
+    ),
     "multi-turn": Workload(
         _conversations, {"prompts": 8, "prompt_tokens": 256, "new_tokens": 32, "turns": 8, "turn_tokens": 32}
     ),

@@ -274,9 +274,10 @@ class Session:
     def _pump(self) -> None:
         """Carries out the dispatcher's effects."""
         dispatcher = self._dispatcher
-        for sample, node, previous, was_lost in _drain(dispatcher.moves):
-            sample.on_sent()
-            self._recorder.on_move(sample, sample.request.rid, node, previous, was_lost=was_lost)
+        for sample, node, previous, cause in _drain(dispatcher.moves):
+            if cause != "busy":  # such a move takes the sample's waits along
+                sample.on_sent()
+            self._recorder.on_move(sample, sample.request.rid, node, previous, cause)
         while dispatcher.outputs:
             self._deliver()
         self._reporter.send_soon()

@@ -1,17 +1,22 @@
-"""A client's state machine: it finds each request a node, and another when that one is full or lost."""
+"""A client's state machine: it finds each request a node, and another when that one is full, busy or lost."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from itertools import count
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from pdray.core.abort_watch import AbortWatch
 from pdray.core.backlog import Backlog
+from pdray.core.balancer import Balancer
+from pdray.core.tickets import Placement, Placements, Ticket
 from pdray.policies.backpressure import SendWindow
+from pdray.policies.balancing import MovePolicy
 from pdray.policies.routing import PrefixRouter
 from pdray.protocol.aborts import ON_REQUEST, AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
+from pdray.protocol.moves import MOVED, Load, Passage, Reinstate, Release, Released
 from pdray.protocol.requests import (
     Abort,
     AbortMatching,
@@ -31,14 +36,16 @@ PLACEMENT_TIMEOUT = 120.0
 
 T = TypeVar("T")
 
+Cause = Literal["refused", "lost", "busy"]
+
 
 class Move(NamedTuple, Generic[T]):
-    """A request has been sent to a node. If it was on one before, that one refused it or was lost."""
+    """A request has gone to a node. If it was on one before, `cause` says why it left."""
 
     owner: T
     to: NodeId
     previous: NodeId | None
-    was_lost: bool
+    cause: Cause
 
 
 @dataclass
@@ -49,26 +56,8 @@ class OwnedTokens(Generic[T]):
     tokens: StepTokens
 
 
-@dataclass(eq=False)
-class _Ticket(Generic[T]):
-    owner: T
-    request: Request
-    submitted_at: float
-    priority: int  # in the backlog, which may promote it
-    delivered: list[int] = field(default_factory=list)
-    delivered_epoch: int = 0  # of the weights that made the last of those
-    placement: tuple[NodeId, RequestKey] | None = None
-    refused_by: set[NodeId] = field(default_factory=set)
-    last_node: NodeId | None = None
-    was_lost: bool = False  # with its last node
-    num_nodes_lost: int = 0
-    was_moved: bool = False  # so no node may refuse it
-    abort_message: str | None = None
-
-
 @dataclass
 class _Node:
-    own_load: int = 0
     other_load: int = 0
     window: SendWindow = field(default_factory=SendWindow)
 
@@ -76,7 +65,7 @@ class _Node:
 class Dispatcher(Generic[T]):
     """Each request's owner gets its outputs in order, and then exactly one ending: a finish or an error."""
 
-    def __init__(self, client: str, now: float) -> None:
+    def __init__(self, client: str, now: float, move_policy: MovePolicy | None = None) -> None:
         self.mail: list[tuple[NodeId, ClientMessage]] = []
         self.outputs: list[tuple[T, Output | PdrayError] | OwnedTokens[T]] = []
         self.moves: list[Move[T]] = []
@@ -85,27 +74,28 @@ class Dispatcher(Generic[T]):
         self._view = View()
         self._router = PrefixRouter(affinity=16)
         self._nodes: defaultdict[NodeId, _Node] = defaultdict(_Node)
-        self._tickets: dict[T, _Ticket[T]] = {}
-        self._by_rid: defaultdict[str, dict[_Ticket[T], None]] = defaultdict(dict)
-        self._placed: dict[int, _Ticket[T]] = {}  # by their keys' numbers
-        self._unplaced: dict[_Ticket[T], None] = {}  # these go as soon as any node serves
-        self._backlog = Backlog[_Ticket[T]]()  # these wait for room
-        self._deadlines: dict[_Ticket[T], float] = {}
+        self._tickets: dict[T, Ticket[T]] = {}
+        self._by_rid: defaultdict[str, dict[Ticket[T], None]] = defaultdict(dict)
+        self._places = Placements[T]()
+        self._balancer = Balancer(move_policy or MovePolicy())
+        self._unplaced: dict[Ticket[T], None] = {}  # these go as soon as any node serves
+        self._backlog = Backlog[Ticket[T]]()  # these wait for room
+        self._deadlines: dict[Ticket[T], float] = {}
         self._now = self._had_nodes_at = now
         self._unpaused_time = 0.0
-        self._num_keys = 0
+        self._numbers = count(1)
 
     def __len__(self) -> int:
         return len(self._tickets)
 
     @property
     def needs_frequent_ticks(self) -> bool:
-        return bool(self._backlog or self._deadlines or self.abort_watch.has_new)
+        return bool(self._backlog or self._deadlines or self.abort_watch.has_new or self._balancer.is_resting)
 
     def submit(self, samples: Iterable[tuple[T, Request]], now: float) -> None:
         self._pass_time(now)
         for owner, request in samples:
-            ticket = self._tickets[owner] = _Ticket(owner, request, now, request.priority)
+            ticket = self._tickets[owner] = Ticket(owner, request, now, request.priority)
             self._by_rid[request.rid][ticket] = None
             self.abort_watch.add(ticket)
             if request.wait_for_room:
@@ -120,7 +110,7 @@ class Dispatcher(Generic[T]):
         """Stops a request whose owner wants to hear no more of it."""
         if ticket := self._tickets.get(owner):
             if ticket.placement:
-                self.mail.append((ticket.placement[0], Abort(ticket.placement[1], "cancelled")))
+                self._send_abort(ticket.placement, "cancelled")
             self._forget(ticket)
 
     def abort(self, owner: T, message: str) -> None:
@@ -128,7 +118,7 @@ class Dispatcher(Generic[T]):
         if (ticket := self._tickets.get(owner)) and not ticket.abort_message:
             ticket.abort_message = message
             if ticket.placement:
-                self.mail.append((ticket.placement[0], Abort(ticket.placement[1], message)))
+                self._send_abort(ticket.placement, message)
             else:
                 self._end_here(ticket, message)
 
@@ -152,21 +142,21 @@ class Dispatcher(Generic[T]):
 
     def on_replies(self, replies: Iterable[NodeReply]) -> None:
         for reply in replies:
-            if isinstance(reply, StepTokens):
-                self._on_tokens(reply)
-                continue
-            ticket = self._placed.get(reply.key.number)
-            if ticket and isinstance(reply, Refused):
-                self._on_refusal(ticket)
-            elif ticket and isinstance(reply, Output):
-                ticket.delivered += reply.token_ids
-                if reply.token_ids:
-                    ticket.delivered_epoch = reply.version.epoch
-                self.outputs.append((ticket.owner, reply))
-                if reply.finish:
-                    if ticket.placement and len(self._nodes) > 1:  # so that its next turn returns to this KV
-                        self._router.learn(ticket.request.prompt, ticket.delivered, ticket.placement[0])
-                    self._forget(ticket)
+            match reply:
+                case StepTokens():
+                    self._on_tokens(reply)
+                case Load():
+                    self._balancer.on_load(reply)
+                case Released():
+                    self._on_released(reply)
+                case Output(key) if ticket := self._places.placed.get(key.number):
+                    self._on_output(ticket, reply)
+                case Refused(key) if ticket := self._places.placed.get(key.number):
+                    self._on_refusal(ticket)
+                case Output(key, finish=FinishReason(message=str(message))) if key.number in self._places.by_origin:
+                    # An abort that found it on the node that it is leaving may have passed the next one already.
+                    self._places.take_origin(ticket := self._places.by_origin[key.number])
+                    self.abort(ticket.owner, message)
         self._place()
 
     def on_view(self, view: View, now: float) -> None:
@@ -176,7 +166,7 @@ class Dispatcher(Generic[T]):
             self._move_on_from(node)
             del self._nodes[node]
         for node in view.decode_nodes:
-            self._nodes[node].other_load = max(0, view.loads.get(node.name, 0) - self._nodes[node].own_load)
+            self._nodes[node].other_load = max(0, view.loads.get(node.name, 0) - self._places.loads[node])
         self.tick(now)
 
     def on_node_lost(self, node: NodeId) -> None:
@@ -186,10 +176,12 @@ class Dispatcher(Generic[T]):
 
     def on_lease_expired(self, node: NodeId) -> None:
         """This client was too busy to poll, so the node dropped its requests. They go on, and no node is blamed."""
-        for number, ticket in list(self._placed.items()):
-            if ticket.placement == (node, key := RequestKey(self._client, number)):
-                self.mail.append((node, Abort(key, "cancelled")))  # it may have arrived after the others were dropped
-                self._unplace(ticket)
+        self._balancer.forget(node)
+        for ticket in self._places.leaving(node):
+            self._drop_origin(ticket)
+        for ticket, key in self._places.on(node):
+            self._send_abort(Placement(node, key), "cancelled")  # it may have arrived after the others were dropped
+            if not self._take_back(ticket):
                 ticket.last_node = None
                 self._resume(ticket)
         self._place()
@@ -197,10 +189,11 @@ class Dispatcher(Generic[T]):
     def tick(self, now: float) -> None:
         self._pass_time(now)
         self.abort_watch.hurry()
+        self._balancer.tick(now)
         for ticket in [ticket for ticket, deadline in self._deadlines.items() if deadline <= self._unpaused_time]:
             self.abort(ticket.owner, f"its timeout of {ticket.request.timeout:g} s passed")
-        for node in self._nodes.values() if self._backlog else ():
-            node.window.on_tick(node.own_load)
+        for node, record in self._nodes.items() if self._backlog else ():
+            record.window.on_tick(self._places.loads[node])
         self._place()
         if now - self._had_nodes_at > PLACEMENT_TIMEOUT:
             reason = f"no decode node has served for {PLACEMENT_TIMEOUT:g} s ({'; '.join(self._view.problems)})"
@@ -208,7 +201,7 @@ class Dispatcher(Generic[T]):
                 if now - ticket.submitted_at > PLACEMENT_TIMEOUT:
                     self._fail(ticket, EngineUnavailableError(reason))
 
-    def _matching(self, rid: str | None) -> list[_Ticket[T]]:
+    def _matching(self, rid: str | None) -> list[Ticket[T]]:
         return list(self._tickets.values() if rid is None else self._by_rid.get(rid, ()))
 
     def _pass_time(self, now: float) -> None:
@@ -221,32 +214,94 @@ class Dispatcher(Generic[T]):
     def _on_tokens(self, tokens: StepTokens) -> None:
         owners: list[T | None] = []
         epoch = tokens.version.epoch
-        for ticket, token in zip(map(self._placed.get, tokens.numbers), tokens.token_ids, strict=True):
+        for ticket, token in zip(map(self._places.placed.get, tokens.numbers), tokens.token_ids, strict=True):
             if ticket:
                 ticket.delivered.append(token)
                 ticket.delivered_epoch = epoch
             owners.append(ticket.owner if ticket else None)
         self.outputs.append(OwnedTokens(owners, tokens))
 
-    def _on_refusal(self, ticket: _Ticket[T]) -> None:
-        node = self._unplace(ticket)
-        if ticket.abort_message:
-            self._end_here(ticket, ticket.abort_message)
+    def _on_output(self, ticket: Ticket[T], output: Output) -> None:
+        assert ticket.placement is not None
+        node = ticket.placement.node
+        if ticket.is_moving:
+            self._drop_origin(ticket)
+            self._router.remember(ticket.request.prompt, node)
+            self.moves.append(Move(ticket.owner, node, ticket.last_node, "busy"))
+            ticket.is_moving, ticket.was_lost, ticket.last_node = False, False, node
+            if not (output.token_ids or output.finish):
+                return
+        ticket.delivered += output.token_ids
+        if output.token_ids:
+            ticket.delivered_epoch = output.version.epoch
+        self.outputs.append((ticket.owner, output))
+        if output.finish:
+            if len(self._nodes) > 1:  # so that its next turn returns to this KV
+                self._router.learn(ticket.request.prompt, ticket.delivered, node)
+            self._forget(ticket)
+
+    def _on_released(self, released: Released) -> None:
+        target = self._balancer.on_released(released, self._now)
+        for number, passage in released.samples.items():
+            ticket = self._places.placed.get(number)
+            if ticket is None or ticket.placement is None or ticket.abort_message:
+                continue  # an abort is on its way to that node
+            # Until the controller's log covers a sample, another client's abort could miss it on both nodes.
+            if target and target in self._nodes and self.abort_watch.is_older(ticket):
+                self._places.begin_move(ticket)
+                self._submit(ticket, target, passage)
+            else:
+                self._reinstate(ticket.placement)
+
+    def _on_refusal(self, ticket: Ticket[T]) -> None:
+        assert ticket.placement is not None
+        node, was_admitted = ticket.placement.node, ticket.is_moving
+        if self._take_back(ticket):
+            return
+        if was_admitted or ticket.abort_message:
+            self._resume(ticket)
         elif ticket.request.wait_for_room:
-            self._nodes[node].window.on_refusal(self._nodes[node].own_load)
+            self._nodes[node].window.on_refusal(self._places.loads[node])
             self._backlog.add(ticket, first=True)
         else:
             ticket.refused_by.add(node)
             self._unplaced[ticket] = None
 
     def _move_on_from(self, node: NodeId) -> None:
-        for ticket in [ticket for ticket in self._placed.values() if ticket.placement and ticket.placement[0] == node]:
-            self._unplace(ticket)
-            ticket.num_nodes_lost += 1
-            ticket.was_lost = True
-            self._resume(ticket)
+        self._balancer.forget(node)
+        for ticket in self._places.leaving(node):
+            self._places.take_origin(ticket)
+            ticket.was_lost = True  # unless the node that it is moving to takes it
+        for ticket, _ in self._places.on(node):
+            if not self._take_back(ticket):
+                ticket.num_nodes_lost += 1
+                ticket.was_lost = True
+                self._resume(ticket)
 
-    def _resume(self, ticket: _Ticket[T]) -> None:
+    def _take_back(self, ticket: Ticket[T]) -> bool:
+        """Takes it off its node. Returns whether it has gone back to one that it was moving from."""
+        self._places.remove(ticket)
+        ticket.is_moving = False
+        if origin := self._places.take_origin(ticket):
+            self._places.add(ticket, origin)
+            if ticket.abort_message:
+                self._send_abort(origin, ticket.abort_message)
+            else:
+                self._reinstate(origin)
+        return origin is not None
+
+    def _reinstate(self, placement: Placement) -> None:
+        self.mail.append((placement.node, Reinstate(self._client, next(self._numbers), placement.key.number)))
+        self._balancer.rest(placement.node, self._now)
+
+    def _drop_origin(self, ticket: Ticket[T]) -> None:
+        if origin := self._places.take_origin(ticket):
+            self._send_abort(origin, MOVED)
+
+    def _send_abort(self, placement: Placement, message: str) -> None:
+        self.mail.append((placement.node, Abort(placement.key, message)))
+
+    def _resume(self, ticket: Ticket[T]) -> None:
         """The tokens delivered so far are all the state there is, so the request goes on from them."""
         ticket.was_moved = True
         ticket.refused_by.clear()
@@ -269,54 +324,56 @@ class Dispatcher(Generic[T]):
             else:
                 self._fail(ticket, QueueFullError("the queue is full (max_queued_requests); retry, or wait_for_room"))
         while self._backlog and (
-            candidates := [node for node in nodes if self._nodes[node].own_load < self._nodes[node].window.size]
+            candidates := [node for node in nodes if self._places.loads[node] < self._nodes[node].window.size]
         ):
             last = self._send(self._backlog.take(), candidates, last)
+        if len(alive) > 1 and self._view.gate == "open":
+            own_loads = {node: self._places.loads[node] for node in alive}
+            for ask in self._balancer.plan(own_loads, nodes, self._numbers, self._places.receiving()):
+                self.mail.append(
+                    (ask.source, Release(self._client, ask.number, ask.amount, ask.long_run, ask.longer_than))
+                )
+                self.abort_watch.hurry()
 
     def _send(
-        self, ticket: _Ticket[T], candidates: list[NodeId], last: tuple[list[int], NodeId] | None
+        self, ticket: Ticket[T], candidates: list[NodeId], last: tuple[list[int], NodeId] | None
     ) -> tuple[list[int], NodeId]:
         prompt = ticket.request.prompt
         # The samples of a prompt stay together, so that its KV is made and moved once.
         if last and last[0] is prompt and last[1] in candidates:
             node = last[1]
         else:
-            loads = {node: self._nodes[node].own_load + self._nodes[node].other_load for node in candidates}
-            node = self._router.choose(prompt, loads)
+            loads = {node: self._places.loads[node] + self._nodes[node].other_load for node in candidates}
+            node = self._router.choose(prompt, loads, all_are_full=self._balancer.are_full(loads))
         self._dequeue(ticket)
-        self._num_keys += 1
-        key = RequestKey(self._client, self._num_keys)
-        ticket.placement, self._placed[key.number] = (node, key), ticket
-        self._nodes[node].own_load += 1
-        submit = Submit(key, ticket.request, tuple(ticket.delivered), ticket.was_moved, ticket.delivered_epoch)
-        self.mail.append((node, submit))
-        self.moves.append(Move(ticket.owner, node, ticket.last_node, ticket.was_lost))
+        self._submit(ticket, node)
+        self.moves.append(Move(ticket.owner, node, ticket.last_node, "lost" if ticket.was_lost else "refused"))
         ticket.last_node, ticket.was_lost = node, False
         return prompt, node
 
-    def _end_here(self, ticket: _Ticket[T], message: str) -> None:
+    def _submit(self, ticket: Ticket[T], node: NodeId, passage: Passage | None = None) -> None:
+        key, must_stay = RequestKey(self._client, next(self._numbers)), ticket.was_moved and passage is None
+        self._places.add(ticket, Placement(node, key))
+        submit = Submit(key, ticket.request, tuple(ticket.delivered), must_stay, ticket.delivered_epoch, passage)
+        self.mail.append((node, submit))
+
+    def _end_here(self, ticket: Ticket[T], message: str) -> None:
         finish = FinishReason("abort", message=message)
         self.outputs.append((ticket.owner, Output(RequestKey(self._client, 0), self._view.version, finish=finish)))
         self._forget(ticket)
 
-    def _fail(self, ticket: _Ticket[T], error: PdrayError) -> None:
+    def _fail(self, ticket: Ticket[T], error: PdrayError) -> None:
         self.outputs.append((ticket.owner, error))
         self._forget(ticket)
 
-    def _unplace(self, ticket: _Ticket[T]) -> NodeId:
-        assert ticket.placement is not None
-        (node, key), ticket.placement = ticket.placement, None
-        del self._placed[key.number]
-        self._nodes[node].own_load -= 1
-        return node
-
-    def _dequeue(self, ticket: _Ticket[T]) -> None:
+    def _dequeue(self, ticket: Ticket[T]) -> None:
         self._unplaced.pop(ticket, None)
         self._backlog.discard(ticket)
 
-    def _forget(self, ticket: _Ticket[T]) -> None:
+    def _forget(self, ticket: Ticket[T]) -> None:
         if ticket.placement:
-            self._unplace(ticket)
+            self._places.remove(ticket)
+        self._drop_origin(ticket)
         self._dequeue(ticket)
         self._deadlines.pop(ticket, None)
         self.abort_watch.remove(ticket)

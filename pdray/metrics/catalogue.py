@@ -13,7 +13,7 @@ NO_NODE = "none"
 """The `node` of a request that ended before any node had it, or whose node has been removed and forgotten."""
 
 QUEUES: Mapping[Role, tuple[str, ...]] = {
-    "decode": ("held", "waiting", "prealloc", "transfer", "running", "quarantine"),
+    "decode": ("held", "waiting", "prealloc", "transfer", "running", "moving", "quarantine"),
     "prefill": ("bootstrap", "running", "inflight"),
 }
 
@@ -76,6 +76,7 @@ VERSIONS = _add(
 )
 RETRIES = _add("retries_total", "counter", "Samples sent again after this node refused them.", _DECODE)
 FAILOVERS = _add("failovers_total", "counter", "Samples sent on after this node was lost with them.", _DECODE)
+MOVES = _add("moves_total", "counter", "Samples moved from this node to one that had more room.", _DECODE)
 COUNTED_BY_CLIENTS = frozenset(METRICS)
 
 # Nodes measure these.
@@ -105,7 +106,7 @@ STEP_TIME = _add(
     step=("decode", "prefill"),
 )
 CADENCE_HOLDS = _add("cadence_holds_total", "counter", "Steps in which the cadence held a prompt back.", _DECODE)
-PREEMPTIONS = _add("preemptions_total", "counter", "Samples that gave up their pages to older ones.", _DECODE)
+PREEMPTIONS = _add("preemptions_total", "counter", "Samples that gave up their pages to others.", _DECODE)
 REFUSALS = _add("refusals_total", "counter", "Samples turned away because the node's queue was full.", _DECODE)
 HANDOFF_RETRIES = _add("handoff_retries_total", "counter", "Handoffs that failed, and were begun again.", _DECODE)
 

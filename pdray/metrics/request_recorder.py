@@ -15,6 +15,12 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=Hashable)
 
+_DEPARTURES = {
+    "refused": (catalogue.RETRIES, logging.DEBUG, "refused"),
+    "lost": (catalogue.FAILOVERS, logging.WARNING, "the node was lost"),
+    "busy": (catalogue.MOVES, logging.DEBUG, "moved"),
+}
+
 
 class RequestRecorder(Generic[T]):
     """A sample's figures go to the node that it was last sent to."""
@@ -23,12 +29,12 @@ class RequestRecorder(Generic[T]):
         self._tally = tally
         self._node_of: dict[T, str] = {}
 
-    def on_move(self, sample: T, rid: str, to: NodeId, previous: NodeId | None, *, was_lost: bool) -> None:
+    def on_move(self, sample: T, rid: str, to: NodeId, previous: NodeId | None, cause: str) -> None:
         self._node_of[sample] = to.name
         if previous:
-            self._tally.add(catalogue.FAILOVERS if was_lost else catalogue.RETRIES, node=previous.name)
-            level, cause = (logging.WARNING, "the node was lost") if was_lost else (logging.DEBUG, "refused")
-            _log(level, previous.name, rid, f"{cause}; it goes on at {to.name}")
+            metric, level, words = _DEPARTURES[cause]
+            self._tally.add(metric, node=previous.name)
+            _log(level, previous.name, rid, f"{words}; it goes on at {to.name}")
 
     def on_piece(self, sample: T, piece: Result) -> None:
         tally, node = self._tally, self._node_of.get(sample, NO_NODE)

@@ -40,14 +40,20 @@ class Waves:
     _pages: int = 0
     _snapshots: int = 0
     _num_ended: int = 0
+    _moves_left: int = 0
 
-    def begins_round(self, *, num_waiting: int) -> bool:
-        """Asked at each arrival. After a yes, newcomers join none of the earlier groups."""
+    def begins_round(self, *, num_waiting: int, is_move: bool) -> bool:
+        """Asked at each arrival. After a yes, newcomers join none of the earlier groups.
+
+        One that moves here is as old as those that it finds. A round takes as many such as it has had newcomers.
+        """
         if not num_waiting:
             self._pages = self._snapshots = self._num_ended = 0
-        if self._num_ended < max(self.num_slots, num_waiting):
+            self._moves_left = self.num_slots
+        self._moves_left += -1 if is_move else 1
+        if self._num_ended < max(self.num_slots, num_waiting) or (is_move and self._moves_left > 0):
             return False
-        self._num_ended = 0
+        self._num_ended = self._moves_left = 0
         self._cut()
         return True
 

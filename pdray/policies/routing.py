@@ -20,14 +20,25 @@ class PrefixRouter:
     _sent_to: OrderedDict[int, NodeId] = field(default_factory=OrderedDict)
     _recent: deque[tuple[Sequence[int], list[int]]] = field(default_factory=lambda: deque(maxlen=_RECENT_PROMPTS))
 
-    def choose(self, token_ids: Sequence[int], loads: Mapping[NodeId, int]) -> NodeId:
+    def choose(self, token_ids: Sequence[int], loads: Mapping[NodeId, int], *, all_are_full: bool = False) -> NodeId:
+        """A prompt too short for a block follows its equals only if it must wait anyway: they show how long it is."""
         if len(loads) == 1:
             return next(iter(loads))
         blocks = self._blocks_of(token_ids)
+        if not blocks:
+            whole = hash(tuple(token_ids))
+            home = self._sent_to.get(whole) if all_are_full else None
+            chosen = min(loads, key=lambda node: loads[node] - self.affinity * (node == home))
+            self._remember([whole], chosen)
+            return chosen
         known = {self._sent_to.get(block): (depth + 1) / len(blocks) for depth, block in enumerate(blocks)}
         chosen = min(loads, key=lambda node: loads[node] - self.affinity * known.get(node, 0))
         self._remember(blocks, chosen)
         return chosen
+
+    def remember(self, prompt: Sequence[int], node: NodeId) -> None:
+        """The prompt has gone there by another's choice."""
+        self._remember(self._blocks_of(prompt), node)
 
     def learn(self, prompt: Sequence[int], output: Sequence[int], node: NodeId) -> None:
         """The node has come to hold the output's blocks by generating them."""

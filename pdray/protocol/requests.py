@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from pdray.protocol.errors import quote
+from pdray.protocol.moves import Load, Passage, Reinstate, Release, Released
 from pdray.protocol.plan import Sampling, ScoreRun
 
 
@@ -96,6 +97,7 @@ class Submit(Struct, frozen=True):
     resumed: tuple[int, ...] = ()  # output that an earlier attempt delivered
     moved: bool = False  # from a node that was lost, so it may not be refused
     resumed_epoch: int = 0  # of the weights that made the last of `resumed`
+    passage: Passage | None = None  # if a node has released it, to which a refusal returns it
 
 
 class Abort(Struct, frozen=True):
@@ -110,13 +112,13 @@ class AbortMatching(Struct, frozen=True):
     client: str | None = None
 
 
-ClientMessage = Submit | Abort | AbortMatching
+ClientMessage = Submit | Abort | AbortMatching | Release | Reinstate
 
 
 class Output(Struct, frozen=True):
     """What is new for one request. All of its tokens were made by `version`.
 
-    A request that streams gets an empty one first, to say that it has been admitted.
+    A request that streams, or that is moving, gets an empty one first, to say that it has been admitted.
     """
 
     key: RequestKey
@@ -164,4 +166,4 @@ class Refused(Struct, frozen=True):
         return self.key.client
 
 
-NodeReply = Output | StepTokens | Refused
+NodeReply = Output | StepTokens | Refused | Load | Released

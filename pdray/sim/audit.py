@@ -17,6 +17,7 @@ class Audit:
         self._moved: set[RequestKey] = set()
         self._gate_was_closed: list[bool] = []  # after each batch of this turn's events
         self._num_late_submits = 0
+        self._drained_under: tuple[int, int] | None = None
 
     def on_events(self, events: list[Event]) -> None:
         self._num_late_submits = 0
@@ -54,6 +55,8 @@ class Audit:
             assert not counters.pages_in_use, f"pages have no owner: {counters}"
             assert not counters.states_in_use, f"states have no owner: {counters}"
         if "waiting" in queues:
+            assert status.drained or status.serial != self._drained_under, f"it took work once drained: {counters}"
+            self._drained_under = status.serial if status.drained else None
             # Those that were moved here cannot be refused, and the last batch is judged in the next turn.
             excused = len(self._moved) + self._num_late_submits
             slots = setup.max_sequences * setup.num_dp_ranks

@@ -10,6 +10,7 @@ from random import Random
 from msgspec import structs
 
 from pdray.core.dispatcher import MAX_NODES_LOST
+from pdray.policies.balancing import MovePolicy
 from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import PAUSE_MODES, PauseMode
 from pdray.protocol.errors import QueueFullError
@@ -35,7 +36,7 @@ _LONG_DRAIN = 120.0  # a backlog on a pool of four pages runs one request at a t
 def random_setup(random: Random) -> Setup:
     return Setup(
         prefill=random.choice([0, 1, 1, 2, 2]),
-        decode=random.choice([1, 2, 2]),
+        decode=random.choice([1, 2, 2, 3]),
         transport=random.choice(["direct", "tcp", "mixed"]),
         num_pages=random.choice([4, 8, 12, 32]),
         num_host_pages=random.choice([0, 0, 3, 64]),
@@ -44,6 +45,7 @@ def random_setup(random: Random) -> Setup:
         chunk_tokens=random.choice([7, 16, 40, 128]),
         steps_in_flight=random.choice([1, 2]),
         handoff=replace(HANDOFF, min_tokens=random.choice([1, 16, 32]), credits=random.choice([1, 2, 8])),
+        moves=MovePolicy(least_gap=random.choice([1, 2, 8]), long_run=random.choice([1, 8, 512])),
         max_queued_requests=random.choice([1, 4, 64, 64]),
         prefill_decode_interval=random.choice([0, 0, 2]),
         interval_chunked_only=random.random() < 0.5,
@@ -105,6 +107,7 @@ class Chaos:
             self._lose_client: 1,
             self._stop_client: 1,
             self._crash_in_a_pause: 2,
+            self._disturb_move: 3,
         }
         # Each seed leaves some moves out, since a few kinds repeated reach deeper than all kinds mixed.
         moves = {move: weight for move, weight in weights.items() if random.random() < 0.6}
@@ -146,7 +149,8 @@ class Chaos:
             return any(client.num_nodes_lost >= MAX_NODES_LOST for client in self._cluster.clients)
         if message == CUT_BY_AN_UPDATE:
             committed = max(self._world.history.unspanned_epochs, default=0)
-            return any(output.token_ids and output.version.epoch < committed for output in stream.outputs)
+            is_older = any(output.token_ids and output.version.epoch < committed for output in stream.outputs)
+            return is_older and any(cause == "lost" for _, cause in stream.route)
         audited = ON_REQUEST, BY_A_PAUSE, ABORTED_BY_OWNER
         return message in audited or (stream.request.timeout is not None and "timeout" in message)
 
@@ -207,6 +211,21 @@ class Chaos:
         if node.name in cluster.nodes and self._can_spare(node):
             cluster.kill(node.name)
             self._fault("node")
+
+    def _disturb_move(self) -> None:
+        """A group lands on one node, and the moves that spread it are over in milliseconds."""
+        cluster, random = self._cluster, self._random
+        client, sampling = random.choice([cluster.client, self._other_client]), Sampling(seed=random.getrandbits(32))
+        first = Request([2, 3], sampling, 0, rid=f"rid{next(self._numbers)}", stream=random.random() < 0.5)
+        lengths = random.choices([2, 6, 20], k=random.choice([4, 10]))
+        streams = client.submit(
+            [structs.replace(first, sample_index=index, max_new_tokens=length) for index, length in enumerate(lengths)]
+        )
+        self._world.clock.run(0.3, lambda: any(node.counters.queues.get("moving") for node in cluster.nodes.values()))
+        cluster.run_for(random.uniform(0, 0.006))
+        aborts = [partial(abort, random.choice(streams)) for abort in (client.abort, self._abort_by_rid)]
+        faults: list[Callable[[], object]] = [self._pause, self._pause, self._update, self._crash, self._stop, *aborts]
+        random.choice([*faults, self._sleep])()
 
     def _disturb_relay(self) -> None:
         """A relay is over in milliseconds, so faults at random times seldom meet one."""

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from pdray.core.controller.controller import Controller
 from pdray.core.controller.operation import Steps
-from pdray.core.dispatcher import Dispatcher, OwnedTokens
+from pdray.core.dispatcher import Cause, Dispatcher, OwnedTokens
 from pdray.protocol.aborts import AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import PdrayError, QueueFullError
+from pdray.protocol.moves import MOVED
 from pdray.protocol.requests import (
     Abort,
     AbortMatching,
@@ -49,6 +50,7 @@ class Stream:
     announced_at: float = inf  # when the controller first answered an inquiry that was sent after that
     is_aborting: bool = False  # its client has told its node to end it
     outputs: list[Output] = field(default_factory=list)
+    route: list[tuple[str, Cause | None]] = field(default_factory=list)  # its nodes, and why it left the one before
     ending: FinishReason | PdrayError | None = None
     abandoned: bool = False
 
@@ -89,13 +91,15 @@ class ClientProcess(Process):
         self._world, self._control, self._view = world, control, View()
         self._view_made_at = 0.0
         self._is_inquiring = False
+        self._stream_by_request: dict[int, Stream] = {}  # each has its own copy
         self._stream_of: dict[RequestKey, Stream] = {}
-        self._dispatcher = Dispatcher[Stream](name, world.clock.now)
+        self._dispatcher = Dispatcher[Stream](name, world.clock.now, world.setup.moves)
         world.clients[name] = self, self._on_replies
         self.spawn(self._keep_time())
 
     def submit(self, requests: list[Request]) -> list[Stream]:
-        streams = [Stream(request, Oracle(request, self._world.history), self._world.clock.now) for request in requests]
+        streams = [Stream(replace(each), Oracle(each, self._world.history), self._world.clock.now) for each in requests]
+        self._stream_by_request |= {id(stream.request): stream for stream in streams}
         self.streams += streams
         self._dispatcher.submit([(stream, stream.request) for stream in streams], self._world.clock.now)
         self._pump()
@@ -169,12 +173,14 @@ class ClientProcess(Process):
             stream.receive(item)
             if isinstance(stream.ending, FinishReason):
                 self._world.aborts.check_reason(stream.request.rid, stream.made_at, stream.ending.message)
-        keys = [message.key for _, message in dispatcher.mail if isinstance(message, Submit)]
-        self._stream_of |= zip(keys, [move.owner for move in dispatcher.moves], strict=True)
+        for move in dispatcher.moves:
+            move.owner.route.append((move.to.name, move.cause if move.previous else None))
         batches: defaultdict[NodeId, list[ClientMessage]] = defaultdict(list)
         for node, message in dispatcher.mail:
             batches[node].append(message)
-            if isinstance(message, Abort):
+            if isinstance(message, Submit):
+                self._stream_of[message.key] = self._stream_by_request[id(message.request)]
+            elif isinstance(message, Abort) and message.message != MOVED:
                 self._stream_of[message.key].is_aborting = True
         dispatcher.outputs, dispatcher.mail, dispatcher.moves = [], [], []
         for node, batch in batches.items():

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdray.core.node.context import NodeConfig
+from pdray.policies.balancing import MovePolicy
 from pdray.policies.handoff import HandoffPolicy
 from pdray.protocol.cluster import NodeId, Role
 from pdray.protocol.geometry import PoolGeometry
 
 # Shorter than production's, in the same order, since a run costs as much as the time that it covers.
 HANDOFF = HandoffPolicy(min_tokens=16, credits=4, write_timeout=6, fence_timeout=10, silence_timeout=15)
+MOVES = MovePolicy()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class Setup:
     chunk_tokens: int = 32
     steps_in_flight: int = 1
     handoff: HandoffPolicy = HANDOFF
+    moves: MovePolicy = MOVES
     max_queued_requests: int = 256
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False

@@ -77,7 +77,8 @@ def test_every_workload_runs_against_an_engine(smol, tmp_path, capsys, request):
     report = json.loads((tmp_path / "out.json").read_text())
     figures, printed = report["workloads"], capsys.readouterr().out
     assert report["model"] == SMOL
-    requests = {"single": 1, "batch": 2, "groups": 4, "multi-turn": 4, "long-prompts": 2, "rl": 4}
+    requests = {"single": 1, "batch": 2, "groups": 4, "tail": 4, "multi-turn": 4, "long-prompts": 2, "rl": 4}
+    assert figures["tail"]["latency_ms"]["last_sample"]["p50"] >= figures["tail"]["latency_ms"]["request"]["p99"]
     for name, count in requests.items():
         latency = figures[name]["latency_ms"]
         assert [latency[wait]["count"] for wait in ("first_token", "token_gap", "request")] == [count] * 3

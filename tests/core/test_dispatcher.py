@@ -33,4 +33,4 @@ def test_a_lease_may_run_out_any_number_of_times():
         old_key, ((_, abort), (_, submit)), dispatcher.mail = submit.key, dispatcher.mail, []
         assert (abort.key, submit.resumed, submit.moved) == (old_key, tuple(range(token + 1)), True)
     assert [output.owners for output in dispatcher.outputs] == [[None, "owner"]] * 5
-    assert not any(move.previous or move.was_lost for move in dispatcher.moves)
+    assert not any(move.previous or move.cause == "lost" for move in dispatcher.moves)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+from msgspec import structs
 
-from pdray.protocol.plan import Sampling
+from pdray.protocol.plan import RowKind, Sampling
 from pdray.protocol.requests import Request
 from pdray.sim.chaos import run_seed
 from pdray.sim.cluster import Cluster
@@ -21,6 +22,11 @@ def request(topic, prompt_tokens=40, new_tokens=8, **fields):
     """Requests on one topic share a prefix, and others do not."""
     prompt = Random(topic).choices(range(VOCABULARY), k=prompt_tokens)
     return Request(prompt, Sampling(seed=topic), new_tokens, **{"stream": True, **fields})
+
+
+def group(topic, prompt_tokens, new_tokens, size=4, **fields):
+    first = request(topic, prompt_tokens, new_tokens, **fields)
+    return [structs.replace(first, sample_index=index) for index in range(size)]
 
 
 def submit(cluster, *arguments, **fields):
@@ -85,6 +91,12 @@ def cluster_with_every_queue_filled(**setup):
     queues = {"d0": ["waiting", "prealloc", "transfer", "running"], "p0": ["bootstrap", "running", "inflight"]}
     cluster.run_until(lambda: all(queue(cluster, node, name) for node in queues for name in queues[node]), within=1)
     return cluster, write
+
+
+def tokens_prefilled(cluster):
+    plans = [plan for node in cluster.nodes.values() for plan in node.plans]
+    rows = [row for plan in plans for row in zip(plan.kinds, plan.counts, strict=True)]
+    return sum(count for kind, count in rows if kind is RowKind.PREFILL)
 
 
 def versions(stream):

@@ -3,29 +3,16 @@
 from dataclasses import replace
 
 import pytest
-from msgspec import structs
 
 from pdray.policies.ordering import MOST_PASSES
-from pdray.protocol.plan import RowKind
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import HANDOFF, Setup
-from tests.sim.stories import finish_exactly, queue, request, submit, submit_many
-
-
-def group(topic, prompt_tokens, new_tokens, size=4, **fields):
-    first = request(topic, prompt_tokens, new_tokens, **fields)
-    return [structs.replace(first, prompt=list(first.prompt), sample_index=index) for index in range(size)]
+from tests.sim.stories import finish_exactly, group, queue, request, submit, submit_many, tokens_prefilled
 
 
 def started(cluster, node="d0"):
     """Each sample's topic, in the order of their first tokens."""
     return [setup.sampling.seed for plan in cluster.nodes[node].plans for setup in plan.setups]
-
-
-def tokens_prefilled(cluster):
-    plans = [plan for node in cluster.nodes.values() for plan in node.plans]
-    rows = [row for plan in plans for row in zip(plan.kinds, plan.counts, strict=True)]
-    return sum(count for kind, count in rows if kind is RowKind.PREFILL)
 
 
 def keep_submitting(cluster, until, make, at_once):

@@ -7,9 +7,11 @@ from pdray.core.node.constraints import START_TIMEOUT
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation, Stage
 from pdray.core.node.handoff_receiver import HandoffReceiver
+from pdray.core.node.load_reporter import LoadReporter
 from pdray.core.node.output_batcher import OutputBatcher
 from pdray.core.node.queue_limit import QueueLimit
 from pdray.core.node.queue_order import QueueOrder
+from pdray.core.node.releases import Releases
 from pdray.core.node.remote_prefill import RemotePrefill
 from pdray.core.node.role import Activity, NodeRole, Paused
 from pdray.core.node.stages import Stages
@@ -21,7 +23,8 @@ from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import ClusterState, Counters, PauseMode
 from pdray.protocol.events import Event, Fenced, MatcherFailed, MatcherReady, Step, StepEnded
 from pdray.protocol.handoff import Settled, Stalled
-from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Submit
+from pdray.protocol.moves import Reinstate, Release
+from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, Submit
 
 
 class DecodeRole(NodeRole):
@@ -36,6 +39,8 @@ class DecodeRole(NodeRole):
         self._queue_limit = QueueLimit(context, scheduler, self._stages)
         self._order = QueueOrder(context, self._stages)
         self._outputs = OutputBatcher(context)
+        self._releases = Releases(context, scheduler, self._stages, self._remote, self._order, self._outputs)
+        self._load_reporter = LoadReporter(context, scheduler, self._stages, self._order)
         self._prompts = PromptTable()
         self._last_submitted: dict[str, int] = {}  # by client, whose mail is in order but may come twice
         self._num_arrivals = self._num_preemptions = self._num_refusals = 0
@@ -47,13 +52,19 @@ class DecodeRole(NodeRole):
                 for progress in self._scheduler.finish_step(event):
                     self._on_progress(progress)
                 self._outputs.end_step()
-            case Submit(key) if key.number > self._last_submitted.get(key.client, -1):
+            case Submit(key) if self._is_new(*key):
                 self._accept(event)
+            case Release(client, number) if self._is_new(client, number):
+                self._releases.add(event)
+            case Reinstate(client, number, sample) if self._is_new(client, number):
+                if (generation := live.get(RequestKey(client, sample))) and generation.stage is Stage.MOVING:
+                    self._stages.move(generation, Stage.WAITING)
             case Abort(key, message) if key in live:
                 self._abort(live[key], message)
             case AbortMatching(rid, client):
                 if client is not None and rid is None:  # it has gone
                     self._last_submitted.pop(client, None)
+                    self._load_reporter.forget(client)
                 for generation in self._stages.with_rid(rid):
                     if client in (None, generation.key.client):
                         self._abort(generation, ON_REQUEST)
@@ -83,10 +94,13 @@ class DecodeRole(NodeRole):
             self._fail_grammar(overdue, f"it was not compiled within {START_TIMEOUT:g} s")
         if not self._context.gate_is_open:
             self._refuse_overflow()
+            self._releases.answer()
 
     def advance_queues(self) -> None:
         self._admitter.advance()
         self._refuse_overflow()
+        self._releases.answer()
+        self._load_reporter.report(self._last_submitted)
 
     def plan_step(self) -> Step | None:
         return self._scheduler.plan_step(self._preempt)
@@ -94,9 +108,10 @@ class DecodeRole(NodeRole):
     def activity(self) -> Activity:
         queues, receiver = self._stages.queues, self._receiver
         open_handoffs, awaits_grammar = len(queues[Stage.TRANSFER]), self._stages.constraints.is_awaited
+        awaits_writer = receiver.num_quarantined or receiver.is_fencing
         return Activity(
             num_admitted=len(self._stages.live) - len(queues[Stage.HELD]),
-            waits_for_peer=bool(open_handoffs or receiver.num_quarantined or receiver.is_fencing or awaits_grammar),
+            waits_for_peer=bool(open_handoffs or queues[Stage.MOVING] or awaits_writer or awaits_grammar),
             has_writes=receiver.num_quarantined > 0,  # the writer answers for the transfers that are still wanted
             open_handoffs=open_handoffs,
             stuck_writers=receiver.stuck_writers,
@@ -115,10 +130,18 @@ class DecodeRole(NodeRole):
             failed_handoffs=self._remote.num_failures,
         )
 
+    def _is_new(self, client: str, number: int) -> bool:
+        """Notes that this message has come."""
+        last = self._last_submitted.get(client, -1)
+        self._last_submitted[client] = max(last, number)
+        return number > last
+
     def _accept(self, submit: Submit) -> None:
+        if submit.passage and self._context.cluster_state.gate != "open":
+            self._context.effects.append(Refused(submit.key))  # this node may have told a drain that it is empty
+            return
         prompt = self._prompts.intern(submit.request.prompt, submit.request.cache_salt)
         request = replace(submit.request, prompt=prompt.tokens)
-        self._last_submitted[submit.key.client] = submit.key.number
         self._num_arrivals += 1
         generation = Generation(
             key=submit.key,
@@ -130,7 +153,10 @@ class DecodeRole(NodeRole):
             resumed_epoch=submit.resumed_epoch,
             scoring=None if submit.resumed else request.scoring,
         )
-        self._order.add(generation)
+        if submit.passage:
+            generation.num_moves = submit.passage.num_moves
+            self._context.journal.adopt(generation, submit.passage.waited, self._context.now)
+        self._order.add(generation, submit.passage)
         self._stages.add(generation)
         if not submit.moved:
             self._queue_limit.add(generation)
@@ -156,7 +182,7 @@ class DecodeRole(NodeRole):
             if may_stay:
                 self._outputs.acknowledge(generation)
             else:
-                self._num_refusals += 1
+                self._num_refusals += not generation.num_moves
                 self._outputs.refuse(generation)
                 self._order.remove(generation, is_complete=False)
                 self._stages.move(generation, Stage.ENDED)

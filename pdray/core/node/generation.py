@@ -13,6 +13,7 @@ class Stage(StrEnum):
     PREALLOC = auto()  # for destination pages and a credit at a prefill node
     TRANSFER = auto()  # for the word that its job has settled
     RUNNING = auto()
+    MOVING = auto()  # released to its client, which will say whether another node took it
     ENDED = auto()
 
 
@@ -24,6 +25,7 @@ class Generation(Sequence):
     resumed_epoch: int = 0  # of the output that it came with
     num_cached_tokens: int = 0
     num_retractions: int = 0
+    num_moves: int = 0  # that brought it here
     failed_handoffs: int = 0
     is_kv_reported: bool = False  # its client has been told which versions made the KV that it now has
 

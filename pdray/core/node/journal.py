@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from pdray.protocol.events import Mishap, Note, Waits
+from pdray.protocol.moves import Waited
 
 
 @dataclass(slots=True)
@@ -38,6 +39,14 @@ class Journal:
             del self._entries[item]
         else:
             self._entered_at[queue][item] = now
+
+    def export(self, item: Hashable, now: float) -> Waited:
+        entry = self._entries[item]
+        return Waited(now - entry.moved_on_at, entry.queue_time, entry.time_to_first_token)
+
+    def adopt(self, item: Hashable, waited: Waited, now: float) -> None:
+        """An item's waits go on from where they stood on another node. This comes before its first move."""
+        self._entries[item] = _Entry(now - waited.since_progress, None, waited.queue_time, waited.time_to_first_token)
 
     def admit(self, item: Hashable, now: float) -> None:
         entry = self._entries[item]

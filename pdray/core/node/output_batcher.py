@@ -65,8 +65,8 @@ class OutputBatcher:
         self._streamed.clear()
 
     def acknowledge(self, generation: Generation) -> None:
-        """It will not be refused, which a stream's reader wants to know before the first token."""
-        if generation.request.stream:
+        """It will not be refused, which a stream's reader wants to know at once, as does a client that moves it."""
+        if generation.request.stream or generation.num_moves:
             self._send(generation)
 
     def refuse(self, generation: Generation) -> None:

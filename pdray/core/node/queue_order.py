@@ -6,13 +6,14 @@ from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation
 from pdray.core.node.stages import Stages
 from pdray.core.scheduling.prompt import Prompt
-from pdray.policies.ordering import STARTED, Waves, standing
+from pdray.policies.ordering import STARTED, Standing, Waves, standing
+from pdray.protocol.moves import Passage
 
 
 @dataclass(eq=False)
 class _Group:
     wave: int
-    probe: Generation
+    probe: Generation | None
     longest: int | None = None
     members: dict[Generation, None] = field(default_factory=dict)
 
@@ -28,16 +29,35 @@ class QueueOrder:
         self._open: dict[tuple[Prompt, int], _Group] = {}  # those that newcomers join
         self._group_of: dict[Generation, _Group] = {}
 
-    def add(self, generation: Generation) -> None:
+    def add(self, generation: Generation, passage: Passage | None) -> None:
         """Comes before it enters any queue."""
-        if self._waves.begins_round(num_waiting=self._stages.num_waiting):
+        if self._waves.begins_round(num_waiting=self._stages.num_waiting, is_move=passage is not None):
             self._open.clear()
         name = generation.prompt, generation.request.priority
         if (group := self._open.get(name)) is None:
-            group = self._open[name] = _Group(self._waves.add_group(len(generation.prompt.tokens)), generation)
+            probe = generation if passage is None or passage.is_probe else None
+            group = self._open[name] = _Group(self._waves.add_group(len(generation.prompt.tokens)), probe)
+        if passage and passage.longest_sibling:
+            self._learn(group, passage.longest_sibling)
         self._waves.add_sample()
         self._group_of[generation], group.members[generation] = group, None
         generation.standing = _standing_in(group, generation)
+
+    def is_probe(self, generation: Generation) -> bool:
+        return _is_probe(self._group_of[generation], generation)
+
+    def may_be_passed(self, generation: Generation) -> bool:
+        """By a newcomer of its priority that looks longer."""
+        return not self.is_probe(generation) and self._group_of[generation].wave == self._waves.current
+
+    def longest_sibling_of(self, generation: Generation) -> int | None:
+        """Of those that have ended."""
+        return self._group_of[generation].longest
+
+    def length_of(self, generation: Generation) -> int:
+        """The most that its group has shown: until a sample has ended, as much as the probe has so far."""
+        group = self._group_of[generation]
+        return group.longest or (group.probe.num_output_tokens if group.probe else 0)
 
     def remove(self, generation: Generation, *, is_complete: bool) -> None:
         """Only a complete sample says how long its group is."""
@@ -47,14 +67,21 @@ class QueueOrder:
             self._waves.on_end()
         if not group.members and self._open.get(name) is group:
             del self._open[name]
-        if is_complete and generation.num_output_tokens > (group.longest or 0):
-            group.longest = generation.num_output_tokens
+        if is_complete:
+            self._learn(group, generation.num_output_tokens)
+
+    def _learn(self, group: _Group, length: int) -> None:
+        if length > (group.longest or 0):
+            group.longest = length
             for member in group.members:
                 if member.standing != STARTED:
                     member.standing = _standing_in(group, member)
                     self._stages.queues[member.stage].reorder(member)
 
 
-def _standing_in(group: _Group, generation: Generation) -> tuple[int, ...]:
-    is_probe = generation is group.probe or bool(generation.output)  # one that has run elsewhere is not put back
-    return standing(wave=group.wave, is_probe=is_probe, longest=group.longest)
+def _is_probe(group: _Group, generation: Generation) -> bool:
+    return generation is group.probe or bool(generation.output)  # one that has run elsewhere is not put back
+
+
+def _standing_in(group: _Group, generation: Generation) -> Standing:
+    return standing(wave=group.wave, is_probe=_is_probe(group, generation), longest=group.longest)

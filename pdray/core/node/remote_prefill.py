@@ -27,10 +27,14 @@ class RemotePrefill:
     def is_worthwhile(self, generation: Generation, num_cached: int) -> bool:
         return self._context.config.handoff.is_remote(
             tokens_missing=generation.num_reusable - num_cached,
-            tokens_only_here=self._generated.count_tokens(generation, num_cached),
+            tokens_only_here=self.count_generated_here(generation, num_cached),
             failed_attempts=generation.failed_handoffs,
             num_prefill_nodes=len(self._context.members("prefill")),
         )
+
+    def count_generated_here(self, generation: Generation, num_cached: int) -> int:
+        """Of its cached tokens. They make it a conversation's next turn."""
+        return self._generated.count_tokens(generation, num_cached)
 
     def start(self, generation: Generation) -> None:
         self._stages.move(generation, Stage.TRANSFER)

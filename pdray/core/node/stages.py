@@ -1,5 +1,7 @@
 """Which stage each of a decode node's generations is in."""
 
+from collections import Counter
+
 from pdray.core.node.constraints import Constraints
 from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation, Stage
@@ -22,6 +24,7 @@ class Stages:
         self.restored: dict[Generation, None] = {}  # in PREALLOC, holding pages that came from the host tier
         self.constraints = Constraints(context)
         self.num_waiting_tokens = 0
+        self.load_by_client: Counter[str] = Counter()  # leaving out those that are moving
         self._waiting_tokens: dict[Generation, int] = {}
         self._by_rid: dict[str, dict[Generation, None]] = {}
         self._context, self._scheduler, self._receiver = context, scheduler, receiver
@@ -45,9 +48,13 @@ class Stages:
             self._scheduler.stop(generation)
         else:
             self.queues[generation.stage].remove(generation)
+        if generation.stage is not Stage.MOVING:
+            self.load_by_client[client := generation.key.client] -= 1
+            if not self.load_by_client[client]:
+                del self.load_by_client[client]
         self.restored.pop(generation, None)
         self.num_waiting_tokens -= self._waiting_tokens.pop(generation, 0)
-        if stage in (Stage.WAITING, Stage.ENDED):
+        if stage in (Stage.WAITING, Stage.MOVING, Stage.ENDED):
             self._receiver.give_up(generation)
             self._scheduler.release(generation)
             self.constraints.drop(generation)
@@ -59,6 +66,8 @@ class Stages:
     def _enter(self, generation: Generation) -> None:
         stage = generation.stage
         self._context.journal.move(generation, None if stage is Stage.ENDED else stage.value, self._context.now)
+        if stage not in (Stage.MOVING, Stage.ENDED):
+            self.load_by_client[generation.key.client] += 1
         if stage is Stage.RUNNING:
             self._scheduler.run(generation)
         elif stage is Stage.ENDED:
@@ -68,6 +77,6 @@ class Stages:
                 del self._by_rid[rid]
         else:
             self.queues[stage].add(generation)
-            if stage is not Stage.TRANSFER:
+            if stage not in (Stage.TRANSFER, Stage.MOVING):
                 self._waiting_tokens[generation] = generation.num_tokens
                 self.num_waiting_tokens += generation.num_tokens

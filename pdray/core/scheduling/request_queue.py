@@ -37,6 +37,11 @@ class RequestQueue(Generic[S]):
         return len(self._waits_for)
 
     @property
+    def ready(self) -> Iterator[S]:
+        """Those that are not parked, in order. The queue must not change meanwhile."""
+        return iter(self._ready)
+
+    @property
     def head(self) -> S | None:
         return self._ready[0] if self._ready else None
 

@@ -12,6 +12,7 @@ class Options(TypedDict, total=False):
     add_special_tokens: bool  # to text, as the tokenizer does by default
     timeout: float | None  # seconds, not counting pauses, after which a sample is aborted
     wait_for_room: bool  # rather than raise QueueFullError; by default, only a batch waits
+    priority: int | None  # the lower starts first
     logprob_start_len: int | None  # score the prompt from this position
     top_logprobs_num: int | None  # with each score, this many of the likeliest tokens
     token_ids_logprob: Sequence[int] | None  # and these

@@ -91,6 +91,7 @@ class Validator:
             wait_for_room=flag("wait_for_room", given.get("wait_for_room", num_prompts > 1)),
             timeout=None if timeout is None else number("timeout", timeout, 0, 1e9, above_low=True),
             adapter=short_text("lora_path", given.get("lora_path", "")) or None,
+            priority=integer("priority", given.get("priority", 0), -(2**63), 2**63 - 1),
             rank_hint=None if rank is None else integer("routed_dp_rank", rank, 0, 2**63 - 1),
         )
 

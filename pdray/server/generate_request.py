@@ -33,9 +33,10 @@ class Generate(Body):
     lora_path: Texts = None
     timeout: Number = None
     wait_for_room: bool = False
+    priority: Integer = None
 
     hints = (
-        *("model", "priority", "log_metrics", "disagg_prefill_dp_rank", "routing_key", "kv_router_hint"),
+        *("model", "log_metrics", "disagg_prefill_dp_rank", "routing_key", "kv_router_hint"),
         *("session_id", "conversation_id", "custom_labels", "external_trace_header", "received_time"),
     )
     unsupported = (

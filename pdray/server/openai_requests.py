@@ -58,9 +58,10 @@ class GenerationBody(SamplingFields, kw_only=True):
     cache_salt: str | None = None
     lora_path: str | None = None
     wait_for_room: bool = False
+    priority: Integer = None
 
     hints = (
-        *("user", "metadata", "priority", "service_tier", "safety_identifier", "session_id", "stream_interval"),
+        *("user", "metadata", "service_tier", "safety_identifier", "session_id", "stream_interval"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         *("separate_reasoning", "stream_reasoning"),  # sglang-router adds these to every request
     )
@@ -113,7 +114,11 @@ class GenerationBody(SamplingFields, kw_only=True):
 
     def options(self, rid: str) -> Options:
         options = Options(
-            rid=rid, cache_salt=self.cache_salt, lora_path=self.lora_path, wait_for_room=self.wait_for_room
+            rid=rid,
+            cache_salt=self.cache_salt,
+            lora_path=self.lora_path,
+            wait_for_room=self.wait_for_room,
+            priority=self.priority,
         )
         if self.prompt_logprobs is not None:
             options["logprob_start_len"], options["prompt_top_logprobs_num"] = 0, self.prompt_logprobs

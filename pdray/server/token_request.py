@@ -53,9 +53,10 @@ class TokenRequest(Body):
     return_token_ids: bool = False
     return_sampling_mask: bool | None = None  # by default, the engine's setting
     wait_for_room: bool = False
+    priority: Integer = None
 
-    # All but the first are only for text. A grammar here applies from the first token.
-    hints = ("priority", "token_offsets", "parse_context", "reasoning_ended", "reasoning_parser_kwargs")
+    # These are only for text. A grammar here applies from the first token.
+    hints = ("token_offsets", "parse_context", "reasoning_ended", "reasoning_parser_kwargs")
     unsupported = ("features", "content_parts", "kv_transfer_params", "ec_transfer_params")
     harmless = {"output_mode": ("tokens",)}
     equivalents = {name: f"sampling_params.{name}" for name in TokenSampling.__struct_fields__} | {

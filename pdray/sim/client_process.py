@@ -115,7 +115,7 @@ class ClientProcess(Process):
         audited, awaited = world.aborts.on_call(rid), set(self._view.decode_nodes)
         self._dispatcher.abort_matching(rid)
         self._pump()
-        for node in awaited:
+        for node in self._view.decode_nodes:
             world.network.send_in_order(self, world.nodes[node][0], partial(awaited.discard, node))
 
         def log(controller: Controller) -> Steps[None]:

@@ -3,7 +3,8 @@
 import httpx
 import pytest
 
-from tests.engines import assert_matches, fresh_prompt, in_background, params, wait_until
+import pdray
+from tests.engines import assert_matches, fresh_prompt, in_background, params, queued, total, wait_until
 from tests.faults import slow_steps
 
 SETTINGS = {"prefill": 0, "decode": 2, "max_running_requests": 4, "port": 0}
@@ -42,3 +43,36 @@ def test_drain_finishes_a_batch_whose_samples_are_moving(engine, slow, checkpoin
     results = batch.result(30)
     engine.continue_generation()
     assert {result.finish_reason.type for result in results} == {"length"}
+
+
+def post(engine, path, **body):
+    return httpx.post(engine.url + path, json=body, timeout=60).raise_for_status()
+
+
+URGENT = {
+    "python": lambda engine, ids: engine.generate(ids, params(2), priority=-1),
+    "generate": lambda engine, ids: post(
+        engine, "/generate", input_ids=ids, sampling_params={"max_new_tokens": 2}, priority=-1
+    ),
+    "vllm": lambda engine, ids: post(
+        engine, "/inference/v1/generate", token_ids=ids, sampling_params={"max_tokens": 2}, priority=-1
+    ),
+    "openai": lambda engine, ids: post(engine, "/v1/completions", prompt=ids, max_tokens=2, priority=-1),
+}
+
+
+def test_priority_passes_another_clients_rollouts_by_every_route(engine, slow):
+    with pdray.connect(engine.name) as other:
+        rollouts = in_background(other.generate, [fresh_prompt(8) for _ in range(512)], params(20), rid="rollouts")
+        wait_until(lambda: total(engine, "load") > 400)
+        for name, ask in URGENT.items():
+            ask(engine, fresh_prompt(8))
+            assert queued(engine, "waiting") > 100, f"{name} waited for its turn"
+        engine.abort("rollouts")
+        rollouts.result(30)
+
+
+@pytest.mark.parametrize("priority", [1.5, "high", 2**63])
+def test_priority_must_be_an_integer(cluster, priority):
+    with pytest.raises(pdray.InvalidRequestError, match="priority must be an integer"):
+        cluster.generate([5], priority=priority)

@@ -40,7 +40,7 @@ def test_the_reply_has_sglangs_shape(smol):
 
 def test_fields_that_ask_for_nothing_are_accepted(smol):
     idle = {"image_data": [], "lora_path": None, "model": "any", "logprob_start_len": -1, "top_logprobs_num": 0}
-    idle |= {"return_hidden_states": False, "priority": 3, "return_logprob": True, "extra_key": "k"}
+    idle |= {"return_hidden_states": False, "routing_key": "r", "return_logprob": True, "extra_key": "k"}
     idle |= {"return_routed_experts": False, "routed_experts_start_len": 0, "routed_dp_rank": 3}
     reply = post(smol, "/generate", input_ids=[5], sampling_params={"max_new_tokens": 0, "top_p": None}, **idle)
     assert reply.json()["meta_info"]["finish_reason"] == {"type": "length", "length": 0}

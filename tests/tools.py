@@ -22,7 +22,7 @@ REWRITING = (
 {{ message.reasoning_content }}
 </think>
 
-{% endif %}{{ message.content | trim }}{% for call in message.tool_calls %}<tool_call>
+{% endif %}{{ message.content.split("</think>")[-1] | trim }}{% for call in message.tool_calls %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
 </tool_call>{% endfor %}<|im_end|>
 {% endfor %}"""
@@ -32,7 +32,7 @@ REWRITING = (
 # As SmolLM3's: it reads nothing of a message but its content.
 CONTENT_ONLY = (
     _HEAD
-    + """{# It may <think>, and answers <tool_call>{"name": ...}</tool_call>. #}
+    + """{# It answers <tool_call>{"name": ...}</tool_call>. #}
 {% for message in messages %}<|im_start|>{{ message.role }}
 {{ message.content }}<|im_end|>
 {% endfor %}"""

@@ -3,7 +3,7 @@
 import time
 
 from pdray.core.episode_store import EpisodeStore
-from pdray.protocol.episodes import NewTurn, PackedSegment, PastReply
+from pdray.protocol.episodes import EpisodeSoFar, NewTurn, PackedSegment
 from pdray.runtime.episode_api import EpisodeApi
 
 
@@ -14,8 +14,8 @@ class EpisodeActor(EpisodeApi):
     async def create(self, episode_id: str, key_digest: bytes) -> None:
         self._store.create(episode_id, key_digest, time.monotonic())
 
-    async def replies(self, episode_id: str, key_digest: bytes) -> list[PastReply] | None:
-        return self._store.replies(episode_id, key_digest, time.monotonic())
+    async def open(self, episode_id: str, key_digest: bytes) -> EpisodeSoFar | None:
+        return self._store.open(episode_id, key_digest, time.monotonic())
 
     async def tokens_through(self, episode_id: str, segment: int, end: int) -> bytes:
         return self._store.tokens_through(episode_id, segment, end, time.monotonic())

@@ -26,6 +26,7 @@ class Sample:
         self._prompt_versions: list[VersionSpan] = []
         self._kv_versions: list[KVVersions] = []
         self._began = time.monotonic()
+        self.node = ""  # to which it was last sent
         self._sent_after = 0.0
         self._queue_time: float | None = None
         self._time_to_first_token: float | None = None

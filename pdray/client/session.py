@@ -275,6 +275,7 @@ class Session:
         """Carries out the dispatcher's effects."""
         dispatcher = self._dispatcher
         for sample, node, previous, cause in _drain(dispatcher.moves):
+            sample.node = node.name
             if cause != "busy":  # such a move takes the sample's waits along
                 sample.on_sent()
             self._recorder.on_move(sample, sample.request.rid, node, previous, cause)

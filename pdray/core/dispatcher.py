@@ -344,7 +344,8 @@ class Dispatcher(Generic[T]):
             node = last[1]
         else:
             loads = {node: self._places.loads[node] + self._nodes[node].other_load for node in candidates}
-            node = self._router.choose(prompt, loads, all_are_full=self._balancer.are_full(loads))
+            hinted = next((node for node in candidates if node.name == ticket.request.node_hint), None)
+            node = self._router.choose(prompt, loads, all_are_full=self._balancer.are_full(loads), holder=hinted)
         self._dequeue(ticket)
         self._submit(ticket, node)
         self.moves.append(Move(ticket.owner, node, ticket.last_node, "lost" if ticket.was_lost else "refused"))

@@ -4,7 +4,7 @@ import hmac
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from pdray.protocol.episodes import NewTurn, PackedSegment, PastReply
+from pdray.protocol.episodes import EpisodeSoFar, NewTurn, PackedSegment, PastReply
 from pdray.protocol.errors import EpisodeNotFoundError, InvalidRequestError, QueueFullError, quote
 
 MAX_EPISODES = 1 << 17
@@ -44,11 +44,14 @@ class EpisodeStore:
             raise _full(f"{MAX_EPISODES:,} episodes")
         self._episodes[episode_id] = _Episode(key_digest, now)
 
-    def replies(self, episode_id: str, key_digest: bytes, now: float) -> list[PastReply] | None:
+    def open(self, episode_id: str, key_digest: bytes, now: float) -> EpisodeSoFar | None:
         """None if the key is not the episode's, and that does not count as a use."""
         if episode_id in self._episodes and not hmac.compare_digest(self._episodes[episode_id].key_digest, key_digest):
             return None
-        return list(self._use(episode_id, now).replies)
+        episode = self._use(episode_id, now)
+        return EpisodeSoFar(
+            episode.replies.copy(), MAX_TURNS - episode.num_turns, MAX_EPISODE_TOKENS - episode.num_tokens
+        )
 
     def tokens_through(self, episode_id: str, segment: int, end: int, now: float) -> bytes:
         return bytes(self._use(episode_id, now).segments[segment].tokens[: end * _TOKEN_BYTES])
@@ -63,8 +66,7 @@ class EpisodeStore:
         known = sum(len(episode.segments[index].tokens) for index in places if index is not None)
         added = (sum(len(new.tokens) for new in turns) - known) // _TOKEN_BYTES
         if episode.num_turns + len(turns) > MAX_TURNS or episode.num_tokens + added > MAX_EPISODE_TOKENS:
-            limits = f"{MAX_TURNS:,} turns and {MAX_EPISODE_TOKENS:,} tokens"
-            raise InvalidRequestError(f"this reply would take the episode past its limits of {limits}; begin another")
+            raise too_long()
         if self._weight + added + _TURN_TOKENS * len(turns) > MAX_STORED_TOKENS:
             raise _full(f"{MAX_STORED_TOKENS:,} tokens of episodes")
 
@@ -80,7 +82,7 @@ class EpisodeStore:
             segment.logprobs.append(new.logprobs)
             segment.turns.append(new.turn)
             if new.reply:
-                episode.replies.append(PastReply(new.reply, index, new.turn.end))
+                episode.replies.append(PastReply(new.reply, index, new.turn.end, new.node))
 
     def segments(self, episode_id: str, now: float) -> list[PackedSegment]:
         """Copies, which later turns leave as they are."""
@@ -105,6 +107,11 @@ class EpisodeStore:
         episode.used_at = now
         self._episodes.move_to_end(episode_id)
         return episode
+
+
+def too_long() -> InvalidRequestError:
+    limits = f"{MAX_TURNS:,} replies and {MAX_EPISODE_TOKENS:,} tokens"
+    return InvalidRequestError(f"this call would take the episode past its limits of {limits}; begin another")
 
 
 def _continued(segments: list[PackedSegment], new: NewTurn) -> int | None:

@@ -20,18 +20,29 @@ class PrefixRouter:
     _sent_to: OrderedDict[int, NodeId] = field(default_factory=OrderedDict)
     _recent: deque[tuple[Sequence[int], list[int]]] = field(default_factory=lambda: deque(maxlen=_RECENT_PROMPTS))
 
-    def choose(self, token_ids: Sequence[int], loads: Mapping[NodeId, int], *, all_are_full: bool = False) -> NodeId:
-        """A prompt too short for a block follows its equals only if it must wait anyway: they show how long it is."""
+    def choose(
+        self,
+        token_ids: Sequence[int],
+        loads: Mapping[NodeId, int],
+        *,
+        all_are_full: bool = False,
+        holder: NodeId | None = None,
+    ) -> NodeId:
+        """A prompt too short for a block follows its equals only if it must wait anyway: they show how long it is.
+
+        A `holder` is known to have more of the prompt than any other node.
+        """
         if len(loads) == 1:
             return next(iter(loads))
         blocks = self._blocks_of(token_ids)
-        if not blocks:
+        if not (blocks or holder):
             whole = hash(tuple(token_ids))
             home = self._sent_to.get(whole) if all_are_full else None
             chosen = min(loads, key=lambda node: loads[node] - self.affinity * (node == home))
             self._remember([whole], chosen)
             return chosen
         known = {self._sent_to.get(block): (depth + 1) / len(blocks) for depth, block in enumerate(blocks)}
+        known = {holder: 1.0} if holder else known
         chosen = min(loads, key=lambda node: loads[node] - self.affinity * known.get(node, 0))
         self._remember(blocks, chosen)
         return chosen

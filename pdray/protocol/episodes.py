@@ -60,7 +60,8 @@ class ReplyText(Struct, frozen=True):
     text: str  # of all its tokens, but for an end token
     has_end_token: bool
     message_digest: bytes = b""  # of a chat's reply, as the agent got it
-    written_calls: str = ""  # what follows the reasoning, if it holds calls
+    calls_start: int | None = None  # if it has calls: where its answer begins in the text
+    has_reasoning: bool = False  # which may be empty
 
 
 class NewTurn(Struct, frozen=True):
@@ -68,12 +69,22 @@ class NewTurn(Struct, frozen=True):
     tokens: bytes  # of the prompt and the reply, as uint32
     logprobs: bytes  # of the reply, as float32
     reply: ReplyText | None  # None if the prompt was not text
+    node: str = ""  # which has its KV
 
 
 class PastReply(Struct, frozen=True):
     reply: ReplyText
     segment: int
     end: int
+    node: str
+
+
+class EpisodeSoFar(Struct, frozen=True):
+    """What a gateway needs for a new call."""
+
+    replies: list[PastReply]
+    turns_left: int
+    tokens_left: int
 
 
 class PackedSegment(Struct):

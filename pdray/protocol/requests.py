@@ -73,6 +73,7 @@ class Request(Struct, frozen=True):
     rank_hint: int | None = None  # the data-parallel rank that the caller prefers, modulo a node's ranks
     priority: int = 0  # the lower starts first
     adapter: str | None = None  # it runs only on a version that has this one
+    node_hint: str = ""  # the decode node that ran its episode's last turn, perhaps for another client
     episode: str = ""  # whose own KV from older weights may serve it. Only a gateway sets it, once it has seen the key
 
     def num_routes(self, num_output_tokens: int) -> int:

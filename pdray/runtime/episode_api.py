@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-from pdray.protocol.episodes import NewTurn, PackedSegment, PastReply
+from pdray.protocol.episodes import EpisodeSoFar, NewTurn, PackedSegment
 
 
 class EpisodeApi(Protocol):
     async def create(self, episode_id: str, key_digest: bytes) -> None: ...
 
-    async def replies(self, episode_id: str, key_digest: bytes) -> list[PastReply] | None: ...
+    async def open(self, episode_id: str, key_digest: bytes) -> EpisodeSoFar | None: ...
 
     async def tokens_through(self, episode_id: str, segment: int, end: int) -> bytes: ...
 

@@ -66,6 +66,8 @@ class EventStream(Response):
         except ClientDisconnect:
             if not writer.has_begun:
                 raise
+            if self._episode:
+                await self._episode.on_disconnect()
             return
         except PdrayError as error:
             if not writer.has_begun:
@@ -73,8 +75,6 @@ class EventStream(Response):
             await writer.write([error_body(str(error), 503)])
         finally:
             keep_alive.cancel()
-            if self._episode:
-                await self._episode.close()
         await writer.end()
 
     async def _write_pieces(self, writer: EventWriter) -> None:

@@ -1,8 +1,8 @@
 """Turns a chat into a prompt's text, and into the rules by which its replies are made and read."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pdray.client.episodes.history import History
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.tools.grammar import reply_grammar
 from pdray.client.tools.parser import END_THINK, THINK, ReplyRules
@@ -10,8 +10,6 @@ from pdray.client.tools.request import read_tool_use
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.grammar import GRAMMAR_FIELDS, read_grammar
 from pdray.server.openai_requests import ChatCompletion, Tokenize
-
-Rewrite = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 class Chat(NamedTuple):
@@ -21,18 +19,20 @@ class Chat(NamedTuple):
     is_composed: bool = False  # its `ebnf` was made here, and is not the caller's
 
 
-def chat_text(engine: GatewayEngine, body: ChatCompletion | Tokenize, rewrite: Rewrite | None = None) -> str:
+def chat_text(engine: GatewayEngine, body: ChatCompletion | Tokenize, history: History | None = None) -> str:
     fields = {
         "add_generation_prompt": body.add_generation_prompt,
         "continue_final_message": body.continue_final_message,
     }
     variables = {name: value for name, value in fields.items() if value is not None} | body.chat_template_kwargs
-    return engine.reader.chat_template.render(body.messages, variables, tools=body.tools, rewrite=rewrite)
+    template, rewrite = engine.reader.chat_template, history.with_stand_in if history else None
+    text = template.render(body.messages, variables, tools=body.tools, rewrite=rewrite)
+    return history.as_written(text) if history else text
 
 
-def read_chat(engine: GatewayEngine, body: ChatCompletion, rewrite: Rewrite | None = None) -> Chat:
+def read_chat(engine: GatewayEngine, body: ChatCompletion, history: History | None = None) -> Chat:
     use = read_tool_use(body.tools, body.tool_choice, body.parallel_tool_calls)
-    text, params = chat_text(engine, body, rewrite), body.sampling_params(engine.limits.max_tokens)
+    text, params = chat_text(engine, body, history), body.sampling_params(engine.limits.max_tokens)
     if not (body.tools or engine.deployment.settings.separate_reasoning):
         return Chat(text, params, None)
 

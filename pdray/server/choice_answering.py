@@ -14,6 +14,7 @@ from pdray.client.sample import Sample
 from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.results import Result
 from pdray.server.answering import EventStream, read_samples, whole_results
+from pdray.server.episode_call import episode_of
 from pdray.server.http import engine_of
 from pdray.server.json_parts import LazyArray, reply_in_parts
 from pdray.server.mask_fields import is_cut
@@ -60,7 +61,8 @@ async def samples_for(
     """A refusal names the field as this route does."""
     rid = body.request_id or request.headers.get("x-request-id") or f"{id_prefix}-{uuid.uuid4().hex}"
     options = body.options(rid)
-    if engine_of(request).deployment.settings.return_sampling_mask and is_cut(params):
+    # A trajectory has no masks, without which such logprobs are of no use.
+    if engine_of(request).deployment.settings.return_sampling_mask and is_cut(params) and not episode_of(request):
         options["truncated_logprobs"] = True
     try:
         return await read_samples(request, prompts, params, options, body.stream)

@@ -12,7 +12,8 @@ from pdray.client.episodes.history import History, message_digest, text_digest
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.sample import Sample
 from pdray.client.text.messages import plain_messages
-from pdray.protocol.episodes import NewTurn, PastReply, ReplyText, Turn
+from pdray.core.episode_store import too_long
+from pdray.protocol.episodes import EpisodeSoFar, NewTurn, PastReply, ReplyText, Turn
 from pdray.protocol.errors import PdrayError
 from pdray.protocol.results import Result, join
 from pdray.protocol.scores import NO_SCORES
@@ -24,10 +25,11 @@ from pdray.server.json_body import work_on_text
 class EpisodeCall:
     """A reply is recorded before the agent hears that it has ended, so the next call finds it, at any gateway."""
 
-    def __init__(self, engine: GatewayEngine, episode_id: str, replies: list[PastReply]) -> None:
+    def __init__(self, engine: GatewayEngine, episode_id: str, so_far: EpisodeSoFar) -> None:
         self._engine, self._id, self._vocabulary = engine, episode_id, engine.reader.vocabulary
         self._end_tokens = engine.limits.eos_token_ids
-        self.history = History(replies, [self._spelt([token]) for token in self._end_tokens])
+        self.history = History(so_far.replies, [self._spelt([token]) for token in self._end_tokens])
+        self._so_far, self._node_hint = so_far, ""
         self._prompt_text: tuple[int, bytes] | None = None
         self._samples: list[Sample] = []
         self._writers: MessageWriters | None = None
@@ -48,13 +50,18 @@ class EpisodeCall:
         past, tokens = await work_on_text(request, new_tokens, text)
         if past is None:
             return tokens
+        self._node_hint = past.node
         earlier = await self._engine.episodes.call(EpisodeApi.tokens_through, self._id, past.segment, past.end)
         return array("I", earlier).tolist() + tokens
 
     def follow(self, samples: list[Sample], writers: MessageWriters | None = None) -> None:
+        """Refuses a call whose replies might each need a segment for which there is no room."""
+        least_tokens = len(samples) * (len(samples[0].request.prompt) + 1)
+        if len(samples) > self._so_far.turns_left or least_tokens > self._so_far.tokens_left:
+            raise too_long()
         self._samples, self._writers = samples, writers
         for sample in samples:
-            sample.request = structs.replace(sample.request, episode=self._id)
+            sample.request = structs.replace(sample.request, episode=self._id, node_hint=self._node_hint)
 
     async def add(self, pieces: list[Result]) -> None:
         finished = []
@@ -68,7 +75,7 @@ class EpisodeCall:
                 finished.append(self._unfinished.pop(piece.sample_index))
         await self._record(finished)
 
-    async def close(self) -> None:
+    async def on_disconnect(self) -> None:
         """An agent that leaves a stream may use what it has read."""
         unfinished, self._unfinished = list(self._unfinished.values()), {}
         with contextlib.suppress(PdrayError):
@@ -79,7 +86,8 @@ class EpisodeCall:
             await asyncio.shield(self._engine.episodes.call(EpisodeApi.record, self._id, turns))
 
     def _new_turn(self, result: Result) -> NewTurn:
-        request = self._samples[result.sample_index].request
+        sample = self._samples[result.sample_index]
+        request = sample.request
         sampling, start = request.sampling, len(request.prompt)
         turn = Turn(
             rid=result.rid,
@@ -96,20 +104,21 @@ class EpisodeCall:
             ),
         )
         tokens, logprobs = array("I", request.prompt + result.token_ids), array("f", result.logprobs)
-        return NewTurn(turn, tokens.tobytes(), logprobs.tobytes(), self._reply_text(result))
+        return NewTurn(turn, tokens.tobytes(), logprobs.tobytes(), self._reply_text(result), sample.node)
 
     def _reply_text(self, result: Result) -> ReplyText | None:
         if self._prompt_text is None:
             return None
         has_end_token = result.token_ids[-1] in self._end_tokens
         text = self._spelt(result.token_ids[:-1] if has_end_token else result.token_ids)
-        message, written_calls = {"role": "assistant", "content": result.text}, ""
+        message, answer_start = {"role": "assistant", "content": result.text}, 0
         if self._writers:
-            writer = self._writers.new(result.sample_index)
-            message = writer.whole(result)
-            written_calls = result.text[writer.parser.answer_start :] if writer.parser.num_calls else ""
+            message = self._writers.new(result.sample_index).whole(result)
+            (parser := self._writers.new(result.sample_index).parser).read(text, "stop")  # this text is not trimmed
+            answer_start = parser.answer_start
         (plain,) = plain_messages([message], knows_developer=False)
-        return ReplyText(*self._prompt_text, text, has_end_token, message_digest(plain), written_calls)
+        calls_start = answer_start if "tool_calls" in plain else None
+        return ReplyText(*self._prompt_text, text, has_end_token, message_digest(plain), calls_start, answer_start > 0)
 
     def _spelt(self, tokens: list[int]) -> str:
         return b"".join(map(self._vocabulary.bytes_of, tokens)).decode(errors="replace") if self._vocabulary else ""

@@ -20,8 +20,8 @@ async def guard_episode(request: Request, episode_id: str) -> None:
     if (key := bearer_key(request.headers)).startswith(KEY_PREFIX):
         note_arrival(request)
         engine = engine_of(request)
-        if (replies := await engine.episodes.call(EpisodeApi.replies, episode_id, key_digest(key))) is not None:
-            request.state.episode = EpisodeCall(engine, episode_id, replies)
+        if (so_far := await engine.episodes.call(EpisodeApi.open, episode_id, key_digest(key))) is not None:
+            request.state.episode = EpisodeCall(engine, episode_id, so_far)
             return
     raise HTTPException(401, "this route needs the episode's key in the header 'Authorization: Bearer KEY'")
 

@@ -35,10 +35,10 @@ async def completions(request: Request) -> Response:
     engine = await serving(request, body)
     prompt = body.prompt
     if episode := episode_of(request):
-        if isinstance(prompt, list) and is_batch(prompt):
-            if len(prompt) > 1:
-                raise InvalidRequestError("in an episode, prompt must be one prompt; make a call for each")
+        if isinstance(prompt, list) and is_batch(prompt) and len(prompt) == 1:
             (prompt,) = prompt
+        if isinstance(prompt, list) and is_batch(prompt):
+            raise InvalidRequestError("in an episode, prompt must be one prompt; make a call for each")
         if isinstance(prompt, str):
             prompt = await episode.encode(request, prompt, add_special_tokens=body.add_special_tokens)
     samples = await samples_for(request, prompt, body, "cmpl", body.sampling_params(default_max_tokens=16))
@@ -58,7 +58,7 @@ async def chat_completions(request: Request) -> Response:
 
     def read() -> tuple[Chat, list[int]]:
         if episode:
-            return read_chat(engine, body, episode.history.as_written), []
+            return read_chat(engine, body, episode.history), []
         chat = read_chat(engine, body)
         return chat, engine.reader.encode(chat.text, add_special_tokens=False)
 

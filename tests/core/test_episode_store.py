@@ -45,8 +45,8 @@ def test_each_reply_stands_once_and_only_after_the_prompt_that_it_saw(store):
 
 def test_an_episode_lasts_while_its_own_key_or_the_trainer_uses_it(store):
     store.create("b", b"other", now=0)
-    assert store.replies("a", b"key", now=8) == []
-    assert store.replies("b", b"key", now=8) is None
+    assert store.open("a", b"key", now=8).replies == []
+    assert store.open("b", b"key", now=8) is None
     assert shape(store, now=16) == []
     for episode, now in ("b", 16), ("a", 27):
         with pytest.raises(EpisodeNotFoundError, match="unused for 10 s"):

@@ -1,5 +1,6 @@
 """Which tokens an agent's next call is given. The routes, the template and the store are real; replies are scripted."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -7,10 +8,12 @@ import pytest
 
 from pdray.actors.episodes import EpisodeActor
 from pdray.client.aborts import Mark
+from pdray.client.call import GenerateCall
 from pdray.client.episodes.calls import EpisodeClient
 from pdray.client.prompts import PromptReader
 from pdray.model.tokenizer_files import read_tokenizer
 from pdray.protocol.cluster import View
+from pdray.protocol.errors import EngineUnavailableError
 from pdray.protocol.requests import FinishReason, Output, RequestKey, Version
 from pdray.protocol.settings import Settings
 from tests.model.driver import model_spec
@@ -44,7 +47,7 @@ class ScriptedEngine:
         tokenizer = read_tokenizer(save_tokenizer(folder, kind, chat_template=template), "llama")[0]
         self.reader = PromptReader(SimpleNamespace(deployment=self.deployment, pool_tokens=1 << 16), tokenizer)
         self.limits, self.episodes, self.prompts, self.replies = self.reader.limits, LocalEpisodes(), [], []
-        self.get_trajectory = self.episodes.trajectory
+        self.get_trajectory, self.requests = self.episodes.trajectory, []
 
     def will_say(self, text, ending):
         self.replies.append([token for each in text for token in self.reader.vocabulary.encode_ending(each)] + ending)
@@ -55,8 +58,18 @@ class ScriptedEngine:
     async def results(self, samples):
         (sample,), tokens = samples, self.replies[-1]
         self.prompts.append(sample.request.prompt)
+        self.requests.append(sample.request)
+        sample.node = "d1"
         finish = FinishReason("stop" if tokens[-1] in (2, END) else "length")
         return [sample.piece_for(Output(RequestKey("", 0), Version(), tokens, [-1.0] * len(tokens), finish=finish))]
+
+    @contextlib.contextmanager
+    def running(self, samples):
+        """A stream fails after its first token."""
+        call = GenerateCall(samples)
+        call.put([samples[0].piece_for(Output(RequestKey("", 0), Version(), [100], [-1.0]))])
+        call.put(EngineUnavailableError("no node is left"))
+        yield call
 
 
 class Agent:
@@ -138,6 +151,61 @@ def test_an_edited_reply_is_shown_as_edited_and_begins_a_segment(tmp_path, templ
     assert agent.engine.prompts[-1][: len(first)] == first
     agent.chat(messages, "yes")
     assert agent.turns_by_segment() == [[0, 1], [2, 3]]
+
+
+@each_template
+@pytest.mark.parametrize(
+    ("reply", "more"),
+    [
+        (CALL.replace("u00e9", "n</think>"), {}),
+        (CALL, {"stop": "</tool_call>", "ending": []}),
+        (f"<|im_start|>{CALL}", {}),  # a special token, which the agent does not get
+        (f"<think>\n\n</think>\n\n{CALL}", {}),
+    ],
+    ids=["a tag in an argument", "a stop string", "a hidden token", "empty reasoning"],
+)
+def test_a_call_is_shown_again_exactly_as_it_was_sampled(tmp_path, template, reply, more):
+    agent = Agent(tmp_path, template)
+    agent.chat(agent.chat(agent.chat(HELLO, reply, **more), reply, **more), "yes")
+    assert agent.shown().count(f"assistant\n{reply}<|im_end|>") == 2
+    assert agent.turns_by_segment() == [[0, 1, 2]]
+
+
+@each_template
+@pytest.mark.parametrize("chosen", [0, 1])
+def test_of_replies_that_differ_in_whitespace_the_one_that_was_sent_back_goes_on(tmp_path, template, chosen):
+    agent = Agent(tmp_path, template)
+    histories = [agent.chat(HELLO, reply, tools=None) for reply in ("yes", "\n\nyes\n\n")]
+    agent.chat([*histories[chosen], user("on")], "no", tools=None)
+    assert [chosen, 2] in agent.turns_by_segment()
+
+
+def test_a_call_that_is_refused_or_fails_leaves_nothing(tmp_path):
+    agent = Agent(tmp_path, CONTENT_ONLY)
+    url, headers = f"{agent.episode['base_url']}/completions", {"Authorization": f"Bearer {agent.episode['api_key']}"}
+    for body, error in [
+        ({"prompt": ["a", "b"]}, "must be one prompt"),
+        ({"prompt": [[[10, 11], [20]]]}, "must be one prompt"),
+        ({"prompt": [10] * 5000, "n": 1024}, "past its limits"),
+        ({"prompt": "a", "stream": True}, "no node is left"),
+    ]:
+        assert error in agent.client.post(url, json=body, headers=headers).text
+    assert agent.turns_by_segment() == []
+    agent.chat([*HELLO, {"role": "assistant", "tool_calls": [{"name": "f", "function": None}]}], "yes")
+    assert '{"name": "f", "arguments": {}}' in agent.shown()
+
+
+def test_a_turn_says_what_shaped_its_logprobs_and_the_next_returns_to_its_node(tmp_path):
+    agent = Agent(tmp_path, CONTENT_ONLY)
+    agent.engine.deployment.settings = Settings(model="m", return_sampling_mask=True)
+    agent.chat(agent.chat(HELLO, CALL, top_p=0.5, temperature=0.7), "yes", presence_penalty=1)
+    (segment,) = agent.client.get(f"/episodes/{agent.episode['id']}").json()["segments"]
+    said = [(turn["temperature"], turn["is_truncated"], turn["is_adjusted"]) for turn in segment["turns"]]
+    assert said == [(0.7, True, False), (1, False, True)]
+    assert [(each.sampling.logprob_spec, each.node_hint) for each in agent.engine.requests] == [
+        (None, ""),
+        (None, "d1"),
+    ]
 
 
 def test_a_template_that_drops_old_reasoning_begins_a_segment(tmp_path):

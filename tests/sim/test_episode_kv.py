@@ -81,3 +81,13 @@ def test_it_is_off_by_default():
     cluster.finish(turn := begin(cluster))
     succeed(cluster, cluster.update(1, "in_place"))
     assert kv_epochs(go_on(cluster, turn)) == [1]
+
+
+@pytest.mark.parametrize("node", ["d0", "d1"])
+def test_a_turn_from_another_client_follows_its_hint_to_the_kv(node):
+    cluster = Cluster(Setup(decode=2, episode_kv_versions=1))
+    cluster.finish(turn := cluster.client.submit([request(1, episode="a", node_hint=node)])[0])
+    assert [name for name in ("d0", "d1") if cluster.nodes[name].counters.steps] == [node]
+    succeed(cluster, cluster.update(1, "in_place"))
+    cluster.client = cluster.connect()
+    assert kv_epochs(go_on(cluster, turn)) == [0, 1]

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
+import secrets
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pdray.protocol.episodes import PastReply, ReplyText
 
+_STAND_IN = f"reply{secrets.token_hex(16)}n"
 _VISIBLE = re.compile(r"\S")
 
 
@@ -26,27 +28,43 @@ class History:
         self._replies, self._end_tokens = replies, tuple(filter(None, end_tokens))
         self._by_message = {past.reply.message_digest: past.reply for past in replies}
         self._sent_back: set[bytes] = set()
+        self._contents: set[str] = set()
+        self._answers: list[str] = []
 
-    def as_written(self, message: dict[str, Any]) -> dict[str, Any]:
-        """A template would write a reply's calls anew from their values, and not as the model did."""
+    def with_stand_in(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A template would write a reply's calls anew, or read tags in their text, so it gets a word in their place."""
         if message["role"] != "assistant" or not (reply := self._by_message.get(message_digest(message))):
             return message
+        is_copy = reply.message_digest in self._sent_back  # a short message may stand for a long text, but only once
         self._sent_back.add(reply.message_digest)
-        if not reply.written_calls:
+        self._contents.add(message["content"])
+        if reply.has_reasoning and not message.get("reasoning_content"):
+            message = message | {"reasoning_content": "\n"}  # its empty tags had nowhere to go
+        if reply.calls_start is None or is_copy:
             return message
-        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": reply.written_calls}
+        self._answers.append(reply.text[reply.calls_start :])
+        stand_in = f"{_STAND_IN}{len(self._answers) - 1}."
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": stand_in}
+
+    def as_written(self, text: str) -> str:
+        """Puts each reply in its stand-in's place."""
+        return re.sub(rf"{_STAND_IN}(\d+)\.", lambda match: self._answers[int(match[1])], text)
 
     def continuation(self, text: str) -> Continuation | None:
-        """Of several, the one that leaves least to tokenise. Of equals, one that was sent back, and then the latest."""
-        candidates = sorted(
-            self._with_prompt_in(text),
-            key=lambda past: (
-                past.reply.prompt_chars,
-                past.reply.message_digest in self._sent_back,
-                len(past.reply.text),
-            ),
-        )
-        for past in reversed(candidates):
+        """Of several, the one that leaves least to tokenise, then the closest match, and then the latest."""
+
+        def closeness(past: PastReply) -> tuple[int, ...]:
+            reply = past.reply
+            was_sent_back, is_exact = reply.message_digest in self._sent_back, reply.text in self._contents
+            return (
+                reply.prompt_chars,
+                was_sent_back,
+                is_exact,
+                text.startswith(reply.text, reply.prompt_chars),
+                len(reply.text),
+            )
+
+        for past in sorted(self._with_prompt_in(text), key=closeness)[::-1]:
             if (rest := self._text_after(past.reply, text)) is not None:
                 return Continuation(past, rest)
         return None

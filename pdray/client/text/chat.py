@@ -78,7 +78,7 @@ class ChatTemplate:
             functions = [call.get("function", call) for call in message.pop("tool_calls", ())]
             calls = [self.tool_format.write(function["name"], function["arguments"]) for function in functions]
             message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        if THINK in source and "reasoning_content" not in source and (thought := message.pop("reasoning_content", "")):
+        if "reasoning_content" not in source and (thought := message.pop("reasoning_content", "")):
             message["content"] = f"{THINK}\n{thought}\n{END_THINK}\n\n{message['content']}"
         return message
 

@@ -66,6 +66,7 @@ def _plain_call(call: object, field: str) -> dict[str, Any]:
             del fields["custom"]
             return fields | {"type": "function", "function": {"name": name, "arguments": {"input": text}}}
         case {"name": str()}:  # templates take this shorter form too
+            fields.pop("function", None)
             return fields | {"arguments": _arguments(fields.get("arguments"))}
     raise InvalidRequestError(f"{field} must give a function's name and arguments, not {quote(call)}")
 

@@ -42,6 +42,8 @@ def read_body(body: str, use: ToolUse) -> Call | None:
         schema = root.get("properties", {}).get(key, {})
         if tool and use.is_enforced(tool):
             value = text if _is_written_raw(schema) else _as_json(text)
+        elif f"\n{VALUE_BEGIN}" in text:  # it was not closed, and has swallowed the next
+            return None
         else:
             value = _typed(text, _types_of(schema, root))
         arguments[key] = value

@@ -102,6 +102,10 @@ def test_a_call_that_is_cut_off_anywhere_comes_back_as_text(name):
         ("llama3", 'Use {"name": "run", "parameters": {}}'),
         ("qwen3_xml", "<tool_call>\n<function=run>\n<parameter=code>\nx\n</function>\n</tool_call>"),
         ("qwen3_xml", "<tool_call>\n<function=run>\n<parameter=code>\nx\n</parameter>\n"),
+        (
+            "qwen3_xml",
+            "<tool_call><function=run><parameter=code>x\n<parameter=a>\n2\n</parameter></function></tool_call>",
+        ),
         ("qwen3_xml", "<tool_call><function=run>%s</function></tool_call>" % ("<parameter=a>\n1\n</parameter>" * 2)),
     ],
     ids=lambda value: value[:60],

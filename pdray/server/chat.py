@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pdray.client.episodes.history import History
+from pdray.client.episodes.history import EpisodeHistory
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.tools.grammar import reply_grammar
 from pdray.client.tools.parser import END_THINK, THINK, ReplyRules
@@ -19,7 +19,7 @@ class Chat(NamedTuple):
     is_composed: bool = False  # its `ebnf` was made here, and is not the caller's
 
 
-def chat_text(engine: GatewayEngine, body: ChatCompletion | Tokenize, history: History | None = None) -> str:
+def chat_text(engine: GatewayEngine, body: ChatCompletion | Tokenize, history: EpisodeHistory | None = None) -> str:
     fields = {
         "add_generation_prompt": body.add_generation_prompt,
         "continue_final_message": body.continue_final_message,
@@ -30,7 +30,7 @@ def chat_text(engine: GatewayEngine, body: ChatCompletion | Tokenize, history: H
     return history.as_written(text) if history else text
 
 
-def read_chat(engine: GatewayEngine, body: ChatCompletion, history: History | None = None) -> Chat:
+def read_chat(engine: GatewayEngine, body: ChatCompletion, history: EpisodeHistory | None = None) -> Chat:
     use = read_tool_use(body.tools, body.tool_choice, body.parallel_tool_calls)
     text, params = chat_text(engine, body, history), body.sampling_params(engine.limits.max_tokens)
     if not (body.tools or engine.deployment.settings.separate_reasoning):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fastapi import Request
 from msgspec import structs
 
-from pdray.client.episodes.history import History, message_digest, text_digest
+from pdray.client.episodes.history import EpisodeHistory, message_digest, text_digest
 from pdray.client.gateway_engine import GatewayEngine
 from pdray.client.sample import Sample
 from pdray.client.text.messages import plain_messages
@@ -28,7 +28,7 @@ class EpisodeCall:
     def __init__(self, engine: GatewayEngine, episode_id: str, so_far: EpisodeSoFar) -> None:
         self._engine, self._id, self._vocabulary = engine, episode_id, engine.reader.vocabulary
         self._end_tokens = engine.limits.eos_token_ids
-        self.history = History(so_far.replies, [self._spelt([token]) for token in self._end_tokens])
+        self.history = EpisodeHistory(so_far.replies, [self._spelt([token]) for token in self._end_tokens])
         self._so_far, self._node_hint = so_far, ""
         self._prompt_text: tuple[int, bytes] | None = None
         self._samples: list[Sample] = []

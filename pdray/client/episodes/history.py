@@ -18,7 +18,7 @@ class Continuation(NamedTuple):
     rest: str  # the text after the reply. It begins with the template's end token if the reply ended with one
 
 
-class History:
+class EpisodeHistory:
     """For one call. The model is shown the text that the agent and the template make, with two allowances.
 
     A reply that the agent sent back unchanged keeps the whitespace that the model wrote, and the spelling of its calls.

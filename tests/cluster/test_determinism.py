@@ -56,7 +56,8 @@ def seeded(new_tokens, **more):
 @pytest.fixture(scope="module", params=CASES)
 def served(request, shared_ray, tmp_path_factory):
     family, dtype, layout = request.param
-    folder = save_random_model(tmp_path_factory.mktemp("model"), family)
+    experts = {} if family == "llama" else {"num_experts": 6, "num_experts_per_tok": 3}
+    folder = save_random_model(tmp_path_factory.mktemp("model"), family, **experts)
     ranks = layout.get("tp", 1) * layout.get("dp_attention", 1), "dp_attention" in layout
     reference = Node(folder, *ranks, deterministic=True, dtype=dtype, device=layout.get("device", "cpu"))
     with launch(folder, deterministic=True, dtype=dtype, **SETTINGS | layout) as engine:

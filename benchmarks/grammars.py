@@ -20,7 +20,7 @@ from pdray.protocol.grammar import Grammar
 from pdray.protocol.plan import Sampling
 from pdray.protocol.validation import Limits
 
-ROWS, NEW_TOKENS, ROUNDS = 8, 48, 9
+ROWS, NEW_TOKENS, ROUNDS = 8, 24, 7
 
 _RECORD = {
     "type": "object",
@@ -47,25 +47,27 @@ def _alternating(engine: pdray.Engine, kinds: dict[str, Callable[[], list[pdray.
         f"{first}_ms_per_token": 1000 * statistics.median(each[first][0] for each in rounds) / NEW_TOKENS
     }
     for name in others:
-        wall, processor = (statistics.median(each[name][at] / each[first][at] for each in rounds[1:]) for at in (0, 1))
-        figures[name] = {"latency_ratio": at_most(1.05, wall), "node_processor_ratio": processor}
+        wall, processor = (sorted(each[name][at] / each[first][at] for each in rounds[1:]) for at in (0, 1))
+        figures[name] = {
+            "latency_ratio": at_most(1.05, statistics.median(wall)) | {"range": (wall[0], wall[-1])},
+            "node_processor_ratio": {"figure": statistics.median(processor), "range": (processor[0], processor[-1])},
+        }
     return figures
 
 
-def beside() -> Figures:
+def beside(overlap: bool = False) -> Figures:
     """Eight free samples share their steps with eight more, which are free too, or keep to a schema."""
-    figures = {}
-    for overlap in False, True:
-        with pdray.launch(SMOL, prefill=0, kv_tokens=4096, overlap=overlap) as engine:
+    free, constrained = sampled(NEW_TOKENS), pdray.SamplingParams(max_new_tokens=NEW_TOKENS, json_schema=_ENDLESS)
+    with pdray.launch(SMOL, prefill=0, kv_tokens=4096, overlap=overlap) as engine:
+        kinds = {
+            "free": lambda: engine.generate(prompts(2 * ROWS, 2), free),
+            "constrained": lambda: engine.generate(prompts(2 * ROWS, 2), [free] * ROWS + [constrained] * ROWS),
+        }
+        return _alternating(engine, kinds)
 
-            def run(others: pdray.SamplingParams, engine: pdray.Engine = engine) -> Callable[[], list[pdray.Result]]:
-                params = [sampled(NEW_TOKENS)] * ROWS + [others] * ROWS
-                return lambda: engine.generate(prompts(2 * ROWS, 8), params)
 
-            constrained = pdray.SamplingParams(max_new_tokens=NEW_TOKENS, json_schema=_ENDLESS)
-            kinds = {"free": run(sampled(NEW_TOKENS)), "constrained": run(constrained)}
-            figures["overlap" if overlap else "no_overlap"] = _alternating(engine, kinds)
-    return figures
+def beside_with_overlap() -> Figures:
+    return beside(overlap=True)
 
 
 def masks() -> Figures:
@@ -73,8 +75,8 @@ def masks() -> Figures:
     params = pdray.SamplingParams(max_new_tokens=NEW_TOKENS, ignore_eos=True, top_p=0.95)
     with pdray.launch(SMOL, prefill=0, kv_tokens=4096) as engine:
         kinds = {
-            "plain": lambda: engine.generate(prompts(ROWS, 8), params),
-            "with_masks": lambda: engine.generate(prompts(ROWS, 8), params, return_sampling_mask=True),
+            "plain": lambda: engine.generate(prompts(ROWS, 2), params),
+            "with_masks": lambda: engine.generate(prompts(ROWS, 2), params, return_sampling_mask=True),
         }
         return _alternating(engine, kinds)
 
@@ -138,4 +140,4 @@ def host_time() -> Figures:
 
 
 if __name__ == "__main__":
-    main(__doc__, {run.__name__: run for run in (beside, compiling, masks, host_time)})
+    main(__doc__, {run.__name__: run for run in (beside, beside_with_overlap, compiling, masks, host_time)})

@@ -38,7 +38,7 @@ def build(request):
         if flags := OTHER_BUILDS.get(request.param):
             for dtype, table in native_library.load(native_library.build(["c++", *flags], invariant=True)).items():
                 patch.setitem(native_library.invariant_tables(), dtype, table)
-        yield
+        yield request.param
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -56,13 +56,14 @@ def assert_same_in_any_company(product, inputs):
 
 
 @pytest.mark.parametrize(("features", "size"), [(192, 576), (501, 120), (3, 6), (40, 33), (32, 5000)])
-def test_product(dtype, features, size):
+def test_product(build, dtype, features, size):
+    error = 4e-4 if build == "4 lanes" else 2e-4  # each lane then adds up twice as many terms
     inputs, weight, bias = randn(dtype, 110, size), randn(dtype, features, size), randn(dtype, features)
     exact = F.linear(inputs.double(), weight.double())
     rounded = assert_same_in_any_company(lambda some: KERNELS.linear(some, weight, bias), inputs)
-    torch.testing.assert_close(rounded.double(), exact + bias, rtol=torch.finfo(dtype).eps / 2, atol=2e-4)
+    torch.testing.assert_close(rounded.double(), exact + bias, rtol=torch.finfo(dtype).eps / 2, atol=error)
     unrounded = assert_same_in_any_company(lambda some: KERNELS.linear_to_float32(some, weight), inputs)
-    torch.testing.assert_close(unrounded, exact.float(), rtol=0, atol=2e-4)
+    torch.testing.assert_close(unrounded, exact.float(), rtol=0, atol=error)
 
 
 @pytest.mark.parametrize("window", [*fp8_matrices.WINDOWS, (range(70), range(64, 299))], ids=str)

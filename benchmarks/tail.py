@@ -1,8 +1,10 @@
 """How soon a batch of groups ends: the busiest node's steps, over the fewest that any schedule could take."""
 
 from collections.abc import Callable
+from pathlib import Path
 from random import Random
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import pdray
@@ -13,6 +15,7 @@ from pdray.protocol.requests import Request
 from pdray.sim.cluster import Cluster
 from pdray.sim.model import VOCABULARY
 from pdray.sim.setup import Setup
+from tests.models import save_random_model
 
 TARGET = 1.15
 PROMPT_TOKENS = 32
@@ -69,10 +72,10 @@ def simulated() -> Figures:
     return figures
 
 
-def real() -> Figures:
+def real(model: str = SMOL) -> Figures:
     """Two nodes of 16 slots, over 5 seeds. Each sample is a request of its own."""
     ratios = []
-    with pdray.launch(SMOL, prefill=0, decode=2, max_running_requests=16, kv_tokens=8192) as engine:
+    with pdray.launch(model, prefill=0, decode=2, max_running_requests=16, kv_tokens=8192) as engine:
         run_workload(engine, "groups", warm_ups=0, repeats=1, prompt_tokens=PROMPT_TOKENS, new_tokens=2)
         for lengths in map(heavy_tailed_lengths, range(5)):
             before = {node["name"]: node["steps"] for node in engine.nodes()}
@@ -83,5 +86,11 @@ def real() -> Figures:
     return {"median": at_most(TARGET, median(ratios)), "by_seed": ratios}
 
 
+def tiny() -> Figures:
+    """The same with a tiny random model, whose short steps leave a move less time."""
+    with TemporaryDirectory() as folder:
+        return real(str(save_random_model(Path(folder))))
+
+
 if __name__ == "__main__":
-    main(__doc__, {"simulated": simulated, "real": real})
+    main(__doc__, {"simulated": simulated, "real": real, "tiny": tiny})

@@ -112,7 +112,7 @@ class GatewayEngine(AsyncEngine):
 
     async def load_adapter(self, name: str, folder: str, weight_version: Version | None) -> None:
         """Merges a folder's adapter, and has requests ask for it by this name."""
-        if self._adapter_name(name) == self.deployment.served_name:
+        if self._adapter_name(name) in (self.deployment.served_name, self.deployment.settings.model):
             raise InvalidRequestError("lora_name is the name of the base model; give the adapter another")
         # It is partial in that it can never take the place of the last node that holds the base.
         await self._stage(folder_path(folder), replace(commit_for(weight_version, True, None), adapter=name))

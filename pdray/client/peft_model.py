@@ -43,7 +43,8 @@ def require_applicable(model: Module, spec: ModelSpec) -> None:
             raise WeightUpdateError(f"no config was found for the adapter {quote(name)}; pass the whole PEFT model")
         require_supported(vars(configs[name]), spec)
     for layer in layers:
-        if getattr(layer, "num_experts", 1) > 1 and not getattr(layer, "_did_swap_in_out_features", False):
+        has_experts = hasattr(layer, "parameter_name") and getattr(layer, "num_experts", 1) > 1
+        if has_experts and not getattr(layer, "_did_swap_in_out_features", False):
             raise WeightUpdateError(f"target_parameters on fused experts need PEFT 0.19 or later; or else {MERGE_IT}")
         if getattr(layer, "merged", False) and layer.disable_adapters:
             raise WeightUpdateError("the adapter is merged and disabled at once; call unmerge_adapter() first")

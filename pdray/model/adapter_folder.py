@@ -89,9 +89,12 @@ def _key_of(name: str, stored: StoredTensor, config: _Config, layout: WeightLayo
             f"the adapter's target_parameters are experts, as PEFT had them before 0.19; {MERGE_IT}"
         )
     # The name does not say which of the module's parameters is meant. PEFT wraps gate_up_proj first, if it is a target.
-    targets = {target.rpartition(".")[2] for target in config.target_parameters or ()}
-    is_down = "down_proj" in targets and ".base_layer." not in name
+    is_down = _is_target(f"{module}.down_proj", config) and ".base_layer." not in name
     return AdapterKey(f"{module}.{'down_proj' if is_down else 'gate_up_proj'}", role)
+
+
+def _is_target(parameter: str, config: _Config) -> bool:
+    return any(f".{parameter}".endswith(f".{each}") for each in config.target_parameters or ())
 
 
 def _read(stored: StoredTensor) -> Tensor:
@@ -102,8 +105,7 @@ def _read(stored: StoredTensor) -> Tensor:
 
 
 def _scale(target: str, first_factor: StoredTensor, config: _Config, layout: WeightLayout) -> float:
-    is_parameter = any(f".{target}".endswith(f".{each}") for each in config.target_parameters or ())
-    key = target if is_parameter else target.removesuffix(".weight")
+    key = target if _is_target(target, config) else target.removesuffix(".weight")
     rank, alpha = _matching(config.rank_pattern, key, config.r), _matching(config.alpha_pattern, key, config.lora_alpha)
     shape = layout.shape_of(target)
     if shape and first_factor.shape[0] != rank * math.prod(shape[:-2]) and len(first_factor.shape) == 2:

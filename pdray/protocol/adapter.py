@@ -64,7 +64,7 @@ def require_supported(config: Mapping[str, Any], spec: ModelSpec) -> None:
         named = quote(getattr(kind, "value", kind))
         raise WeightUpdateError(f"the adapter's peft_type is {named}, but pdray applies only 'LORA'; {MERGE_IT}")
     for option, value in config.items():
-        if value and option not in _HONOURED and not option.startswith("_"):
+        if value and option not in _HONOURED and (option == "_custom_modules" or not option.startswith("_")):
             raise WeightUpdateError(f"the adapter has the option {quote(option)}, which pdray lacks; {MERGE_IT}")
     if spec.quantization:
         raise WeightUpdateError(f"this engine holds its weights in FP8, which would round an adapter away; {MERGE_IT}")

@@ -111,6 +111,14 @@ def test_only_a_full_update_follows_an_adapter_and_it_is_the_next_base(engine, m
     assert_serves(engine, with_adapter(checkpoints[1].folder))
 
 
+def test_plain_weights_are_not_staged_after_an_adapter(engine, model, checkpoints, tmp_path):
+    for adapter, weights in (model, checkpoints[1].tensors()), (saved(model, tmp_path), checkpoints[1].folder):
+        engine.stage_weights(adapter)
+        with pytest.raises(WeightUpdateError, match="staged after an adapter"):
+            engine.stage_weights(weights)
+        assert_sound(engine, checkpoints[0])
+
+
 def test_a_refused_adapter_leaves_the_last_one_and_its_base(engine, model):
     engine.update_weights(model)
     model.base_model.model.model.layers[1].mlp.down_proj.lora_B.default.weight.data[0, 0] = torch.inf
@@ -178,6 +186,16 @@ def test_the_routes_load_replace_and_unload_one_adapter(engine, model, checkpoin
         assert logprobs == pytest.approx(oracle_of(model).logprobs(prompt, token_ids), abs=TOLERANCE)
     assert "policy" in [each["id"] for each in get(engine, "/v1/models").json()["data"]]
     assert "while the adapter 'policy' is loaded" in generate(None).text
+    base = str(checkpoints[0].folder)
+    replies = [
+        post(engine, "/v1/completions", model=name, prompt=prompt) for name in ("policy", f"{base}:policy", base, "x")
+    ]
+    assert [(each.status_code, each.json().get("model")) for each in replies] == [(200, "policy")] * 2 + [
+        (400, None),
+        (404, None),
+    ]
+    assert get(engine, "/health_generate").status_code == 200
+    assert "name of the base" in load(base, tmp_path).json()["message"]
     assert "one at a time" in load("second", tmp_path).json()["message"]
     assert post(engine, f"{root}/unload_lora_adapter", lora_name="second").status_code == 400
     assert post(engine, f"{root}/unload_lora_adapter", lora_name="policy").json()["success"]

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
+from peft.tuners import lora
 from safetensors.torch import load_file, save_file
 
 from pdray import WeightUpdateError
@@ -105,6 +106,12 @@ OPTIONS = {
     "embedding and head": ("llama", {}, {"target_modules": ENDS}),
     "tied copies": ("qwen3", TIED, {"modules_to_save": ENDS, "ensure_weight_tying": True}),
     "experts": ("qwen3_moe", {}, {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+    "a router to save": ("qwen3_moe", {}, {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+    "experts by layer": (
+        "qwen3_moe",
+        {},
+        {"target_modules": [], "target_parameters": [f"{n}.mlp.{EXPERTS[n]}" for n in (0, 1)]},
+    ),
     "experts and router": (
         "qwen3_5_moe_text",
         {},
@@ -191,6 +198,13 @@ def test_other_methods_are_refused_by_name(name, base, tmp_path):
     for source in model, saved(model, tmp_path):
         with pytest.raises(WeightUpdateError, match=name):
             Node(base).merge(source)
+
+
+def test_custom_layers_are_refused(base):
+    config = LoraConfig(target_modules=["q_proj"])
+    config._register_custom_module({torch.nn.Linear: lora.Linear})
+    with pytest.raises(WeightUpdateError, match="_custom_modules"):
+        Node(base).merge(get_peft_model(Oracle(base).model, config))
 
 
 def test_two_active_adapters_are_refused(base):

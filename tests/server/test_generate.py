@@ -79,7 +79,7 @@ BAD = [
     ('{"text": "a", "sampling_params": 3}', "sampling_params must"),
     ('{"text": "a", "stream": "maybe"}', "stream"),
     ('{"text": "a", "image_data": ["x"]}', "image_data is not supported"),
-    ('{"text": "a", "lora_path": "x"}', "lora_path is not supported"),
+    ('{"text": "a", "lora_path": "x"}', "the adapter 'x' is not loaded"),
     ('{"text": "a", "return_logprobs": true}', "did you mean 'return_logprob'"),
     (json.dumps({"input_ids": [5] * 9000, "stream": True}), "9,000 tokens but the model takes 8,192"),
     ('{"text": "a", "return_logprob": true, "top_logprobs_num": 1000000}', "top_logprobs_num must be an integer"),

@@ -84,6 +84,7 @@ class Transaction:
                 if (content := next(iter(read.values()))[0]).is_adapter:
                     update.has_adapter, update.shares, update.same_base = True, None, None
                 else:
+                    update.require_no_adapter()
                     update.coverage.add_checkpoint(content.names)
                     update.folder = folder
                 update.end_phase("stage", self._context.now)
@@ -147,6 +148,8 @@ class Transaction:
                 names = update.coverage.add_written(written)
                 if written.adapter:
                     update.add_share(written.adapter)
+                elif written.parts:
+                    update.require_no_adapter()
                 update.has_tied_head |= written.tied_head is not None
                 update.tied_head = written.tied_head or update.tied_head
                 yield from self._ask(update, task(WeightStore.accept, grant, names, written.tied_head))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pdray.core.controller.coverage import Coverage
 from pdray.protocol.adapter import AdapterShare
 from pdray.protocol.cluster import NodeId
+from pdray.protocol.errors import WeightUpdateError
 
 ANYONE = ""
 """Owns the news that an update lost its writer during a pause, which whoever continues must hear."""
@@ -35,6 +36,14 @@ class Update:
         """A later call's adapter replaces an earlier one's."""
         self.has_adapter = True
         self.shares = [*(other for other in self.shares or () if other.call == share.call), share]
+
+    def require_no_adapter(self) -> None:
+        """Tensors that came after one would be taken for its base, though they may have it merged in already."""
+        if self.has_adapter:
+            raise WeightUpdateError(
+                "the update was discarded, as plain weights were staged after an adapter; stage only one of the two, "
+                "or the base first"
+            )
 
     def end_phase(self, phase: str, now: float) -> None:
         self.seconds[phase], self.lap_began_at = self.seconds.get(phase, 0.0) + now - self.lap_began_at, now

@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import trl
+from accelerate.utils import is_peft_model
 from trl.trainer import async_grpo_trainer
 
 from pdray.client.engine import Engine
@@ -49,7 +50,9 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):
         options.check_trainer(self)
 
         source = EngineSource(engine, engine_settings, self.args.vllm_server_base_url)
-        opened = open_engine(self, source, {"memory_fraction": _SHARED_MEMORY_FRACTION})
+        opened = open_engine(
+            self, source, {"memory_fraction": _SHARED_MEMORY_FRACTION, "enable_lora": is_peft_model(self.model)}
+        )
         self.engine, self._updater = opened.handle, Updater(self.accelerator, opened)
         if self.args.token_budget is None:
             self.args.token_budget = opened.max_tokens

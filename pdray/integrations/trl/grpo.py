@@ -5,6 +5,7 @@ from typing import Any
 from unittest.mock import patch
 
 import trl
+from accelerate.utils import is_peft_model
 from trl.trainer import grpo_trainer
 
 from pdray.client.engine import Engine
@@ -54,6 +55,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             "tp": args.vllm_tensor_parallel_size,
             "memory_fraction": args.vllm_gpu_memory_utilization,
             "context_length": args.vllm_max_model_length,
+            "enable_lora": is_peft_model(self.model),
         }
         opened = open_engine(self, source, defaults)
         self.engine, self._max_tokens = opened.handle, opened.max_tokens

@@ -231,7 +231,7 @@ class Session:
         for sample in samples:
             if self._call_of.pop(sample, None):
                 self._recorder.on_end(sample, sample.request.rid, outcome)
-            self._dispatcher.cancel(sample)
+            self._dispatcher.cancel(sample, is_complete=outcome == "stop")
 
     def _fail(self, call: GenerateCall, error: Exception) -> None:
         self._cancel(call.samples, "refused" if isinstance(error, QueueFullError) else "error")

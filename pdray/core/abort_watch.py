@@ -24,6 +24,10 @@ class AbortWatch:
     def has_new(self) -> bool:
         return bool(self._new)
 
+    @property
+    def is_asking(self) -> bool:
+        return self._asking is not None
+
     def add(self, sample: Hashable) -> None:
         self._new.add(sample)
 

@@ -18,6 +18,7 @@ class Ask(NamedTuple):
     amount: int
     long_run: int | None = None
     longer_than: float | None = None
+    num_free: int = 0
 
 
 class Balancer:
@@ -59,7 +60,13 @@ class Balancer:
         self._asks.pop(node.name, None)
 
     def plan(
-        self, own_loads: Mapping[NodeId, int], targets: Sequence[NodeId], numbers: Iterator[int], receiving: set[NodeId]
+        self,
+        own_loads: Mapping[NodeId, int],
+        targets: Sequence[NodeId],
+        numbers: Iterator[int],
+        receiving: set[NodeId],
+        *,
+        may_move_running: bool,
     ) -> list[Ask]:
         """Each node is asked one thing at a time. The `receiving` have yet to report samples that are on their way."""
         fills = {
@@ -78,8 +85,8 @@ class Balancer:
         for source in sorted(filter(self._is_free, sources), key=lambda node: -fills[node].surplus) if known else ():
             target = min(known, key=lambda node: fills[node].surplus)
             if count := self._policy.count_waiting(fills[source], fills[target]):
-                asks.append(Ask(next(numbers), source, target, count))
-            elif count := self._policy.count_running(fills[source], fills[target]):
+                asks.append(Ask(next(numbers), source, target, count, num_free=max(0, -fills[target].surplus)))
+            elif may_move_running and (count := self._policy.count_running(fills[source], fills[target])):
                 asks.append(Ask(next(numbers), source, target, count, self._policy.long_run))
             elif longer := self._ask_for_longer(
                 source, [node for node in known if node not in receiving], fills, numbers

@@ -13,7 +13,7 @@ from pdray.core.tickets import Placement, Placements, Ticket
 from pdray.policies.backpressure import SendWindow
 from pdray.policies.balancing import MovePolicy
 from pdray.policies.routing import PrefixRouter
-from pdray.protocol.aborts import ON_REQUEST, AbortInquiry, AbortNews
+from pdray.protocol.aborts import AT_A_STOP_STRING, ON_REQUEST, AbortInquiry, AbortNews
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.errors import EngineUnavailableError, PdrayError, QueueFullError
 from pdray.protocol.moves import MOVED, Load, Passage, Reinstate, Release, Released
@@ -106,11 +106,11 @@ class Dispatcher(Generic[T]):
                 self._deadlines[ticket] = self._unpaused_time + request.timeout
         self._place()
 
-    def cancel(self, owner: T) -> None:
+    def cancel(self, owner: T, *, is_complete: bool = False) -> None:
         """Stops a request whose owner wants to hear no more of it."""
         if ticket := self._tickets.get(owner):
             if ticket.placement:
-                self._send_abort(ticket.placement, "cancelled")
+                self._send_abort(ticket.placement, AT_A_STOP_STRING if is_complete else "cancelled")
             self._forget(ticket)
 
     def abort(self, owner: T, message: str) -> None:
@@ -329,9 +329,14 @@ class Dispatcher(Generic[T]):
             last = self._send(self._backlog.take(), candidates, last)
         if len(alive) > 1 and self._view.gate == "open":
             own_loads = {node: self._places.loads[node] for node in alive}
-            for ask in self._balancer.plan(own_loads, nodes, self._numbers, self._places.receiving()):
+            # A sample that the controller's log does not cover is put back, and a running one would have lost its KV.
+            receiving, is_logged = self._places.receiving(), not self.abort_watch.is_asking
+            for ask in self._balancer.plan(own_loads, nodes, self._numbers, receiving, may_move_running=is_logged):
                 self.mail.append(
-                    (ask.source, Release(self._client, ask.number, ask.amount, ask.long_run, ask.longer_than))
+                    (
+                        ask.source,
+                        Release(self._client, ask.number, ask.amount, ask.long_run, ask.longer_than, ask.num_free),
+                    )
                 )
                 self.abort_watch.hurry()
 

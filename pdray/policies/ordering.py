@@ -7,6 +7,7 @@ from pdray.protocol.geometry import PAGE_TOKENS
 
 MOST_PASSES = 32  # starts in a row that may go to priority, before the oldest of the others has one
 OLDEST_FIRST_EVERY = 8  # of the steps that prefill, one in this many ignores priority
+_SMALL_GROUP = 64
 _SNAPSHOTS_PER_PROMPT = 3
 
 Standing = tuple[int, ...]
@@ -23,6 +24,11 @@ def standing(*, wave: int, is_probe: bool, longest: int | None) -> Standing:
     if is_probe:
         return wave, 0
     return (wave, 1) if longest is None else (wave, 2, -longest)
+
+
+def is_worth_sorting(*, group_size: int, length: int, sorted_at: int) -> bool:
+    """Samples that start together end in rising order, so a large group would be sorted again for each of them."""
+    return group_size <= _SMALL_GROUP or length > 1.25 * sorted_at
 
 
 @dataclass

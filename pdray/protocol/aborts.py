@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 ON_REQUEST = "aborted on request"
+AT_A_STOP_STRING = "its client found a stop string"
 BY_A_PAUSE = "aborted by a pause"
 CUT_BY_AN_UPDATE = "its node was lost, and it may not go on under new weights after a drain or abort pause"
 

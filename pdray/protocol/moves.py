@@ -33,6 +33,7 @@ class Release(Struct, frozen=True):
     count: int
     long_run: int | None = None  # if given, it asks for running samples: see `MovePolicy`
     longer_than: float | None = None  # if given, it asks only for samples that look longer
+    num_free: int = 0  # slots where they would go. Any further samples would wait there
 
 
 class Waited(NamedTuple):
@@ -50,6 +51,8 @@ class Passage(NamedTuple):
     is_probe: bool
     longest_sibling: int | None  # of those that have ended
     waited: Waited
+    num_cached_tokens: int
+    num_retractions: int
 
 
 class Released(Struct, frozen=True):

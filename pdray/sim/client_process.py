@@ -131,9 +131,9 @@ class ClientProcess(Process):
         self._ask_controller(log, lambda _: self.spawn(wait_for_nodes()))
         return call
 
-    def disconnect(self, stream: Stream) -> None:
+    def disconnect(self, stream: Stream, *, at_stop_string: bool = False) -> None:
         stream.abandoned |= not stream.done
-        self._dispatcher.cancel(stream)
+        self._dispatcher.cancel(stream, is_complete=at_stop_string)
         self._pump()
 
     def on_view(self, view: View, made_at: float) -> None:

@@ -204,3 +204,37 @@ def test_client_that_gives_up_during_a_move_leaves_nothing_on_either_node(delay)
     for stream in streams:
         cluster.client.disconnect(stream)
     cluster.run_until(lambda: all(node.counters.is_idle for node in cluster.nodes.values()), within=0.1)
+
+
+def one_node_blocked():
+    """Two long samples hold both slots of d1."""
+    cluster = Cluster(Setup(prefill=0, decode=2, max_sequences=2, num_pages=256))
+    cluster.client.submit([request(topic, 4, 600 if topic % 2 else 10) for topic in range(4)])
+    cluster.run_for(0.1)
+    return cluster
+
+
+def test_no_sample_is_left_behind_a_full_node_with_no_move_to_spare():
+    cluster = one_node_blocked()
+    finish_exactly(cluster, *cluster.client.submit(group(50, 4, 10, size=30)), within=5)
+
+
+def test_an_urgent_sample_is_not_sent_to_wait_on_a_full_node():
+    cluster = one_node_blocked()
+    samples = group(60, 4, 4, size=2, priority=-1, node_hint="d0") + group(50, 4, 10, size=16, node_hint="d0")
+    finish_exactly(cluster, *cluster.client.submit(samples)[:2], within=0.5)
+
+
+def test_running_samples_keep_their_kv_while_the_controller_is_down():
+    cluster = Cluster(Setup(prefill=0, decode=2, max_sequences=16, num_pages=512, moves=EAGER))
+    cluster.kill_controller(restart_after=30)
+    finish_exactly(cluster, *(streams := cluster.client.submit(group(1, 20, 100, size=8))))
+    assert [sum(bool(output.kv_spans) for output in stream.outputs) for stream in streams] == [1] * 8
+
+
+def test_a_running_sample_takes_its_count_of_cached_tokens_along():
+    cluster = Cluster(Setup(prefill=0, decode=2, max_sequences=8, num_pages=256, moves=MovePolicy(long_run=40)))
+    cluster.finish(submit(cluster, 1, 65, 2))
+    finish_exactly(cluster, *(streams := cluster.client.submit(group(1, 65, 120, size=8))))
+    counts = [[output.num_cached_tokens for output in stream.outputs if output.kv_spans] for stream in streams]
+    assert {tuple(each) for each in counts} == {(64,), (64, 64)}

@@ -110,3 +110,14 @@ def test_last_in_priority_gives_up_its_pages_though_it_is_the_oldest():
     urgent = submit(cluster, 2, 10, 100, priority=-1)
     finish_exactly(cluster, oldest, urgent)
     assert [stream.outputs[-1].num_retractions for stream in (oldest, urgent)] == [1, 0]
+
+
+def test_a_sample_that_ends_at_a_stop_string_shows_its_groups_length():
+    cluster, lengths = Cluster(Setup(max_sequences=1)), {1: 3, 2: 9, 3: 6}
+    streams = cluster.client.submit([sample for topic in lengths for sample in group(topic, 4, 50, size=3)])
+    while unfinished := [stream for stream in streams if not stream.done]:
+        for stream in unfinished:
+            if len(stream.tokens) >= lengths[stream.request.sampling.seed]:
+                cluster.client.disconnect(stream, at_stop_string=True)
+        cluster.run_for(0.005)
+    assert started(cluster) == [1, 2, 3, 2, 2, 3, 3, 1, 1]

@@ -19,7 +19,7 @@ from pdray.core.node.stop_check import check_stop, find_overflow
 from pdray.core.scheduling.prompt import PromptTable
 from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.scheduler import Scheduler
-from pdray.protocol.aborts import BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
+from pdray.protocol.aborts import AT_A_STOP_STRING, BY_A_PAUSE, CUT_BY_AN_UPDATE, ON_REQUEST
 from pdray.protocol.cluster import ClusterState, Counters, PauseMode
 from pdray.protocol.events import Event, Fenced, MatcherFailed, MatcherReady, Step, StepEnded
 from pdray.protocol.handoff import Settled, Stalled
@@ -155,6 +155,8 @@ class DecodeRole(NodeRole):
         )
         if submit.passage:
             generation.num_moves = submit.passage.num_moves
+            generation.num_cached_tokens = submit.passage.num_cached_tokens
+            generation.num_retractions = submit.passage.num_retractions
             self._context.journal.adopt(generation, submit.passage.waited, self._context.now)
         self._order.add(generation, submit.passage)
         self._stages.add(generation)
@@ -246,5 +248,5 @@ class DecodeRole(NodeRole):
     def _end(self, generation: Generation, finish: FinishReason) -> None:
         self._remote.remember_output_of(generation)
         self._outputs.finish(generation, finish)
-        self._order.remove(generation, is_complete=finish.type != "abort")
+        self._order.remove(generation, is_complete=finish.type != "abort" or finish.message == AT_A_STOP_STRING)
         self._stages.move(generation, Stage.ENDED)

@@ -39,9 +39,10 @@ class Generation(Sequence):
             self.prompt is other.prompt
             and self.num_cacheable == other.num_cacheable
             and self.request.rank_hint == other.request.rank_hint
+            and self.request.episode == other.request.episode
             and not (self.output or other.output)
         )
 
     def count_cached(self, num_tokens: int) -> None:
-        if not self.num_retractions:
+        if not (self.num_retractions or (self.num_moves and self.output)):
             self.num_cached_tokens = min(num_tokens, len(self.request.prompt))

@@ -6,7 +6,7 @@ from pdray.core.node.context import Context
 from pdray.core.node.generation import Generation
 from pdray.core.node.stages import Stages
 from pdray.core.scheduling.prompt import Prompt
-from pdray.policies.ordering import STARTED, Standing, Waves, standing
+from pdray.policies.ordering import STARTED, Standing, Waves, is_worth_sorting, standing
 from pdray.protocol.moves import Passage
 
 
@@ -15,6 +15,7 @@ class _Group:
     wave: int
     probe: Generation | None
     longest: int | None = None
+    sorted_at: int = 0  # the length by which its members have their places
     members: dict[Generation, None] = field(default_factory=dict)
 
 
@@ -71,8 +72,11 @@ class QueueOrder:
             self._learn(group, generation.num_output_tokens)
 
     def _learn(self, group: _Group, length: int) -> None:
-        if length > (group.longest or 0):
-            group.longest = length
+        if length <= (group.longest or 0):
+            return
+        group.longest = length
+        if is_worth_sorting(group_size=len(group.members), length=length, sorted_at=group.sorted_at):
+            group.sorted_at = length
             for member in group.members:
                 if member.standing != STARTED:
                     member.standing = _standing_in(group, member)

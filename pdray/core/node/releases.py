@@ -57,16 +57,25 @@ class Releases:
             is_probe=self._order.is_probe(generation),
             longest_sibling=self._order.longest_sibling_of(generation),
             waited=self._context.journal.export(generation, self._context.now),
+            num_cached_tokens=generation.num_cached_tokens,
+            num_retractions=generation.num_retractions,
         )
 
     def _waiting(self, release: Release) -> Iterator[Generation]:
-        """The foremost go, as they are the longest or the most urgent, and will start sooner there."""
+        """The foremost go, as they are the longest or the most urgent.
+
+        A queue there may be slower than this one, so no urgent sample joins it, and none spends its last move so.
+        """
         scheduler, running = self._scheduler, self._scheduler.running
-        queues = [self._stages.queues[stage].ready for stage in (Stage.PREALLOC, Stage.WAITING)]
+        queues = [self._stages.queues[stage] for stage in (Stage.PREALLOC, Stage.WAITING)]
         typical_length = sum(generation.num_output_tokens for generation in running) // max(1, len(running))
-        previous, pays = None, False
-        for generation in merge(*queues, key=position_of):
+        previous, pays, num_free = None, False, release.num_free
+        least_urgent = max((queue.tail.request.priority for queue in queues if queue.tail), default=0)
+        for generation in merge(*(queue.ready for queue in queues), key=position_of):
             if generation.slot is not None or not _may_move(generation, release):
+                continue
+            is_urgent = generation.request.priority < least_urgent
+            if num_free <= 0 and (is_urgent or generation.num_moves == MOST_MOVES - 1):
                 continue
             if not (previous and generation.is_twin_of(previous)):
                 if not scheduler.look_ups.spend(generation.num_tokens * len(scheduler.ranks)):
@@ -94,6 +103,7 @@ class Releases:
                     return
             previous = generation
             if pays:
+                num_free -= 1
                 yield generation
 
     def _running(self, release: Release, long_run: int) -> Iterator[Generation]:

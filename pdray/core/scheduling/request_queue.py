@@ -37,6 +37,10 @@ class RequestQueue(Generic[S]):
         return len(self._waits_for)
 
     @property
+    def tail(self) -> S | None:
+        return self._ready[-1] if self._ready else None
+
+    @property
     def ready(self) -> Iterator[S]:
         """Those that are not parked, in order. The queue must not change meanwhile."""
         return iter(self._ready)

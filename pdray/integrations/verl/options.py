@@ -15,7 +15,7 @@ _ONLY_DEFAULT = {
     "enforce_eager": "it has no switch for CUDA graphs",
     "cudagraph_capture_sizes": "it chooses the sizes of its CUDA graphs",
     "enable_chunked_prefill": "it always prefills in chunks of max_num_batched_tokens",
-    "scheduling_policy": "it has no priorities",
+    "scheduling_policy": "the plug-in passes on no priorities",
     "quantization_config_file": "it quantises only as quantization=fp8 does",
     "limit_images": "it reads only text",
     "sglang_engine_mode": "that is SGLang's option",

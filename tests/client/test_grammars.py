@@ -1,6 +1,7 @@
 """What a client makes of a grammar, with the real process that tries them."""
 
 import asyncio
+import functools
 import itertools
 import json
 import re
@@ -62,6 +63,8 @@ REFUSED = [
     ({"ebnf": "start: <unheard_of>"}, "unknown special token"),
     ({"ebnf": "start: <[512]>"}, "too large: 512"),
     ({"ebnf": "start: a\na[temperature=2]: /a+/"}, "temperature"),
+    ({"ebnf": 'start: "xq" p::0\np::_ : "a" | p::incr([0:40]) "b"'}, "parametric rules"),
+    ({"ebnf": 'start: /"/ %lark {\nstart: "x" p::0\np::_ : "a"\n}'}, "parametric rules .name"),
     ({"ebnf": RULE_CHAIN}, "chained too deeply"),
 ]
 
@@ -77,6 +80,30 @@ def checker():
 
 def checked(checker, **params):
     return checker.check(Validator({}, LIMITS, stream=False).params(params).sampling.grammar)
+
+
+def admits(checker, **params):
+    """Whether the grammar takes a whole text."""
+    tokenizer = byte_tokenizer()
+    start = compile_grammar(tokenizer, checked(checker, **params).text)
+    return lambda text: (own := start.deep_copy()).consume_tokens(tokenizer.tokenize_str(text)) and own.is_accepting()
+
+
+@functools.cache
+def byte_tokenizer():
+    return grammar_tokenizer(train_tokenizer("byte_level").to_str(), 512, [2])
+
+
+@pytest.mark.parametrize(
+    ("ebnf", "text"),
+    [
+        ('start: "::" /a::b/ %json {"const": "c::d"} // p::0', '::a::b"c::d"'),
+        ('root ::= start\nstart ::= "b"', "b"),
+        ('root ::= "start" [start] start restart # start\nstart ::= "::" start?\nrestart ::= "c"', "startt::::c"),
+    ],
+)
+def test_text_that_only_looks_like_larks_syntax_is_left_alone(checker, ebnf, text):
+    assert admits(checker, ebnf=ebnf)(text)
 
 
 @pytest.mark.parametrize(("params", "message"), REFUSED, ids=[message for _, message in REFUSED])

@@ -148,10 +148,10 @@ def test_a_grammar_that_compiles_or_masks_slowly_holds_up_no_other_sample(engine
         from pdray.actors.node import matchers
 
         compile_grammar, allowed, actor.go = matchers.compile_grammar, matchers.Matcher.allowed, threading.Event()
-        actor.on_loop = []
+        actor.in_step = []
 
         def slow(matcher):
-            actor.on_loop.append(threading.current_thread().name == "loop")
+            actor.in_step.append(threading.current_thread().name in ("loop", "grammar-masks"))
             deadline = time.thread_time() + 0.02
             while time.thread_time() < deadline:
                 pass
@@ -173,7 +173,7 @@ def test_a_grammar_that_compiles_or_masks_slowly_holds_up_no_other_sample(engine
         assert not constrained.done()
         inside(engine, "decode-0", lambda actor: actor.go.set())
         assert constrained.result()[0].text == "xq" * 5
-        assert inside(engine, "decode-0", lambda actor: actor.on_loop) == [False] * 11
+        assert inside(engine, "decode-0", lambda actor: actor.in_step) == [False] * 11
     finally:
         inside(engine, "decode-0", lambda actor: (actor.go.set(), actor.undo()))
 

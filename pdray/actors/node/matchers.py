@@ -1,16 +1,17 @@
 """Keeps a decode node's grammars up with their samples, and their slow work off its loop."""
 
-import threading
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import contextlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from llguidance import LLMatcher, LLTokenizer
 
+from pdray.actors.node.watched_pool import Abandoned, WatchedPool
 from pdray.model.sampling.matcher import GrammarError, Matcher, compile_grammar, grammar_tokenizer
-from pdray.policies.mask_pace import MaskPace
+from pdray.policies.mask_pace import LONGEST_SECONDS, MaskPace, share_step
 from pdray.protocol.deployment import TokenizerSpec
 from pdray.protocol.events import MatcherFailed, MatcherReady, StartMatcher
 from pdray.protocol.model_spec import ModelSpec
@@ -19,21 +20,30 @@ from pdray.protocol.plan import StepPlan, StepResult
 _REMEMBERED = 128  # compiled grammars
 _MASKS_PER_THREAD = 16  # fewer are not worth waking one for
 _MOST_THREADS = 4  # they share the GIL between masks
+_MOST_STUCK = 2  # threads in one grammar's masks, or each sample of a group would cost a thread and a wait
+_LONGEST_COMPILE = 10.0  # the client's trial had a smaller vocabulary
+_TOO_LONG = f"one token's mask took over {LONGEST_SECONDS:g} s"
 
 
 @dataclass(eq=False)
 class _Followed:
+    """One thread at a time advances it, as no step ends before its masks are made or given up."""
+
     start: StartMatcher
     unread: list[int]  # the tokens that the matcher has yet to take in
     matcher: Matcher | None = None
-    mask: bytes | None = None  # for the token after those that it has taken in
+    mask: bytes = b""  # for the token after those that it has taken in
     pace: MaskPace = field(default_factory=MaskPace)
     has_ended: bool = False
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_waited_for: bool = False  # as last announced
+    making: Future[None] | None = None  # its next mask, beside the steps
 
 
 class Matchers:
-    """Only the loop calls it. A step waits for quick masks; slow ones are made beside the steps, and then announced."""
+    """Only the loop calls it. A step waits for quick masks; slow ones are made beside the steps, and then announced.
+
+    The loop itself makes none, so that one that never returns ends only its sample.
+    """
 
     def __init__(
         self, tokenizer: TokenizerSpec | None, spec: ModelSpec, post: Callable[[MatcherReady | MatcherFailed], None]
@@ -47,10 +57,11 @@ class Matchers:
                 self._tokenizer = str(error)
         self._followed: dict[int, _Followed] = {}
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
-        self._compilers = ThreadPoolExecutor(2, "grammar-compile")
-        self._starters = ThreadPoolExecutor(2, "grammar-start")
-        self._background = ThreadPoolExecutor(2, "grammar-slow")
-        self._helpers = ThreadPoolExecutor(_MOST_THREADS - 1, "grammar-masks")
+        self._compilers = WatchedPool(2, "grammar-compile")
+        self._starters = WatchedPool(2, "grammar-start")
+        self._background = WatchedPool(2, "grammar-slow")
+        self._helpers = WatchedPool(_MOST_THREADS, "grammar-masks")
+        self._stuck: list[str] = []  # the grammar of each mask that was given up and still runs
 
     def start(self, start: StartMatcher) -> None:
         assert start.sampling.grammar is not None
@@ -59,12 +70,12 @@ class Matchers:
             return
         lark = start.sampling.grammar.text
         if lark not in self._compiled:
-            self._compiled[lark] = self._compilers.submit(compile_grammar, self._tokenizer, lark)
+            self._compiled[lark] = self._compilers.submit(self._compile, self._tokenizer, lark)
             if len(self._compiled) > _REMEMBERED:
                 self._compiled.popitem(last=False)
         self._compiled.move_to_end(lark)
         followed = self._followed[start.number] = _Followed(start, list(start.output))
-        self._compiled[lark].add_done_callback(lambda done: self._starters.submit(self._catch_up, followed, done))
+        self._compiled[lark].add_done_callback(partial(self._starters.submit, self._catch_up, self._starters, followed))
 
     def drop(self, number: int) -> None:
         if followed := self._followed.pop(number, None):
@@ -73,52 +84,82 @@ class Matchers:
     def accept(self, plan: StepPlan, result: StepResult) -> None:
         """Takes a finished step's tokens."""
         for entry, number in plan.matchers.items():
-            if followed := self._followed.get(number):
-                with followed.lock:
-                    followed.unread.append(token := result.token_ids[entry])
-                    followed.has_ended |= token in followed.start.sampling.stop_token_ids
-                if followed.pace.is_slow:
-                    self._background.submit(self._catch_up, followed)
+            if (followed := self._followed.get(number)) and not followed.has_ended:
+                followed.unread.append(token := result.token_ids[entry])
+                followed.has_ended = token in followed.start.sampling.stop_token_ids
+                if not followed.is_waited_for:
+                    followed.making = self._background.submit(self._catch_up, self._background, followed)
 
     def masks(self, plan: StepPlan, threads: int) -> Mapping[int, bytes]:
         """By entry of the plan's sampled rows. One whose sample has ended has none, as its token is never used."""
         wanted = {entry: self._followed[number] for entry, number in plan.matchers.items() if number in self._followed}
-        rows = list(wanted.values())
+        for followed in wanted.values():
+            if followed.making and not followed.making.cancel():
+                followed.making.exception()
+            followed.making = None
+        rows = deque(followed for followed in wanted.values() if followed.unread and not followed.has_ended)
         count = max(1, min(threads, _MOST_THREADS, len(rows) // _MASKS_PER_THREAD))
-        others = [self._helpers.submit(self._catch_all_up, rows[first::count]) for first in range(1, count)]
-        self._catch_all_up(rows[::count])
-        for other in others:
-            other.result()
-        return {entry: followed.mask for entry, followed in wanted.items() if followed.mask and not followed.has_ended}
+        while rows:  # again only if every thread was given up
+            for job in [self._helpers.submit(self._catch_all_up, rows) for _ in range(count)]:
+                with contextlib.suppress(TimeoutError):
+                    job.result()
+        share_step([followed.pace for followed in self._followed.values() if not followed.has_ended], count)
+        live = {entry: followed for entry, followed in wanted.items() if not followed.has_ended}
+        for followed in live.values():
+            if followed.is_waited_for and followed.pace.is_slow:
+                self._announce(followed)
+        return {entry: followed.mask for entry, followed in live.items()}
 
-    def _catch_all_up(self, rows: Iterable[_Followed]) -> None:
-        for followed in rows:
-            self._catch_up(followed)
+    def _compile(self, tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+        return self._compilers.limited(partial(compile_grammar, tokenizer, lark), _LONGEST_COMPILE, lambda: None)[0]
 
-    def _catch_up(self, followed: _Followed, compiled: Future[LLMatcher] | None = None) -> None:
-        """Makes the next mask, unless another thread has."""
-        with followed.lock:
-            if followed.has_ended or not (followed.unread or compiled):
-                return
-            try:
-                self._make_mask(followed, compiled)
-            except Exception as error:
-                followed.has_ended = True
-                self._post(MatcherFailed(followed.start.number, str(error)))
+    def _catch_all_up(self, rows: deque[_Followed]) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._catch_up(self._helpers, rows.popleft())
 
-    def _make_mask(self, followed: _Followed, compiled: Future[LLMatcher] | None) -> None:
-        if compiled:
-            followed.matcher = Matcher(compiled.result(), followed.start.sampling, self._eos_token_ids)
-        matcher, was_slow = followed.matcher, followed.pace.is_slow
-        assert matcher is not None
+    def _catch_up(self, pool: WatchedPool, followed: _Followed, compiled: Future[LLMatcher] | None = None) -> None:
+        """Makes the next mask, on a thread of that pool."""
+        if followed.has_ended:
+            return
+        try:
+            if compiled:
+                followed.matcher = Matcher(compiled.result(), followed.start.sampling, self._eos_token_ids)
+            self._make_mask(pool, followed)
+        except Exception as error:
+            self._fail(followed, str(error))
+
+    def _make_mask(self, pool: WatchedPool, followed: _Followed) -> None:
+        matcher, grammar = followed.matcher, followed.start.sampling.grammar
+        assert matcher is not None and grammar is not None
+        if self._stuck.count(grammar.text) >= _MOST_STUCK:
+            raise GrammarError(f"{_TOO_LONG} in other samples with this grammar")
         tokens, followed.unread = followed.unread, []
         matcher.accept(tokens[:-1])
-        began = time.thread_time()
-        matcher.accept(tokens[-1:])
-        followed.mask = matcher.allowed()
-        if problem := followed.pace.note(time.thread_time() - began):
-            raise GrammarError(problem)
-        if followed.pace.is_slow:
-            self._post(MatcherReady(followed.start.number, num_masks=matcher.num_tokens + 1))
-        elif was_slow or compiled:
-            self._post(MatcherReady(followed.start.number))
+
+        def advance() -> bytes:
+            matcher.accept(tokens[-1:])
+            return matcher.allowed()
+
+        def give_up() -> None:
+            self._stuck.append(grammar.text)
+            self._fail(followed, _TOO_LONG)
+
+        try:
+            followed.mask, seconds = pool.limited(advance, LONGEST_SECONDS, give_up)
+        except Abandoned:
+            self._stuck.remove(grammar.text)
+            raise
+        followed.pace.note(seconds)
+        if followed.pace.is_slow or not followed.is_waited_for:
+            self._announce(followed)
+
+    def _announce(self, followed: _Followed) -> None:
+        assert followed.matcher is not None
+        followed.is_waited_for = not followed.pace.is_slow
+        num_masks = None if followed.is_waited_for else followed.matcher.num_tokens + 1
+        self._post(MatcherReady(followed.start.number, num_masks))
+
+    def _fail(self, followed: _Followed, problem: str) -> None:
+        followed.has_ended = True
+        self._post(MatcherFailed(followed.start.number, problem))

@@ -5,18 +5,25 @@ that take minutes. Neither can be stopped within a process. This imports nothing
 """
 
 import json
+import re
 import resource
 import signal
 import sys
 import threading
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 _STACK_BYTES = 1 << 20  # a fraction of a node's, so that what passes here cannot overflow there
 _MEMORY_BYTES = 2 << 30
 # Or only the tokenizer's own spelling of fixed text would be allowed, which fails where that has a special token.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+
+_IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|start\s*:(?!:=))")
+_STRING = r'"(?:\\.|[^"\\])*"'
+# Each of these first matches the parts whose text means nothing to the syntax.
+_LARK_PARAMETER = re.compile(rf"{_STRING}|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/|<[^<>\s]+>|(::)")
+_GBNF_START = re.compile(rf"{_STRING}|#[^\n]*|\[(?:\\.|[^]\\])*]|(?<![\w-])((?i:start))(?![\w-])")
 
 
 class _Outline:
@@ -36,11 +43,21 @@ class _Outline:
         return [self._byte_ids[byte] for byte in text]
 
 
+def _from_gbnf(text: str) -> str:
+    """The converter needs the name `start` for the root."""
+    suffix = "-rule"
+    while suffix in text:
+        suffix += "x"
+    return gbnf_to_lark(_GBNF_START.sub(lambda part: part[0] + suffix if part[1] else part[0], text))
+
+
 def _try(text: str, tokenizer: LLTokenizer) -> dict[str, str]:
     try:
-        lark = any_to_lark(text) + _ANY_SPELLING
+        lark = (text if _IS_LARK.search(text) else _from_gbnf(text)) + _ANY_SPELLING
     except Exception as error:  # the converter raises bare ones
         return {"problem": f"{error} (read as GBNF, since it has no rule `start:` as Lark would)"}
+    if any(_LARK_PARAMETER.findall(lark)):
+        return {"problem": "parametric rules (name::parameter) are not supported, as one mask of theirs may never end"}
     matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()
     problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())

@@ -10,7 +10,7 @@ from pdray.client.aborts import AbortLog, Mark
 from pdray.client.control import ControllerClient, unavailable
 from pdray.client.episodes.calls import EpisodeClient
 from pdray.client.intake import Intake
-from pdray.client.prompts import PromptReader
+from pdray.client.prompts import CheckedGrammars, PromptReader
 from pdray.client.sample import Sample
 from pdray.client.session import Session
 from pdray.client.threads import in_thread
@@ -110,11 +110,14 @@ class Handle:
     ) -> list[Sample]:
         """Like `read`, off the event loop. Cancelling it stops the work at the next prompt."""
         began_at, is_wanted = began_at or self.aborts.latest, True
+        grammars: CheckedGrammars = {}
 
         def read() -> list[Sample]:
             connection = self.connect()
             reader = connection.reader
-            samples = reader.read(prompts, params, options, stream=stream, budget=budget, is_wanted=lambda: is_wanted)
+            samples = reader.read(
+                prompts, params, options, stream=stream, budget=budget, is_wanted=lambda: is_wanted, grammars=grammars
+            )
             return connection.require_adapter(samples)
 
         self._require_open()

@@ -1,13 +1,12 @@
 """Runs the work of reading calls off the event loop, where a heavy call cannot hold up the ordinary ones."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from pdray.client.grammars.checker import MAX_TRIALS
-from pdray.protocol.grammar import GRAMMAR_FIELDS
 from pdray.protocol.params import SamplingParams
 
 _HEAVY_SIZE = 1 << 19  # characters or token ids
@@ -16,23 +15,52 @@ _SIZE_OF_ITEM = 64  # of anything else, such as a prompt or a message
 R = TypeVar("R")
 
 
+class MustWaitError(Exception):
+    """Work raises this to leave its lane. It is run again from the start, once `wait` has returned."""
+
+    def __init__(self, wait: Callable[[], object]) -> None:
+        self.wait = wait
+
+
 class Intake:
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(4, thread_name_prefix="pdray-intake")
         # One at a time: that bounds their memory, and each more would take turns at the GIL from the event loop.
         self._heavy = ThreadPoolExecutor(1, thread_name_prefix="pdray-heavy-intake")
-        self._constrained = ThreadPoolExecutor(MAX_TRIALS, thread_name_prefix="pdray-grammar-intake")
+        self._waiting = ThreadPoolExecutor(64, thread_name_prefix="pdray-waiting-intake")
         self._under_way: set[Future[Any]] = set()
 
     async def run(self, work: Callable[[], R], *inputs: object) -> R:
         """The `inputs` show how much work it is. Cancelling this drops work that has not begun."""
-        lane = self._heavy if is_heavy(*inputs) else self._constrained if _has_grammar(inputs) else self._ordinary
-        outcome = lane.submit(work)
+        lane, outcome = self._heavy if is_heavy(*inputs) else self._ordinary, Future[R]()
+        lane.submit(self._attempt, lane, work, outcome)
         self._under_way.add(outcome)
         try:
             return await asyncio.wrap_future(outcome)
         finally:
             self._under_way.discard(outcome)
+
+    def _attempt(
+        self,
+        lane: ThreadPoolExecutor,
+        work: Callable[[], R],
+        outcome: Future[R],
+        wait: Callable[[], object] | None = None,
+    ) -> None:
+        if outcome.cancelled():
+            return
+        with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
+            try:
+                if wait:
+                    wait()
+                    lane.submit(self._attempt, lane, work, outcome)
+                    return
+                try:
+                    outcome.set_result(work())
+                except MustWaitError as error:
+                    self._waiting.submit(self._attempt, lane, work, outcome, error.wait)
+            except BaseException as error:
+                outcome.set_exception(error)
 
     async def catch_up(self) -> None:
         """Waits for the work that was given before. On one event loop, those who gave it go on first."""
@@ -41,18 +69,8 @@ class Intake:
             await asyncio.shield(asyncio.gather(*ends, return_exceptions=True))
 
     def close(self) -> None:
-        for lane in self._ordinary, self._heavy, self._constrained:
+        for lane in self._ordinary, self._heavy, self._waiting:
             lane.shutdown(wait=False)
-
-
-def _has_grammar(inputs: tuple[object, ...]) -> bool:
-    """Even a small one may take seconds to check."""
-    for value in inputs:
-        for each in value if isinstance(value, list | tuple) and value and type(value[0]) is not int else [value]:
-            fields = vars(each) if isinstance(each, SamplingParams) else each
-            if isinstance(fields, Mapping) and any(fields.get(field) is not None for field in GRAMMAR_FIELDS):
-                return True
-    return False
 
 
 def is_heavy(*inputs: object) -> bool:

@@ -5,13 +5,14 @@ import secrets
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
 
-from pdray.client.grammars.checker import GrammarChecker
+from pdray.client.grammars.checker import Checked, GrammarChecker
+from pdray.client.intake import MustWaitError
 from pdray.client.sample import Sample
 from pdray.client.text.chat import ChatTemplate
 from pdray.client.text.vocabulary import Vocabulary
@@ -26,6 +27,7 @@ from pdray.protocol.values import plain, valid_text
 Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Mapping[str, object]
+CheckedGrammars = dict[tuple[str, str], Checked]  # by field and text
 
 _MAX_CHARS_PER_TOKEN = 64  # above any real average, so a longer text can be refused without tokenising it
 _MAX_TEXT_TOKENS = 1 << 19  # tokenising takes some 400 bytes a token, so a longer text is first counted in slices
@@ -50,14 +52,20 @@ class PromptReader:
         stream: bool,
         budget: Budget = PYTHON_BUDGET,
         is_wanted: Callable[[], bool] = lambda: True,
+        grammars: CheckedGrammars | None = None,
     ) -> list[Sample]:
-        """Checks the whole call before any of it runs, and what is cheap to refuse before any text is tokenised."""
+        """Checks the whole call before any of it runs, and what is cheap to refuse before any text is tokenised.
+
+        With `grammars`, it raises `MustWaitError` rather than wait for one's trial. Give it the same dict again.
+        """
         batch = _as_batch(prompts)
         budget.spend(Budget(), Budget(samples=len(batch)))
         validator = Validator(options, self.limits, stream=stream, num_prompts=len(batch))
         rids = _for_each("rid", options.get("rid"), len(batch))
         salts = _for_each("cache_salt", options.get("cache_salt"), len(batch))
         all_params, spent = self._check_params(validator, _for_each("sampling_params", params, len(batch)), budget)
+        checked = {} if grammars is None else grammars
+        self._check_grammars(all_params, checked, budget, is_wanted, may_wait=grammars is None)
 
         firsts = []
         for index, (prompt, own_params, rid, salt) in enumerate(zip(batch, all_params, rids, salts, strict=True)):
@@ -74,7 +82,8 @@ class PromptReader:
                 )
                 cost = cost_of_prompt(request, own_params.n, rules.route_shape)
                 if grammar := request.sampling.grammar:
-                    request = replace(request, sampling=replace(request.sampling, grammar=self.grammars.check(grammar)))
+                    grammar = replace(grammar, text=checked[grammar.field, grammar.text].lark)
+                    request = replace(request, sampling=replace(request.sampling, grammar=grammar))
             spent = budget.spend(spent, cost)
             if options.get("return_sampling_mask"):
                 spent = budget.spend(spent, cost_of_masks(request, own_params.n, self.limits.vocab_size))
@@ -100,6 +109,29 @@ class PromptReader:
                         raise InvalidRequestError("stop needs a tokenizer, and this model has none; use stop_token_ids")
                 spent = budget.spend(spent, cost_of_params(own, num_prompts[id(params)]))
         return [checked[id(params)] for params in given], spent
+
+    def _check_grammars(
+        self,
+        all_params: list[CheckedParams],
+        checked: CheckedGrammars,
+        budget: Budget,
+        is_wanted: Callable[[], bool],
+        *,
+        may_wait: bool,
+    ) -> None:
+        spent, counted = Budget(), set()
+        for index, params in enumerate(all_params):
+            if (grammar := params.sampling.grammar) and (key := (grammar.field, grammar.text)) not in counted:
+                if not is_wanted():
+                    return
+                with _naming(index if len(all_params) > 1 else None):
+                    found = checked.get(key) or (self.grammars.judge if may_wait else self.grammars.recall)(grammar)
+                if found is None:
+                    raise MustWaitError(
+                        partial(self._check_grammars, all_params, checked, budget, is_wanted, may_wait=True)
+                    )
+                checked[key], spent = found, budget.spend(spent, Budget(compile_ms=found.compile_ms))
+                counted.add(key)
 
     def require_vocabulary(self) -> Vocabulary:
         if self.vocabulary is None:

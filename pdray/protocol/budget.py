@@ -20,6 +20,7 @@ _NAMES = (
     "max_new_tokens times n times the logprobs for each token",
     "the length of all stop strings",
     "max_new_tokens times n times the tokens in each sampling mask (top_k, or else the vocabulary)",
+    "the milliseconds that its distinct grammars take to compile",
 )
 
 
@@ -31,6 +32,7 @@ class Budget(NamedTuple):
     output_logprobs: int = 0
     stop_chars: int = 0
     mask_ids: int = 0
+    compile_ms: int = 0
 
     def spend(self, spent: "Budget", cost: "Budget") -> "Budget":
         """Adds a cost to what has been spent, unless that would pass this budget."""
@@ -41,8 +43,10 @@ class Budget(NamedTuple):
         return total
 
 
-HTTP_BUDGET = Budget(1 << 14, 1 << 26, 1 << 22, 1 << 28, output_logprobs=1 << 25, stop_chars=1 << 21, mask_ids=1 << 27)
-PYTHON_BUDGET = Budget(1 << 20, *[1 << 50] * 6)  # the memory is the caller's own
+HTTP_BUDGET = Budget(
+    1 << 14, 1 << 26, 1 << 22, 1 << 28, output_logprobs=1 << 25, stop_chars=1 << 21, mask_ids=1 << 27, compile_ms=20_000
+)
+PYTHON_BUDGET = Budget(1 << 20, *[1 << 50] * 7)  # the memory and the time are the caller's own
 
 
 def cost_of_params(params: CheckedParams, num_prompts: int) -> Budget:

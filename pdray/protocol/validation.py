@@ -163,12 +163,28 @@ def _prompt(prompt: object, limits: Limits) -> list[int]:
     return _token_ids("input_ids", tokens, limits)
 
 
+def read_cuts(params: Mapping[str, Any], limits: Limits) -> Sampling:
+    """Only the temperature, `top_k`, `top_p` and `min_p`, as a node would get them."""
+
+    def given(name: str) -> object:
+        return _DEFAULTS[name] if params.get(name) is None else params[name]
+
+    temperature, top_k = (
+        number("temperature", given("temperature"), 0, 1e6),
+        integer("top_k", given("top_k"), -1, math.inf),
+    )
+    return Sampling(
+        temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+        top_p=number("top_p", given("top_p"), 0, 1, above_low=True),
+        top_k=top_k if 0 < top_k < limits.vocab_size else 0,
+        min_p=number("min_p", given("min_p"), 0, 1),
+    )
+
+
 def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logprob_spec: LogprobSpec) -> Sampling:
     def within(name: str, low: float, high: float, *, above_low: bool = False) -> float:
         return number(name, values[name], low, high, above_low=above_low)
 
-    temperature = within("temperature", 0, 1e6)
-    top_k = integer("top_k", values["top_k"], -1, math.inf)
     seed = 0 if values["sampling_seed"] is None else values["sampling_seed"]
     stop_ids = token_list("stop_token_ids", _in_any_order(values["stop_token_ids"]), limits)
     ignore_eos, grammar = flag("ignore_eos", values["ignore_eos"]), read_grammar(values)
@@ -176,12 +192,9 @@ def _sampling(values: dict[str, Any], limits: Limits, max_new_tokens: int, logpr
         grammar = replace(grammar, last_resorts=frozenset(limits.eos_token_ids).difference(stop_ids))
     if grammar or not ignore_eos:
         stop_ids += limits.eos_token_ids
-    sampling = Sampling(
+    sampling = replace(
+        read_cuts(values, limits),
         seed=integer("sampling_seed", seed, -(2**63), 2**64 - 1) % 2**64,
-        temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
-        top_p=within("top_p", 0, 1, above_low=True),
-        top_k=top_k if 0 < top_k < limits.vocab_size else 0,
-        min_p=within("min_p", 0, 1),
         frequency_penalty=within("frequency_penalty", -2, 2),
         presence_penalty=within("presence_penalty", -2, 2),
         repetition_penalty=within("repetition_penalty", 0, 2, above_low=True),

@@ -62,7 +62,8 @@ async def samples_for(
     rid = body.request_id or request.headers.get("x-request-id") or f"{id_prefix}-{uuid.uuid4().hex}"
     options = body.options(rid)
     # A trajectory has no masks, without which such logprobs are of no use.
-    if engine_of(request).deployment.settings.return_sampling_mask and is_cut(params) and not episode_of(request):
+    engine = engine_of(request)
+    if engine.deployment.settings.return_sampling_mask and is_cut(params, engine.limits) and not episode_of(request):
         options["truncated_logprobs"] = True
     try:
         return await read_samples(request, prompts, params, options, body.stream)

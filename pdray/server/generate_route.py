@@ -10,7 +10,7 @@ from pdray.protocol.scores import TokenScore
 from pdray.server.answering import EventStream, read_samples, whole_results
 from pdray.server.fields import read_body
 from pdray.server.generate_request import Generate
-from pdray.server.http import documented
+from pdray.server.http import documented, engine_of
 from pdray.server.json_parts import LazyArray, reply_in_parts
 from pdray.server.mask_fields import sglangs_fields, slimes_fields, take_top_p_replay
 from pdray.server.version_json import kv_versions_json, spans_json
@@ -21,7 +21,7 @@ router = APIRouter()
 @router.post("/generate", openapi_extra=documented(Generate, text="Once upon a time"))
 async def generate(request: Request) -> Response:
     body = await read_body(request, Generate)
-    prompts, replay = body.prompts(), take_top_p_replay(body.sampling_params)
+    prompts, replay = body.prompts(), take_top_p_replay(body.sampling_params, engine_of(request).limits)
     samples = await read_samples(request, prompts, body.sampling_params, body.options(replay), body.stream)
     is_many = is_batch(prompts) or len(samples) > 1
     if not body.stream:

@@ -12,7 +12,7 @@ _Text = Annotated[Any, like(str)]
 _Choices = Annotated[Any, like(list[str])]
 
 _ANY_OBJECT = {"type": "object"}
-_OFF: tuple[object, ...] = (None, False, "", [])  # but not {}, which is the schema of any JSON
+_OFF: tuple[object, ...] = (None, "")  # as in Python; {} is the schema of any JSON
 
 _TOP_LEVEL: dict[str, GrammarField] = {
     "json_schema": "json_schema",
@@ -80,7 +80,8 @@ class GrammarFields(Body, kw_only=True):
             asked += [
                 _Asked(f"structured_outputs.{name}", ours, getattr(nested, name)) for name, ours in _NESTED.items()
             ]
-            asked.append(_Asked("structured_outputs.json_object", "json_schema", nested.json_object and _ANY_OBJECT))
+            if nested.json_object:
+                asked.append(_Asked("structured_outputs.json_object", "json_schema", _ANY_OBJECT))
         if self.response_format:
             asked.append(_Asked("response_format", "json_schema", _schema_of(self.response_format)))
         given = [each for each in asked if each.value not in _OFF]

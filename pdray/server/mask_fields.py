@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.grammar import GRAMMAR_FIELDS
 from pdray.protocol.masks import SamplingMask
+from pdray.protocol.validation import Limits, read_cuts
 from pdray.protocol.values import flag
 from pdray.server.json_parts import PART_BYTES, Lazy, LazyArray
 
 _SLIMES_FLAG = "return_top_p_token_ids"
-_UNCUT = {"top_k": (None, -1, 0), "top_p": (None, 1), "min_p": (None, 0)} | dict.fromkeys(GRAMMAR_FIELDS, (None, ""))
 
 
-def is_cut(params: Mapping[str, Any]) -> bool:
-    """Whether tokens would be drawn, and from only part of the vocabulary. The values are yet to be validated."""
-    return params.get("temperature") != 0 and any(params.get(name) not in off for name, off in _UNCUT.items())
+def is_cut(params: Mapping[str, Any], limits: Limits) -> bool:
+    """Whether tokens would be drawn, and from only part of the vocabulary."""
+    return _replay_of(params, limits).truncated
 
 
 class TopPReplay(NamedTuple):
@@ -32,14 +32,20 @@ class TopPReplay(NamedTuple):
 NO_REPLAY = TopPReplay()
 
 
-def take_top_p_replay(given: object) -> TopPReplay:
+def _replay_of(params: Mapping[str, Any], limits: Limits) -> TopPReplay:
+    cuts = read_cuts(params, limits)
+    is_partial = cuts.has_cuts or any(params.get(field) not in (None, "") for field in GRAMMAR_FIELDS)
+    return TopPReplay(with_masks=is_partial or not cuts.temperature, truncated=is_partial and cuts.temperature > 0)
+
+
+def take_top_p_replay(given: object, limits: Limits) -> TopPReplay:
     """Removes the flag from a body's `sampling_params`, as it is an option of the call here."""
     asked = set()
     for each in given if isinstance(given, list) else [given]:
         params = each if isinstance(each, dict) else {}
         custom = params.get("custom_params")
         if isinstance(custom, dict) and flag(_SLIMES_FLAG, custom.pop(_SLIMES_FLAG, False)):
-            asked.add(TopPReplay(is_cut(params) or params.get("temperature") == 0, is_cut(params)))
+            asked.add(_replay_of(params, limits))
         else:
             asked.add(NO_REPLAY)
     if len(asked) > 1:

@@ -26,7 +26,7 @@ async def generate_tokens(request: Request) -> Response:
     engine = await serving(request, body)
     params = body.sampling_params(engine.limits.max_tokens)
     by_default = body.return_sampling_mask is None and engine.deployment.settings.return_sampling_mask
-    body.return_sampling_mask = bool(body.return_sampling_mask or by_default) and is_cut(params)
+    body.return_sampling_mask = bool(body.return_sampling_mask or by_default) and is_cut(params, engine.limits)
     samples = await samples_for(request, body.prompt, body, "tokens", params, input_ids="token_ids")
     head = new_reply(engine, body, request_id=samples[0].request.rid, output_mode="tokens")
     return await answer_with(request, body, samples, TokenChoices(body, samples, engine), head)

@@ -1,23 +1,29 @@
 """What a client makes of a grammar, with the real process that tries them."""
 
 import asyncio
+import datetime
 import functools
 import itertools
 import json
+import random
 import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
 from pdray import InvalidRequestError, SamplingParams
 from pdray.client.grammars import checker as checker_module
-from pdray.client.grammars.checker import MAX_TRIALS, GrammarChecker
+from pdray.client.grammars.checker import GrammarChecker
 from pdray.client.intake import Intake
+from pdray.client.prompts import PromptReader
 from pdray.client.text.vocabulary import Vocabulary
 from pdray.model.sampling.matcher import compile_grammar, grammar_tokenizer
+from pdray.protocol.budget import HTTP_BUDGET
+from pdray.protocol.grammar import Grammar
 from pdray.protocol.validation import Limits, Validator
 from tests.trained_tokenizers import train_tokenizer
 
@@ -55,6 +61,12 @@ REFUSED = [
     ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
     ({"json_schema": {"x-guidance": {"lenient": True}}}, "may not hold x-guidance"),
     ({"json_schema": {"items": {"enum": [1, [2**53 + 1]]}}}, "would be rounded"),
+    ({"json_schema": {"$ref": "#/x/a~1b/0", "x": {"a/b": [{"const": 2**53 + 1}]}}}, "beyond 2"),
+    ({"json_schema": {"items": {"$id": "a", "$ref": "#/x", "x": {"const": 2**53 + 1}}}}, "const or enum"),
+    ({"json_schema": {"$ref": "a#/x", "$defs": {"a": {"$id": "a", "x": {}}}}}, "point only at"),
+    ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+    ({"json_schema": {"pattern": "abc\\"}}, "pattern in json_schema ends in a backslash"),
+    ({"regex": "abc\\"}, "regex ends in a backslash"),
     ({"json_schema": {"$ref": "#"}}, "no token can continue"),
     ({"json_schema": REFERENCE_CHAIN}, "chained too deeply"),
     ({"ebnf": 'start: %json {"x-guidance": {"lenient": true}, "uniqueItems": true}'}, "uniqueItems"),
@@ -122,7 +134,7 @@ def test_a_schema_may_be_nested_as_deeply_as_real_ones_are(checker):
 
 @pytest.mark.parametrize("kind", ["number", "integer"])
 def test_bounds_admit_exactly_what_jsonschema_does(checker, kind):
-    tokenizer = grammar_tokenizer(train_tokenizer("byte_level").to_str(), 512, [2])
+    tokenizer = byte_tokenizer()
     points = [-1.5, -1, 0, 0.5, 1, 3]
     for (low, high), lower, upper in itertools.product(
         itertools.combinations(points, 2), ["minimum", "exclusiveMinimum"], ["maximum", "exclusiveMaximum"]
@@ -135,6 +147,55 @@ def test_bounds_admit_exactly_what_jsonschema_does(checker, kind):
         for value in ({"const": point} for point in points):
             is_allowed = start.deep_copy().consume_tokens(tokenizer.tokenize_str(json.dumps(value)))
             assert is_allowed == judge.is_valid(value), (schema, value)
+
+
+def test_random_bounds_admit_the_numbers_that_share_their_digits(checker):
+    rng = random.Random(0)
+    for _ in range(150):
+        scale = rng.choice([1, 10, 100, 1000])
+        low = rng.choice([rng.randint(-3 * scale, 3 * scale), rng.randint(-2, 2) * scale, 2_000_000 * scale])
+        ends = sorted(rng.choice([(low, low + (width := rng.randint(1, scale))), (-low, -low - width)]))
+        keywords = rng.choice(["minimum", "exclusiveMinimum"]), rng.choice(["maximum", "exclusiveMaximum"])
+        bounds = [(keyword, end / scale) for keyword, end in zip(keywords, ends, strict=True)]
+        number = {"type": "number"} | dict(rng.sample(bounds, rng.choice([1, 2, 2])))
+        schema = {"$ref": "#/components/x", "components": {"x": number}}
+        takes, judge = admits(checker, json_schema=schema), jsonschema.Draft202012Validator(schema)
+        for end, step, places in itertools.product(ends, [-1, -0.5, 0, 0.5, 1], range(5)):
+            value = round((end + step) / scale, places)
+            assert takes(text := f"{value + 0:.4f}".rstrip("0").rstrip(".")) == judge.is_valid(value), (number, text)
+            assert judge.is_valid(value) or not takes(f"{value:.{places}f}"), (number, value)
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "breaking"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 1e-10}, "0.00000000005", "0"),
+        ({"minimum": 0, "maximum": 0.95}, '"text"', "0.96"),
+        ({"type": ["integer", "null"], "maximum": 1.95}, "1", "1.9"),
+        ({"type": "number", "maximum": 0.95, "multipleOf": 0.25}, "0.75", "0.9"),
+        ({"type": "integer", "exclusiveMinimum": 2**53}, str(2**53 + 8), str(2**53)),
+        ({"type": "integer", "minimum": 2**53 + 1}, str(2**53 + 2), str(2**53)),
+        ({"properties": {"a": {"type": "integer"}}}, '{"a":1,"é\\n":"x"}', '{"a":1,"\\u0061":"x"}'),
+        ({"enum": ["\x01"]}, '"\\u0001"', '"a"'),
+        ({"const": "\x7f"}, '"\\u007F"', '"a"'),
+        ({"required": ["a"], "minProperties": 2}, '{"a":1,"b":2}', '{"a":1,"a":2}'),
+        ({"format": "date-time"}, '"2024-02-29T10:00:00Z"', '"2023-02-29T10:00:00Z"'),
+    ],
+    ids=str,
+)
+def test_a_schema_admits_what_fits_it_and_not_its_near_miss(checker, schema, fitting, breaking):
+    takes = admits(checker, json_schema=schema)
+    assert takes(fitting) and not takes(breaking)
+
+
+def test_a_date_is_a_day_of_the_calendar(checker):
+    takes = admits(checker, json_schema={"type": "string", "format": "date"})
+    for date in itertools.product([0, 4, 1900, 1996, 2000, 2023, 2024], range(1, 13), [1, 19, 28, 29, 30, 31]):
+        try:
+            is_real = bool(datetime.date(*date))
+        except ValueError:
+            is_real = False
+        assert takes('"{:04}-{:02}-{:02}"'.format(*date)) == is_real, date
 
 
 def test_a_grammar_that_would_take_minutes_is_cut_off_and_the_next_is_served(monkeypatch):
@@ -174,16 +235,44 @@ def test_a_model_without_a_tokenizer_takes_no_grammar():
         checked(GrammarChecker(None, LIMITS), regex="a")
 
 
-def test_calls_that_wait_for_their_grammars_hold_up_no_other():
+def new_reader():
+    spec = SimpleNamespace(vocab_size=512, context_length=2048, eos_token_ids=(2, 4), expert_layers=())
+    info = SimpleNamespace(deployment=SimpleNamespace(spec=spec), pool_tokens=2048)
+    return PromptReader(info, SimpleNamespace(json=train_tokenizer("byte_level").to_str()))
+
+
+def test_calls_that_wait_for_their_grammars_hold_up_none_whose_grammar_is_known(monkeypatch):
+    reader, intake, compiled, try_now = new_reader(), Intake(), threading.Event(), GrammarChecker._try
+
+    async def call(params):
+        read = functools.partial(reader.read, [5], params, {}, stream=False, grammars={})
+        (sample,) = await intake.run(read, params)
+        return (grammar := sample.request.sampling.grammar) and grammar.text.partition("\n")[0]
+
     async def story():
-        intake, compiled = Intake(), threading.Event()
-        forms = [{"regex": "a"}, SamplingParams(json_schema={}), [{}, {"ebnf": "a"}]] * MAX_TRIALS
-        slow = asyncio.gather(*(intake.run(compiled.wait, "prompt", params) for params in forms))
-        await asyncio.sleep(0)
+        await call({"regex": "a"})
+        monkeypatch.setattr(GrammarChecker, "_try", lambda *arguments: compiled.wait() and try_now(*arguments))
+        slow = asyncio.gather(*(call({"regex": f"b{index % 2}"}) for index in range(70)))
+        caught_up = asyncio.ensure_future(intake.catch_up())
         try:
-            assert await asyncio.wait_for(intake.run(lambda: "read", "prompt", {"regex": None}), 30) == "read"
+            assert await asyncio.wait_for(asyncio.gather(call({"regex": "a"}), call({})), 30) == ["start: /a/", None]
+            assert not caught_up.done()
         finally:
             compiled.set()
-        await slow
+        assert await slow == ["start: /b0/", "start: /b1/"] * 35
+        with pytest.raises(InvalidRequestError, match="unclosed group"):
+            await call({"regex": "("})
 
     asyncio.run(story())
+    intake.close()
+
+
+def test_a_calls_distinct_grammars_share_a_budget_and_may_outnumber_those_remembered(monkeypatch):
+    monkeypatch.setattr(checker_module, "_REMEMBERED", 2)
+    reader, distinct = new_reader(), [{"regex": f"a{index}"} for index in range(30)]
+    once = reader.grammars.judge(Grammar("regex", "a0")).compile_ms
+    read = functools.partial(reader.read, [[5]] * 30, options={}, stream=False)
+    assert len(read([{"regex": "a0"} for _ in range(30)], budget=HTTP_BUDGET._replace(compile_ms=once))) == 30
+    with pytest.raises(InvalidRequestError, match="distinct grammars take to compile is over 29"):
+        read(distinct, budget=HTTP_BUDGET._replace(compile_ms=29))
+    assert len(asyncio.run(Intake().run(functools.partial(read, distinct, grammars={})))) == 30

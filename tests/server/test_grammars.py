@@ -30,7 +30,7 @@ DIALECTS = [
         fits_schema,
     ),
     ({"response_format": {"type": "json_object"}, "max_tokens": 1}, lambda text: text.startswith("{")),
-    ({"response_format": {"type": "text"}, "guided_choice": [], "regex": "x[0-9]", "ebnf": ""}, fits_pattern),
+    ({"response_format": {"type": "text"}, "guided_choice": None, "regex": "x[0-9]", "ebnf": ""}, fits_pattern),
     ({"structured_outputs": {"json": SCHEMA, "regex": None, "disable_any_whitespace": False}}, fits_schema),
     ({"structured_outputs": {"json_object": True}, "max_tokens": 1}, lambda text: text.startswith("{")),
     ({"structured_outputs": {"regex": "x[0-9]"}}, fits_pattern),
@@ -45,6 +45,10 @@ DIALECTS = [
 ]
 REFUSED = [
     ({"guided_regex": "(a"}, "^guided_regex cannot be enforced"),
+    ({"guided_choice": []}, "^guided_choice must be a list of at least one"),
+    ({"structured_outputs": {"choice": []}}, "^structured_outputs.choice must be a list of at least one"),
+    ({"guided_json": False}, "^guided_json must be a dict"),
+    ({"guided_regex": 0}, "^guided_regex must be a string"),
     ({"guided_choice": [1]}, "each of guided_choice must be a string"),
     ({"structured_outputs": {"json": {"uniqueItems": True}}}, "^structured_outputs.json cannot be enforced"),
     ({"structured_outputs": {"structural_tag": "{}"}}, "in structured_outputs: structural_tag is not supported"),
@@ -131,7 +135,9 @@ def test_slimes_flag_without_a_cut_gives_nothing_and_with_greedy_decoding_the_to
         return answer(engine, "/generate", input_ids=[5], sampling_params=params, return_logprob=True)["meta_info"]
 
     assert "top_p_token_ids" not in meta_info(top_p=1.0, top_k=-1)
+    assert "top_p_token_ids" not in meta_info(top_k=1_000_000)
     greedy = meta_info(top_p=0.9, temperature=0)
+    assert meta_info(top_p=0.9, temperature=1e-7)["top_p_token_ids"] == greedy["top_p_token_ids"]
     logprobs, tokens, _ = zip(*greedy["output_token_logprobs"], strict=True)
     assert tuple(int32s(greedy["top_p_token_ids"])) == tokens and max(logprobs) < 0
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import select
@@ -13,6 +14,7 @@ import weakref
 from collections import OrderedDict
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -30,6 +32,11 @@ _PATIENCE = 60.0  # for a process that gets no processor time
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 
 
+class Checked(NamedTuple):
+    lark: str
+    compile_ms: int  # of processor time, when it was tried
+
+
 class _Trials:
     """One process that runs `trial.py`. It ends with this object, or with its owner's process."""
 
@@ -44,7 +51,7 @@ class _Trials:
         )
         weakref.finalize(self, _end, self.process, os.getpid())
 
-    def ask(self, question: object) -> dict[str, str] | None:
+    def ask(self, question: object) -> dict[str, Any] | None:
         """None if it died of the question."""
         process, line = self.process, b""
         assert process.stdin and process.stdout
@@ -72,13 +79,24 @@ class GrammarChecker:
         self._vocabulary, self._limits = vocabulary, limits
         self._lock, self._turns = threading.Lock(), threading.Semaphore(MAX_TRIALS)
         self._idle: list[_Trials] = []
-        self._verdicts: OrderedDict[tuple[str, str], Future[dict[str, str]]] = OrderedDict()
+        self._verdicts: OrderedDict[tuple[str, str], Future[dict[str, Any]]] = OrderedDict()
 
     def check(self, grammar: Grammar) -> Grammar:
         """The grammar as a node takes it."""
+        return replace(grammar, text=self.judge(grammar).lark)
+
+    def recall(self, grammar: Grammar) -> Checked | None:
+        """Like `judge`, unless that would have to wait."""
+        with self._lock:
+            if not ((verdict := self._verdicts.get(key := (grammar.field, grammar.text))) and verdict.done()):
+                return None
+            self._verdicts.move_to_end(key)
+        return _read(grammar, verdict.result())
+
+    def judge(self, grammar: Grammar) -> Checked:
         if self._vocabulary is None or not self._limits.eos_token_ids:
             raise InvalidRequestError(f"{grammar.field} needs a tokenizer and an end token, and this model lacks one")
-        key, fresh = (grammar.field, grammar.text), Future[dict[str, str]]()
+        key, fresh = (grammar.field, grammar.text), Future[dict[str, Any]]()
         with self._lock:
             verdict = self._verdicts.setdefault(key, fresh)
             self._verdicts.move_to_end(key)
@@ -93,16 +111,12 @@ class GrammarChecker:
                 is_shared = isinstance(error, Exception)  # unlike one thread's KeyboardInterrupt
                 verdict.set_exception(error if is_shared else EngineUnavailableError("its grammar's check was cut off"))
                 raise
-        if problem := verdict.result().get("problem"):
-            if grammar.field != "ebnf":  # the place would be one in our Lark, which the caller has not seen
-                problem = _POSITION.sub("", problem).partition("\n   1 | ")[0]
-            raise InvalidRequestError(f"{grammar.field} cannot be enforced: {describe_problem(problem)}")
-        return replace(grammar, text=verdict.result()["lark"])
+        return _read(grammar, verdict.result())
 
     def close(self) -> None:
         self._idle.clear()
 
-    def _try(self, text: str, vocabulary: Vocabulary) -> dict[str, str]:
+    def _try(self, text: str, vocabulary: Vocabulary) -> dict[str, Any]:
         with self._turns:
             trials = self._take_trials(vocabulary)
             if verdict := trials.ask(text):
@@ -125,3 +139,11 @@ class GrammarChecker:
         if trials.ask([MAX_COMPILE_SECONDS, limits.vocab_size, vocabulary.markers(), limits.eos_token_ids[0]]) is None:
             raise EngineUnavailableError(f"the process that checks grammars did not start: {trials.process.args!r}")
         return trials
+
+
+def _read(grammar: Grammar, verdict: dict[str, Any]) -> Checked:
+    if problem := verdict.get("problem"):
+        if grammar.field != "ebnf":  # the place would be one in our Lark, which the caller has not seen
+            problem = _POSITION.sub("", problem).partition("\n   1 | ")[0]
+        raise InvalidRequestError(f"{grammar.field} cannot be enforced: {describe_problem(problem)}")
+    return Checked(verdict["lark"], math.ceil(1000 * verdict["seconds"]))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
-from pdray.client.grammars.numbers import mend_numbers
+from pdray.client.grammars.schemas import mend_schema, require_whole_escapes
 from pdray.protocol.errors import InvalidRequestError, quote
 from pdray.protocol.grammar import Grammar, schema_text
 
@@ -25,8 +25,7 @@ def json_rule(schema: Mapping[str, object] | str, field: str = "json_schema") ->
         raise InvalidRequestError(f"{field} must be a JSON object, not {quote(parsed)}")
     if "x-guidance" in parsed:
         raise InvalidRequestError(f"{field} may not hold x-guidance; to set llguidance's options, use %json in ebnf")
-    mend_numbers(field, parsed)
-    options = {"whitespace_pattern": rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"}
+    options = mend_schema(field, parsed) | {"whitespace_pattern": rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"}
     return f"%json {schema_text(field, parsed | {'x-guidance': options})}"
 
 
@@ -36,6 +35,7 @@ def to_lark(grammar: Grammar) -> str:
         case "json_schema":
             return f"start: {json_rule(grammar.text)}"
         case "regex":
+            require_whole_escapes("regex", grammar.text)
             return f"start: /{regex_to_lark(grammar.text, '')}/"
         case "choices":
             # As one terminal they are one regular expression, where a rule would be a parser state for each.

@@ -10,6 +10,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -68,7 +69,9 @@ def _serve(seconds: float, tokenizer: LLTokenizer) -> None:
     print("{}", flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # of processor time, so a busy machine refuses nothing more
-        print(json.dumps(_try(json.loads(line), tokenizer)), flush=True)
+        began = time.thread_time()
+        verdict = _try(json.loads(line), tokenizer)
+        print(json.dumps(verdict | {"seconds": time.thread_time() - began}), flush=True)
 
 
 def _main() -> None:

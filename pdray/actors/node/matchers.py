@@ -42,7 +42,8 @@ class _Followed:
 class Matchers:
     """Only the loop calls it. A step waits for quick masks; slow ones are made beside the steps, and then announced.
 
-    The loop itself makes none, so that one that never returns ends only its sample.
+    The loop itself makes none, so a mask that never returns ends only its sample. Nothing can guard `Matcher.accept`
+    so, as it holds the GIL: the client must refuse whatever could hang there.
     """
 
     def __init__(

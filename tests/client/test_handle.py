@@ -57,6 +57,9 @@ def make_tour():
         assert list(await call("weights_checksums")) == ["decode-0"]
         with pytest.raises(pdray.WeightUpdateError, match="no group"):
             await call("destroy_weights_update_group")
+        for episode_call in ["create_episode"], ["get_trajectory", "x"], ["delete_episode", "x"]:
+            with pytest.raises(pdray.InvalidRequestError, match="with a port"):
+                await call(*episode_call)
         await call("sleep")
         assert await call("is_sleeping") is True
         await call("wake_up")
@@ -179,7 +182,7 @@ def test_closing_during_a_batch_returns_it_with_the_rest_as_aborts(engine, monke
 def assert_every_call_raises(handle, checkpoints):
     arguments = {
         **dict.fromkeys(["generate", "stream"], ([5],)),
-        **dict.fromkeys(["abort", "rename_weights"], ("x",)),
+        **dict.fromkeys(["abort", "rename_weights", "get_trajectory", "delete_episode"], ("x",)),
         **dict.fromkeys(["update_weights_from_disk", "stage_weights"], (checkpoints[1].folder,)),
         "update_weights": (checkpoints[1].tensors(),),
         "serve_metrics": (0,),

@@ -43,7 +43,9 @@ def test_tensor_parallel_ranks_match_transformers(tmp_path, num_ranks, overrides
     assert_matches_transformers(node.generate(prompts), folder)
 
     prompt, run = prompts[1], ScoreRun(0, prompts[1][1:], LogprobSpec())
-    (scores,) = node.step(StepPlan([], [PageGrant(0, 0, [0, 1])], [0], [0], [20], prompt, [], [run]))[0].prompt_scores
+    (scores,) = node.step(StepPlan([], [PageGrant(0, 0, [0, 1])], [0], [0], [20], prompt, score_runs=[run]))[
+        0
+    ].prompt_scores
     expected = Oracle(folder).logprobs(prompt[:1], prompt[1:])
     assert [own_logprob(score) for score in scores] == pytest.approx(expected, abs=2e-3)
 

@@ -80,12 +80,13 @@ def test_a_mask_that_never_returns_ends_only_its_grammars_samples(monkeypatch, s
         assert [node.step(lambda number: A) for _ in range(3)] == [{6}] * 3
         assert set(node.failures) == set(range(6))
         assert all(problem.startswith("one token's mask took over") for problem in node.failures.values())
-        assert len(stuck) <= 3
+        assert len(stuck) == 1  # a second would wait for the first's mutex, with the GIL
     finally:
         over.set()
     for thread in stuck:
         thread.join(30)
-    assert not node.matchers._stuck and node.step(lambda number: A) == {6}
+    assert not any(compiled.is_stuck for compiled in node.matchers._compiled.values())
+    assert node.step(lambda number: A) == {6}
 
 
 def test_masks_that_are_quick_alone_but_not_together_leave_the_step(monkeypatch):

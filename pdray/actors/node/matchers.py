@@ -1,6 +1,8 @@
 """Keeps a decode node's grammars up with their samples, and their slow work off its loop."""
 
 import contextlib
+import threading
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -20,9 +22,21 @@ from pdray.protocol.plan import StepPlan, StepResult
 _REMEMBERED = 128  # compiled grammars
 _MASKS_PER_THREAD = 16  # fewer are not worth waking one for
 _MOST_THREADS = 4  # they share the GIL between masks
-_MOST_STUCK = 2  # threads in one grammar's masks, or each sample of a group would cost a thread and a wait
+_TOKENS_AT_ONCE = 256  # llguidance holds the GIL while it takes tokens in
 _LONGEST_COMPILE = 10.0  # the client's trial had a smaller vocabulary
 _TOO_LONG = f"one token's mask took over {LONGEST_SECONDS:g} s"
+
+
+@dataclass(eq=False)
+class _Compiled:
+    """The copies of an `LLMatcher` share its lexer's mutex, and one that takes a token in waits for that with the GIL.
+
+    So its samples take turns here instead, where waiting stops no other thread.
+    """
+
+    start: Future[LLMatcher]
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    is_stuck: bool = False  # a call that was given up still has the mutex
 
 
 @dataclass(eq=False)
@@ -30,6 +44,7 @@ class _Followed:
     """One thread at a time advances it, as no step ends before its masks are made or given up."""
 
     start: StartMatcher
+    compiled: _Compiled
     unread: list[int]  # the tokens that the matcher has yet to take in
     matcher: Matcher | None = None
     mask: bytes = b""  # for the token after those that it has taken in
@@ -42,8 +57,7 @@ class _Followed:
 class Matchers:
     """Only the loop calls it. A step waits for quick masks; slow ones are made beside the steps, and then announced.
 
-    The loop itself makes none, so a mask that never returns ends only its sample. Nothing can guard `Matcher.accept`
-    so, as it holds the GIL: the client must refuse whatever could hang there.
+    The loop itself makes none, so a mask that never returns ends only its grammar's samples.
     """
 
     def __init__(
@@ -57,12 +71,13 @@ class Matchers:
             except GrammarError as error:
                 self._tokenizer = str(error)
         self._followed: dict[int, _Followed] = {}
-        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._compiled: OrderedDict[str, _Compiled] = OrderedDict()
         self._compilers = WatchedPool(2, "grammar-compile")
         self._starters = WatchedPool(2, "grammar-start")
         self._background = WatchedPool(2, "grammar-slow")
         self._helpers = WatchedPool(_MOST_THREADS, "grammar-masks")
-        self._stuck: list[str] = []  # the grammar of each mask that was given up and still runs
+        self._between_steps = threading.Event()
+        self._between_steps.set()
 
     def start(self, start: StartMatcher) -> None:
         assert start.sampling.grammar is not None
@@ -71,12 +86,14 @@ class Matchers:
             return
         lark = start.sampling.grammar.text
         if lark not in self._compiled:
-            self._compiled[lark] = self._compilers.submit(self._compile, self._tokenizer, lark)
+            self._compiled[lark] = _Compiled(self._compilers.submit(self._compile, self._tokenizer, lark))
             if len(self._compiled) > _REMEMBERED:
                 self._compiled.popitem(last=False)
         self._compiled.move_to_end(lark)
-        followed = self._followed[start.number] = _Followed(start, list(start.output))
-        self._compiled[lark].add_done_callback(partial(self._starters.submit, self._catch_up, self._starters, followed))
+        followed = self._followed[start.number] = _Followed(start, self._compiled[lark], list(start.output))
+        followed.compiled.start.add_done_callback(
+            partial(self._starters.submit, self._catch_up, self._starters, followed)
+        )
 
     def drop(self, number: int) -> None:
         if followed := self._followed.pop(number, None):
@@ -100,10 +117,12 @@ class Matchers:
             followed.making = None
         rows = deque(followed for followed in wanted.values() if followed.unread and not followed.has_ended)
         count = max(1, min(threads, _MOST_THREADS, len(rows) // _MASKS_PER_THREAD))
+        self._between_steps.clear()
         while rows:  # again only if every thread was given up
             for job in [self._helpers.submit(self._catch_all_up, rows) for _ in range(count)]:
                 with contextlib.suppress(TimeoutError):
                     job.result()
+        self._between_steps.set()
         share_step([followed.pace for followed in self._followed.values() if not followed.has_ended], count)
         live = {entry: followed for entry, followed in wanted.items() if not followed.has_ended}
         for followed in live.values():
@@ -131,29 +150,47 @@ class Matchers:
             self._fail(followed, str(error))
 
     def _make_mask(self, pool: WatchedPool, followed: _Followed) -> None:
-        matcher, grammar = followed.matcher, followed.start.sampling.grammar
-        assert matcher is not None and grammar is not None
-        if self._stuck.count(grammar.text) >= _MOST_STUCK:
-            raise GrammarError(f"{_TOO_LONG} in other samples with this grammar")
-        tokens, followed.unread = followed.unread, []
-        matcher.accept(tokens[:-1])
+        matcher, tokens, followed.unread = followed.matcher, followed.unread, []
+        assert matcher is not None
+        earlier = tokens[:-1]
+        for first in range(0, len(earlier), _TOKENS_AT_ONCE):
+            self._in_turn(pool, followed, partial(matcher.accept, earlier[first : first + _TOKENS_AT_ONCE]))
+            time.sleep(0)
 
-        def advance() -> bytes:
+        def advance() -> None:
             matcher.accept(tokens[-1:])
-            return matcher.allowed()
+            followed.mask = matcher.allowed()
 
-        def give_up() -> None:
-            self._stuck.append(grammar.text)
-            self._fail(followed, _TOO_LONG)
-
-        try:
-            followed.mask, seconds = pool.limited(advance, LONGEST_SECONDS, give_up)
-        except Abandoned:
-            self._stuck.remove(grammar.text)
-            raise
-        followed.pace.note(seconds)
+        followed.pace.note(self._in_turn(pool, followed, advance, LONGEST_SECONDS))
         if followed.pace.is_slow or not followed.is_waited_for:
             self._announce(followed)
+
+    def _in_turn(
+        self, pool: WatchedPool, followed: _Followed, call: Callable[[], None], limit: float = _LONGEST_COMPILE
+    ) -> float:
+        """Returns the call's processor time."""
+        compiled = followed.compiled
+
+        def give_up() -> None:
+            compiled.is_stuck = True
+            self._fail(followed, _TOO_LONG)
+            compiled.turn.release()
+
+        if pool is not self._helpers:
+            self._between_steps.wait()  # or a step would queue behind the masks that it is not to wait for
+        compiled.turn.acquire()
+        try:
+            if compiled.is_stuck:
+                raise GrammarError(f"{_TOO_LONG} in another sample with this grammar")
+            _, seconds = pool.limited(call, limit, give_up)
+        except Abandoned:
+            compiled.is_stuck = False
+            raise
+        except BaseException:
+            compiled.turn.release()
+            raise
+        compiled.turn.release()
+        return seconds
 
     def _announce(self, followed: _Followed) -> None:
         assert followed.matcher is not None

@@ -1,6 +1,5 @@
 """Follows one sample through its grammar, and says which tokens may come next."""
 
-import time
 from collections.abc import Sequence, Set
 
 import numpy as np
@@ -9,8 +8,6 @@ from numpy.typing import NDArray
 
 from pdray.protocol.grammar import describe_problem
 from pdray.protocol.plan import Sampling
-
-_TOKENS_AT_ONCE = 256  # llguidance holds the GIL while it takes tokens in
 
 
 class GrammarError(Exception):
@@ -44,10 +41,8 @@ class Matcher:
 
     def accept(self, tokens: Sequence[int]) -> None:
         """None of them may be a stop token."""
-        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
-            if first:
-                time.sleep(0)
-            self._matcher.consume_tokens(list(tokens[first : first + _TOKENS_AT_ONCE]))
+        if tokens:
+            self._matcher.consume_tokens(list(tokens))
         self.num_tokens += len(tokens)
 
     def allowed(self) -> bytes:

@@ -80,6 +80,7 @@ class Dispatcher(Generic[T]):
         self._balancer = Balancer(move_policy or MovePolicy())
         self._unplaced: dict[Ticket[T], None] = {}  # these go as soon as any node serves
         self._backlog = Backlog[Ticket[T]]()  # these wait for room
+        self._left_behind: dict[str, list[Placement]] = {}  # on nodes that have dropped out of the view
         self._deadlines: dict[Ticket[T], float] = {}
         self._now = self._had_nodes_at = now
         self._unpaused_time = 0.0
@@ -163,9 +164,15 @@ class Dispatcher(Generic[T]):
         self._pass_time(now)
         self._view = view
         for node in [node for node in self._nodes if node not in view.decode_nodes]:
+            origins = [ticket.origin for ticket in self._places.leaving(node) if ticket.origin]
+            self._left_behind[node.name] = [*origins, *(Placement(node, key) for _, key in self._places.on(node))]
             self._move_on_from(node)
             del self._nodes[node]
         for node in view.decode_nodes:
+            # It may only have been unwell. A sample that it had released would wait there, and hold up every drain.
+            for placement in self._left_behind.pop(node.name, ()):
+                if placement.node == node:
+                    self._send_abort(placement, MOVED)
             self._nodes[node].other_load = max(0, view.loads.get(node.name, 0) - self._places.loads[node])
         self.tick(now)
 

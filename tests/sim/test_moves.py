@@ -6,11 +6,13 @@ from statistics import median
 import pytest
 
 from benchmarks.tail import SHAPES, simulate
+from pdray.core.dispatcher import Dispatcher
 from pdray.policies.balancing import MovePolicy
 from pdray.protocol.aborts import BY_A_PAUSE, ON_REQUEST
-from pdray.protocol.cluster import PAUSE_MODES
+from pdray.protocol.cluster import PAUSE_MODES, NodeId, View
+from pdray.protocol.moves import MOVED
 from pdray.protocol.plan import Sampling
-from pdray.protocol.requests import Request
+from pdray.protocol.requests import Abort, Request
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from tests.sim.stories import (
@@ -238,3 +240,15 @@ def test_a_running_sample_takes_its_count_of_cached_tokens_along():
     finish_exactly(cluster, *(streams := cluster.client.submit(group(1, 65, 120, size=8))))
     counts = [[output.num_cached_tokens for output in stream.outputs if output.kv_spans] for stream in streams]
     assert {tuple(each) for each in counts} == {(64,), (64, 64)}
+
+
+@pytest.mark.parametrize("incarnation", [1, 2])
+def test_a_node_that_returns_to_the_view_is_told_to_drop_what_was_sent_elsewhere(incarnation):
+    dispatcher, node = Dispatcher("client", 0), NodeId("d0", 1)
+    dispatcher.on_view(View(decode_nodes=(node,)), 0)
+    dispatcher.submit([("owner", request(1))], 0)
+    ((_, first),) = dispatcher.mail
+    dispatcher.on_view(View(), 1)
+    dispatcher.on_view(View(decode_nodes=(NodeId("d0", incarnation),)), 2)
+    aborts = [mail for mail in dispatcher.mail if isinstance(mail[1], Abort)]
+    assert aborts == [(node, Abort(first.key, MOVED))] * (incarnation == 1)

@@ -98,7 +98,7 @@ class EpisodeCall:
             weight_versions=result.weight_versions,
             kv_versions=result.kv_versions,
             temperature=sampling.temperature,
-            is_truncated=bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p),
+            is_truncated=sampling.has_cuts,
             is_adjusted=bool(
                 sampling.has_penalties or sampling.logit_bias or sampling.min_new_tokens or sampling.grammar
             ),

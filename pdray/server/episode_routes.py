@@ -1,9 +1,11 @@
 """The trainer's routes for episodes, and the guard of the agent's."""
 
+from typing import Any
+
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from pdray.policies.access import bearer_key
-from pdray.protocol.episodes import KEY_PREFIX, key_digest
+from pdray.protocol.episodes import KEY_PREFIX, Segment, Turn, key_digest
 from pdray.runtime.episode_api import EpisodeApi
 from pdray.server.answering import note_arrival
 from pdray.server.episode_call import EpisodeCall
@@ -35,24 +37,7 @@ async def create_episode(request: Request) -> Response:
 @get(router, "/episodes/{episode_id}")
 async def get_trajectory(request: Request, episode_id: str) -> Response:
     trajectory = await engine_of(request).get_trajectory(episode_id)
-    segments = LazyArray(
-        trajectory.segments,
-        lambda segment: (
-            vars(segment)
-            | {
-                "weight_versions": spans_json(segment.weight_versions),
-                "turns": [
-                    vars(turn)
-                    | {
-                        "weight_versions": spans_json(turn.weight_versions),
-                        "kv_versions": kv_versions_json(turn.kv_versions),
-                    }
-                    for turn in segment.turns
-                ],
-            }
-        ),
-    )
-    return reply_in_parts({"id": trajectory.id, "segments": segments})
+    return reply_in_parts({"id": trajectory.id, "segments": LazyArray(trajectory.segments, _segment_json)})
 
 
 @router.delete("/episodes/{episode_id}", openapi_extra=ignoring(Body))
@@ -60,3 +45,15 @@ async def delete_episode(request: Request, episode_id: str) -> Response:
     await read_body(request, Body)
     await engine_of(request).delete_episode(episode_id)
     return reply({"id": episode_id, "deleted": True})
+
+
+def _segment_json(segment: Segment) -> dict[str, Any]:
+    turns = [_turn_json(turn) for turn in segment.turns]
+    return vars(segment) | {"weight_versions": spans_json(segment.weight_versions), "turns": turns}
+
+
+def _turn_json(turn: Turn) -> dict[str, Any]:
+    return vars(turn) | {
+        "weight_versions": spans_json(turn.weight_versions),
+        "kv_versions": kv_versions_json(turn.kv_versions),
+    }

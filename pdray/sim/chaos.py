@@ -174,10 +174,9 @@ class Chaos:
         first = Request(prompt, sampling, max_new_tokens, 0, rid, salt, stream, waits, timeout, None, routes_from, hint)
         priority = random.choice([0, 0, 0, -1, 2])
         samples = [
-            structs.replace(first, sample_index=index, priority=priority)
+            structs.replace(first, sample_index=index, priority=priority, episode=episode)
             for index in range(random.choice([1, 1, 1, 2, 4, 6]))
         ]
-        samples = [structs.replace(sample, episode=episode) for sample in samples]
         random.choice([self._cluster.client, self._other_client]).submit(samples)
 
     def _abort(self) -> None:

@@ -16,9 +16,9 @@ def reply_grammar(rules: ReplyRules, answer: Schema | str | None, token_of: Call
     def tag(text: str) -> str:
         return literal(text) if (token := token_of(text)) is None else f"<[{token}]>"
 
-    def text_until(name: str, ending: str, *banned: str) -> str:
+    def text_until(name: str, ending: str) -> str:
         """No text can hold a token of its own, but a tag that is spelt out must end the text too."""
-        definitions[name.upper()] = text_without(ending, *banned)
+        definitions[name.upper()] = text_without(ending)
         if token_of(ending) is not None:
             return f"{name.upper()}? {tag(ending)}"
         definitions[f"{name}[lazy]"] = f"/(?s:.*)/ {literal(ending)}"

@@ -21,7 +21,7 @@ def bounded(rules: Iterable[str]) -> list[str]:
     return taken
 
 
-def text_without(*tags: str) -> str:
-    """A terminal for any text that holds none of these."""
-    banned = "|".join("".join(f"\\x{byte:02x}" for byte in tag.encode()) for tag in tags)
+def text_without(tag: str) -> str:
+    """A terminal for any text that does not hold the tag."""
+    banned = "".join(f"\\x{byte:02x}" for byte in tag.encode())
     return f"/(?s:.*)/ & ~/(?s:.*)({banned})(?s:.*)/"

@@ -81,6 +81,7 @@ def _add_settings(command: argparse.ArgumentParser) -> None:
     command.add_argument("--config", metavar="FILE", help="a YAML file of these settings, which flags override")
     for flag, field in _FLAGS.items():
         text = describe_setting(field.name) + ("" if field.default is None else f" (default: {field.default})")
+        text = text.replace("%", "%%")  # argparse takes it for a format
         if is_switch(field.name):
             command.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:

@@ -76,7 +76,7 @@ def queue_depths() -> timeseries.Panel:
         "Where samples are",
         "short",
         "Only running ones make tokens. Held: a pause. Waiting: slots or pages. Prealloc or transfer: prefill nodes. "
-        "Samples that wait for room in their client are not shown.",
+        "Unsent: room in the queues, for which they wait in their client.",
         {"{{queue}}": total(nodes("pdray_queue_depth", 'role="decode"', 'queue!="quarantine"'), "queue")},
         stacked=True,
     )

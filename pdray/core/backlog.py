@@ -11,6 +11,9 @@ class Waiter(Protocol):
     priority: int
     submitted_at: float
 
+    @property
+    def num_prompt_tokens(self) -> int: ...
+
 
 W = TypeVar("W", bound=Waiter)
 
@@ -21,21 +24,26 @@ class Backlog(Generic[W]):
     def __init__(self) -> None:
         self._levels: dict[int, OrderedDict[W, None]] = {}
         self._priorities: list[int] = []  # of those levels, sorted
-        self._num_passes = 0
+        self._num_passes = self._length = self.num_tokens = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._levels)
+    def __len__(self) -> int:
+        return self._length
+
+    def longest_wait(self, now: float) -> float:
+        return now - min((self._head(priority).submitted_at for priority in self._priorities), default=now)
 
     def add(self, sample: W, *, first: bool = False) -> None:
         if (level := self._levels.get(sample.priority)) is None:
             level = self._levels[sample.priority] = OrderedDict()
             insort(self._priorities, sample.priority)
         level[sample] = None
+        self._length, self.num_tokens = self._length + 1, self.num_tokens + sample.num_prompt_tokens
         level.move_to_end(sample, last=not first)
 
     def discard(self, sample: W) -> None:
         if sample in (level := self._levels.get(sample.priority, OrderedDict())):
             del level[sample]
+            self._length, self.num_tokens = self._length - 1, self.num_tokens - sample.num_prompt_tokens
             if not level:
                 del self._levels[sample.priority], self._priorities[bisect_left(self._priorities, sample.priority)]
 

@@ -10,7 +10,7 @@ from pdray.core.abort_watch import AbortWatch
 from pdray.core.backlog import Backlog
 from pdray.core.balancer import Balancer
 from pdray.core.tickets import Placement, Placements, Ticket
-from pdray.policies.backpressure import SendWindow
+from pdray.policies.backpressure import SendWindow, is_unsent_count_due
 from pdray.policies.balancing import MovePolicy
 from pdray.policies.routing import PrefixRouter
 from pdray.protocol.aborts import AT_A_STOP_STRING, ON_REQUEST, AbortInquiry, AbortNews
@@ -29,6 +29,7 @@ from pdray.protocol.requests import (
     RequestKey,
     StepTokens,
     Submit,
+    Unsent,
 )
 
 MAX_NODES_LOST = 3  # so that a request that kills nodes cannot take the cluster down
@@ -62,6 +63,14 @@ class _Node:
     window: SendWindow = field(default_factory=SendWindow)
 
 
+class _Told(NamedTuple):
+    """What a node last heard of the backlog."""
+
+    node: NodeId | None = None
+    num_samples: int = 0
+    at: float = 0.0
+
+
 class Dispatcher(Generic[T]):
     """Each request's owner gets its outputs in order, and then exactly one ending: a finish or an error."""
 
@@ -80,6 +89,7 @@ class Dispatcher(Generic[T]):
         self._balancer = Balancer(move_policy or MovePolicy())
         self._unplaced: dict[Ticket[T], None] = {}  # these go as soon as any node serves
         self._backlog = Backlog[Ticket[T]]()  # these wait for room
+        self._told = _Told()
         self._left_behind: dict[str, list[Placement]] = {}  # on nodes that have dropped out of the view
         self._deadlines: dict[Ticket[T], float] = {}
         self._now = self._had_nodes_at = now
@@ -199,6 +209,7 @@ class Dispatcher(Generic[T]):
         self._balancer.tick(now)
         for ticket in [ticket for ticket, deadline in self._deadlines.items() if deadline <= self._unpaused_time]:
             self.abort(ticket.owner, f"its timeout of {ticket.request.timeout:g} s passed")
+        self._report_backlog()  # before the windows widen, as full nodes will send those samples back
         for node, record in self._nodes.items() if self._backlog else ():
             record.window.on_tick(self._places.loads[node])
         self._place()
@@ -334,6 +345,7 @@ class Dispatcher(Generic[T]):
             candidates := [node for node in nodes if self._places.loads[node] < self._nodes[node].window.size]
         ):
             last = self._send(self._backlog.take(), candidates, last)
+        self._report_if_emptied_or_begun()
         if len(alive) > 1 and self._view.gate == "open":
             own_loads = {node: self._places.loads[node] for node in alive}
             # A sample that the controller's log does not cover is put back, and a running one would have lost its KV.
@@ -346,6 +358,23 @@ class Dispatcher(Generic[T]):
                     )
                 )
                 self.abort_watch.hurry()
+
+    def _report_if_emptied_or_begun(self) -> None:
+        if bool(self._backlog) != bool(self._told.num_samples):
+            self._report_backlog()
+
+    def _report_backlog(self) -> None:
+        if not (alive := self._view.decode_nodes):
+            return
+        backlog, now = self._backlog, self._now
+        if self._told.node not in alive:
+            self._told = _Told(alive[0])
+        node, told, at = self._told
+        assert node is not None
+        if is_unsent_count_due(count=len(backlog), told=told, seconds_ago=now - at):
+            sizes = len(backlog), backlog.num_tokens, backlog.longest_wait(now)
+            self.mail.append((node, Unsent(self._client, next(self._numbers), *sizes)))
+            self._told = _Told(node, len(backlog), now)
 
     def _send(
         self, ticket: Ticket[T], candidates: list[NodeId], last: tuple[list[int], NodeId] | None
@@ -388,6 +417,7 @@ class Dispatcher(Generic[T]):
             self._places.remove(ticket)
         self._drop_origin(ticket)
         self._dequeue(ticket)
+        self._report_if_emptied_or_begun()
         self._deadlines.pop(ticket, None)
         self.abort_watch.remove(ticket)
         del self._tickets[ticket.owner], self._by_rid[ticket.request.rid][ticket]

@@ -33,6 +33,10 @@ class Ticket(Generic[T]):
     was_moved: bool = False  # so no node may refuse it
     abort_message: str | None = None
 
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.request.prompt)
+
 
 class Placements(Generic[T]):
     """Finds tickets by their keys' numbers."""

@@ -13,7 +13,7 @@ NO_NODE = "none"
 """The `node` of a request that ended before any node had it, or whose node has been removed and forgotten."""
 
 QUEUES: Mapping[Role, tuple[str, ...]] = {
-    "decode": ("held", "waiting", "prealloc", "transfer", "running", "moving", "quarantine"),
+    "decode": ("unsent", "held", "waiting", "prealloc", "transfer", "running", "moving", "quarantine"),
     "prefill": ("bootstrap", "running", "inflight"),
 }
 

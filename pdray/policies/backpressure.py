@@ -7,6 +7,8 @@ from pdray.protocol.events import Event
 from pdray.protocol.handoff import Job
 from pdray.protocol.requests import Submit
 
+UNSENT_LEASE_SECONDS = 12.0  # for which a node believes a client's count of the samples that wait for room
+
 _BATCH_TOKENS = 1 << 17
 _MESSAGE_TOKENS = 128  # stands for what any message costs
 _BYTES_PER_TOKEN = 256  # of packed biases or a grammar, which are only copied
@@ -15,6 +17,13 @@ _BYTES_PER_TOKEN = 256  # of packed biases or a grammar, which are only copied
 def queue_share(limit: int, *, rank: int, num_nodes: int) -> int:
     """The shares add up to the cluster's limit, so no request needs to ask the controller."""
     return limit // num_nodes + (rank < limit % num_nodes)
+
+
+def is_unsent_count_due(*, count: int, told: int, seconds_ago: float) -> bool:
+    """Whoever waits for an idle engine needs to hear of zero at once. Other changes are gathered, to save calls."""
+    if not (count and told):
+        return count != told
+    return seconds_ago >= (UNSENT_LEASE_SECONDS / 6 if count == told else 0.1)
 
 
 def batch_length(messages: Iterable[Event]) -> int:

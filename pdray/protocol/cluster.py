@@ -197,7 +197,7 @@ class Counters(Struct, frozen=True):
 
     @property
     def is_idle(self) -> bool:
-        return not (self.load or self.pages_in_use or self.states_in_use)
+        return not (self.load or self.pages_in_use or self.states_in_use or self.queues.get("unsent"))
 
 
 class Report(Struct, frozen=True):

@@ -113,7 +113,17 @@ class AbortMatching(Struct, frozen=True):
     client: str | None = None
 
 
-ClientMessage = Submit | Abort | AbortMatching | Release | Reinstate
+class Unsent(Struct, frozen=True):
+    """The samples that wait for room in a client. It tells one node, which only counts them."""
+
+    client: str
+    number: int  # from the count that numbers the client's keys
+    num_samples: int = 0
+    num_tokens: int = 0
+    waited: float = 0.0  # the longest, in seconds
+
+
+ClientMessage = Submit | Abort | AbortMatching | Release | Reinstate | Unsent
 
 
 class Output(Struct, frozen=True):

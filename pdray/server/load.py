@@ -1,4 +1,4 @@
-"""How much work the cluster holds, counted on its decode nodes, where every request lives."""
+"""How much work the cluster holds, counted on its decode nodes, which know of every request."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class ClusterLoad(NamedTuple):
 async def load_of(engine: GatewayEngine) -> ClusterLoad:
     nodes = [node for node in await engine.nodes() if node["role"] == "decode"]
     return ClusterLoad(
-        num_requests=sum(node["load"] for node in nodes),
+        num_requests=sum(node["load"] + node["queues"].get("unsent", 0) for node in nodes),
         num_running=sum(node["queues"].get("running", 0) for node in nodes),
         tokens_held=sum(node["pages_in_use"] for node in nodes) * PAGE_TOKENS,
         tokens_waiting=sum(node["tokens_waiting"] for node in nodes),

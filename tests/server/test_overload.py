@@ -14,9 +14,11 @@ import httpx
 import pytest
 
 import pdray
+from pdray.cli.status_table import show
 from tests.engines import assert_matches, fresh_prompt, in_background, params, queued, total, wait_until
 from tests.faults import held_writes, inside, signal_node, slow_steps, wait_for_successor, wedge_loop
 from tests.http import events, get, post
+from tests.metrics.prometheus import Scrape
 
 SETTINGS = {"max_running_requests": 1, "handoff_credits": 1, "max_queued_requests": 4, "port": 0, "node_timeout": 4}
 
@@ -60,6 +62,30 @@ def test_a_batch_waits_for_room_and_so_may_any_caller(engine, checkpoints):
     for prompt, result in zip(prompts, engine.generate(prompts, params(3)), strict=True):
         assert_matches(checkpoints[0].oracle, prompt, result)
     assert [single.result().status_code for single in singles] == [200] * 16
+
+
+def test_the_load_the_metrics_and_the_status_count_what_waits_in_a_client_and_in_a_gateway(engine, capsys):
+    def waiting():
+        return get(engine, "/v1/loads").json()["loads"][0]["num_waiting_reqs"]
+
+    def metric(name):
+        return Scrape(engine.metrics()).total(name, queue="unsent")
+
+    def shows_them():
+        show(engine.status())
+        return "unsent=22 held=4" in capsys.readouterr().out
+
+    engine.pause_generation()
+    batch = in_background(engine.generate, [fresh_prompt(80) for _ in range(16)], params(3))
+    over_http = in_background(post, engine, "/generate", **body(n=10, wait_for_room=True))
+    wait_until(lambda: waiting() == 26)
+    wait_until(lambda: get(engine, "/get_load").json()[0]["num_pending_tokens"] == 26 * 80)
+    wait_until(lambda: metric("queue_depth") == 22 and metric("queue_oldest_seconds") > 0)
+    wait_until(shows_them)
+    engine.abort_all()
+    assert len(batch.result()) + len(over_http.result().json()) == 26
+    wait_until(lambda: waiting() == metric("queue_depth") == 0, timeout=5)  # well before a count would lapse
+    engine.continue_generation()
 
 
 def test_requests_that_wait_for_room_can_be_aborted(engine):

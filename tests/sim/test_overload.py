@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from math import inf
 
 import pytest
 from msgspec import structs
 
+from pdray.policies.backpressure import UNSENT_LEASE_SECONDS
 from pdray.protocol.errors import QueueFullError
 from pdray.protocol.plan import RowKind
 from pdray.sim.client_process import LEASE_SECONDS
@@ -197,3 +199,49 @@ def test_repeated_submit_does_not_run_a_request_again():
     submit_many(cluster, range(3), 4)
     cluster.check_ending()
     assert cluster.nodes["d0"].counters.refusals == 1
+
+
+def unsent(cluster):
+    return sum(node.counters.queues.get("unsent", 0) for node in cluster.nodes.values() if node.alive)
+
+
+def paused_with_two_backlogs():
+    """Each client has 20 samples of 40 tokens, and the nodes have room for 4 in all."""
+    cluster = Cluster(Setup(prefill=0, decode=2, max_queued_requests=4))
+    succeed(cluster, cluster.pause("in_place"))
+    for client in cluster.client, cluster.connect():
+        client.submit([request(topic, 40, wait_for_room=True) for topic in range(20)])
+    cluster.run_until(lambda: unsent(cluster) == 36, within=3)
+    return cluster
+
+
+def test_nodes_count_the_samples_that_wait_in_every_client_for_as_long_as_they_wait():
+    cluster = paused_with_two_backlogs()
+    began = cluster.now
+    # Each client keeps offering each node one more, and those are in no queue while they travel.
+    assert not cluster.world.clock.run(3 * UNSENT_LEASE_SECONDS, lambda: not 32 <= unsent(cluster) <= 36)
+    cluster.run_until(lambda: sum(node.counters.tokens_waiting for node in cluster.nodes.values()) == 40 * 40, within=1)
+    assert began - 3 < min(node.counters.oldest_since.get("unsent", inf) for node in cluster.nodes.values()) < began
+    succeed(cluster, cluster.resume())
+    finish_exactly(cluster, *cluster.streams)
+    assert unsent(cluster) == 0
+
+
+def test_a_count_of_unsent_samples_goes_with_their_cancellation_or_their_client():
+    cluster = paused_with_two_backlogs()
+    for stream in cluster.client.streams:
+        cluster.client.disconnect(stream)
+    cluster.run_until(lambda: unsent(cluster) <= 20, within=0.05)
+    cluster.run_until(lambda: unsent(cluster) == 16, within=3)
+    cluster.clients[1].kill()
+    cluster.run_until(lambda: not unsent(cluster), within=UNSENT_LEASE_SECONDS + 1)
+
+
+def test_unsent_samples_are_still_counted_when_the_node_that_counted_them_dies_or_the_controller_does():
+    cluster = paused_with_two_backlogs()
+    [counter] = [name for name in cluster.nodes if queue(cluster, name, "unsent")]
+    cluster.kill(counter)
+    assert unsent(cluster) == 0
+    cluster.run_until(lambda: unsent(cluster) >= 32, within=3)
+    cluster.kill_controller(restart_after=2 * UNSENT_LEASE_SECONDS)
+    assert not cluster.world.clock.run(2 * UNSENT_LEASE_SECONDS, lambda: not 30 <= unsent(cluster) <= 36)

@@ -16,6 +16,7 @@ from pdray.core.node.remote_prefill import RemotePrefill
 from pdray.core.node.role import Activity, NodeRole, Paused
 from pdray.core.node.stages import Stages
 from pdray.core.node.stop_check import check_stop, find_overflow
+from pdray.core.node.unsent import UnsentCounts
 from pdray.core.scheduling.prompt import PromptTable
 from pdray.core.scheduling.rank_step import Progress
 from pdray.core.scheduling.scheduler import Scheduler
@@ -24,7 +25,7 @@ from pdray.protocol.cluster import ClusterState, Counters, PauseMode
 from pdray.protocol.events import Event, Fenced, MatcherFailed, MatcherReady, Step, StepEnded
 from pdray.protocol.handoff import Settled, Stalled
 from pdray.protocol.moves import Reinstate, Release
-from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, Submit
+from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, Submit, Unsent
 
 
 class DecodeRole(NodeRole):
@@ -41,6 +42,7 @@ class DecodeRole(NodeRole):
         self._outputs = OutputBatcher(context)
         self._releases = Releases(context, scheduler, self._stages, self._remote, self._order, self._outputs)
         self._load_reporter = LoadReporter(context, scheduler, self._stages, self._order)
+        self._unsent = UnsentCounts()
         self._prompts = PromptTable()
         self._last_submitted: dict[str, int] = {}  # by client, whose mail is in order but may come twice
         self._num_arrivals = self._num_preemptions = self._num_refusals = 0
@@ -59,6 +61,8 @@ class DecodeRole(NodeRole):
             case Reinstate(client, number, sample) if self._is_new(client, number):
                 if (generation := live.get(RequestKey(client, sample))) and generation.stage is Stage.MOVING:
                     self._stages.move(generation, Stage.WAITING)
+            case Unsent(client, number) if self._is_new(client, number):
+                self._unsent.add(event, self._context.now)
             case Abort(key, message) if key in live:
                 self._abort(live[key], message)
             case AbortMatching(rid, client):
@@ -88,6 +92,7 @@ class DecodeRole(NodeRole):
                 self._receiver.after_fence()
 
     def supervise(self) -> None:
+        self._unsent.expire(self._context.now)
         for generation in self._receiver.supervise():
             self._remote.retry(generation)
         while overdue := self._stages.constraints.first_overdue():
@@ -118,10 +123,12 @@ class DecodeRole(NodeRole):
         )
 
     def counters(self) -> Counters:
-        depths = {stage.value: len(queue) for stage, queue in self._stages.queues.items()}
+        depths = {"unsent": self._unsent.num_samples}
+        depths |= {stage.value: len(queue) for stage, queue in self._stages.queues.items()}
         return Counters(
             load=len(self._stages.live),
-            tokens_waiting=self._stages.num_waiting_tokens,
+            tokens_waiting=self._stages.num_waiting_tokens + self._unsent.num_tokens,
+            oldest_since=self._unsent.oldest_since,
             queues=depths | {"running": len(self._scheduler.running), "quarantine": self._receiver.num_quarantined},
             kv_bytes_received=self._receiver.bytes_received,
             pages_quarantined=self._receiver.num_quarantined_pages,

@@ -113,11 +113,12 @@ class Node:
         )
 
     def counters(self) -> Counters:
+        counters = self._role.counters()
         return replace(
-            self._role.counters(),
+            counters,
             steps=self._scheduler.num_steps,
             cadence_holds=self._scheduler.num_cadence_holds,
-            oldest_since=self._context.journal.oldest_since,
+            oldest_since=counters.oldest_since | self._context.journal.oldest_since,
             pages_in_use=sum(cache.pool.num_in_use for cache in self._caches),
             pages_total=sum(cache.pool.num_pages for cache in self._caches),
             pages_cached=sum(cache.pool.num_cached for cache in self._caches),

@@ -27,6 +27,7 @@ from pdray.protocol.requests import (
     Refused,
     Request,
     RequestKey,
+    StartAfresh,
     StepTokens,
     Submit,
     Unsent,
@@ -90,7 +91,7 @@ class Dispatcher(Generic[T]):
         self._unplaced: dict[Ticket[T], None] = {}  # these go as soon as any node serves
         self._backlog = Backlog[Ticket[T]]()  # these wait for room
         self._told = _Told()
-        self._left_behind: dict[str, list[Placement]] = {}  # on nodes that have dropped out of the view
+        self._absent: dict[str, NodeId] = {}  # by name: nodes that have dropped out of the view
         self._deadlines: dict[Ticket[T], float] = {}
         self._now = self._had_nodes_at = now
         self._unpaused_time = 0.0
@@ -174,15 +175,12 @@ class Dispatcher(Generic[T]):
         self._pass_time(now)
         self._view = view
         for node in [node for node in self._nodes if node not in view.decode_nodes]:
-            origins = [ticket.origin for ticket in self._places.leaving(node) if ticket.origin]
-            self._left_behind[node.name] = [*origins, *(Placement(node, key) for _, key in self._places.on(node))]
+            self._absent[node.name] = node
             self._move_on_from(node)
             del self._nodes[node]
         for node in view.decode_nodes:
-            # It may only have been unwell. A sample that it had released would wait there, and hold up every drain.
-            for placement in self._left_behind.pop(node.name, ()):
-                if placement.node == node:
-                    self._send_abort(placement, MOVED)
+            if self._absent.pop(node.name, None) == node:  # it was only unwell
+                self._start_afresh(node)
             self._nodes[node].other_load = max(0, view.loads.get(node.name, 0) - self._places.loads[node])
         self.tick(now)
 
@@ -195,9 +193,9 @@ class Dispatcher(Generic[T]):
         """This client was too busy to poll, so the node dropped its requests. They go on, and no node is blamed."""
         self._balancer.forget(node)
         for ticket in self._places.leaving(node):
-            self._drop_origin(ticket)
-        for ticket, key in self._places.on(node):
-            self._send_abort(Placement(node, key), "cancelled")  # it may have arrived after the others were dropped
+            self._places.take_origin(ticket)
+        self._start_afresh(node)  # a request may have arrived after the others were dropped
+        for ticket in self._places.on(node):
             if not self._take_back(ticket):
                 ticket.last_node = None
                 self._resume(ticket)
@@ -290,7 +288,7 @@ class Dispatcher(Generic[T]):
         for ticket in self._places.leaving(node):
             self._places.take_origin(ticket)
             ticket.was_lost = True  # unless the node that it is moving to takes it
-        for ticket, _ in self._places.on(node):
+        for ticket in self._places.on(node):
             if not self._take_back(ticket):
                 ticket.num_nodes_lost += 1
                 ticket.was_lost = True
@@ -315,6 +313,9 @@ class Dispatcher(Generic[T]):
     def _drop_origin(self, ticket: Ticket[T]) -> None:
         if origin := self._places.take_origin(ticket):
             self._send_abort(origin, MOVED)
+
+    def _start_afresh(self, node: NodeId) -> None:
+        self.mail.append((node, StartAfresh(self._client, next(self._numbers))))
 
     def _send_abort(self, placement: Placement, message: str) -> None:
         self.mail.append((placement.node, Abort(placement.key, message)))

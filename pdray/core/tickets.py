@@ -46,9 +46,8 @@ class Placements(Generic[T]):
         self.by_origin: dict[int, Ticket[T]] = {}
         self.loads: Counter[NodeId] = Counter()
 
-    def on(self, node: NodeId) -> list[tuple[Ticket[T], RequestKey]]:
-        placed = [(ticket, ticket.placement) for ticket in self.placed.values() if ticket.placement]
-        return [(ticket, placement.key) for ticket, placement in placed if placement.node == node]
+    def on(self, node: NodeId) -> list[Ticket[T]]:
+        return [ticket for ticket in self.placed.values() if ticket.placement and ticket.placement.node == node]
 
     def leaving(self, node: NodeId) -> list[Ticket[T]]:
         return [ticket for ticket in self.by_origin.values() if ticket.origin and ticket.origin.node == node]

@@ -113,17 +113,27 @@ class AbortMatching(Struct, frozen=True):
     client: str | None = None
 
 
+class StartAfresh(Struct, frozen=True):
+    """The client gave this node up for a while, and mail may have been lost either way.
+
+    The node reports its load anew, and drops the client's samples: one that it had released would hold up every drain.
+    """
+
+    client: str
+    number: int  # from the count that numbers the client's keys
+
+
 class Unsent(Struct, frozen=True):
     """The samples that wait for room in a client. It tells one node, which only counts them."""
 
     client: str
-    number: int  # from the count that numbers the client's keys
+    number: int  # as in `StartAfresh`
     num_samples: int = 0
     num_tokens: int = 0
     waited: float = 0.0  # the longest, in seconds
 
 
-ClientMessage = Submit | Abort | AbortMatching | Release | Reinstate | Unsent
+ClientMessage = Submit | Abort | AbortMatching | Release | Reinstate | StartAfresh | Unsent
 
 
 class Output(Struct, frozen=True):

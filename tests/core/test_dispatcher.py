@@ -3,7 +3,7 @@
 from pdray.core.dispatcher import Dispatcher
 from pdray.protocol.cluster import NodeId, View
 from pdray.protocol.plan import Sampling
-from pdray.protocol.requests import Output, Request, StepTokens, Version
+from pdray.protocol.requests import Output, Request, StartAfresh, StepTokens, Version
 
 NODE = NodeId("d0", 1)
 
@@ -30,7 +30,7 @@ def test_a_lease_may_run_out_any_number_of_times():
     for token in range(5):
         dispatcher.on_replies([StepTokens("client", Version(), [submit.key.number - 1, submit.key.number], [9, token])])
         dispatcher.on_lease_expired(NODE)
-        old_key, ((_, abort), (_, submit)), dispatcher.mail = submit.key, dispatcher.mail, []
-        assert (abort.key, submit.resumed, submit.moved) == (old_key, tuple(range(token + 1)), True)
+        ((_, first), (_, submit)), dispatcher.mail = dispatcher.mail, []
+        assert (type(first), submit.resumed, submit.moved) == (StartAfresh, tuple(range(token + 1)), True)
     assert [output.owners for output in dispatcher.outputs] == [[None, "owner"]] * 5
     assert not any(move.previous or move.cause == "lost" for move in dispatcher.moves)

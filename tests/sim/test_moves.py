@@ -4,15 +4,14 @@ from math import inf
 from statistics import median
 
 import pytest
+from msgspec import structs
 
 from benchmarks.tail import SHAPES, simulate
-from pdray.core.dispatcher import Dispatcher
 from pdray.policies.balancing import MovePolicy
 from pdray.protocol.aborts import BY_A_PAUSE, ON_REQUEST
-from pdray.protocol.cluster import PAUSE_MODES, NodeId, View
-from pdray.protocol.moves import MOVED
+from pdray.protocol.cluster import PAUSE_MODES
 from pdray.protocol.plan import Sampling
-from pdray.protocol.requests import Abort, Request
+from pdray.protocol.requests import Request
 from pdray.sim.cluster import Cluster
 from pdray.sim.setup import Setup
 from tests.sim.stories import (
@@ -242,13 +241,32 @@ def test_a_running_sample_takes_its_count_of_cached_tokens_along():
     assert {tuple(each) for each in counts} == {(64,), (64, 64)}
 
 
-@pytest.mark.parametrize("incarnation", [1, 2])
-def test_a_node_that_returns_to_the_view_is_told_to_drop_what_was_sent_elsewhere(incarnation):
-    dispatcher, node = Dispatcher("client", 0), NodeId("d0", 1)
-    dispatcher.on_view(View(decode_nodes=(node,)), 0)
-    dispatcher.submit([("owner", request(1))], 0)
-    ((_, first),) = dispatcher.mail
-    dispatcher.on_view(View(), 1)
-    dispatcher.on_view(View(decode_nodes=(NodeId("d0", incarnation),)), 2)
-    aborts = [mail for mail in dispatcher.mail if isinstance(mail[1], Abort)]
-    assert aborts == [(node, Abort(first.key, MOVED))] * (incarnation == 1)
+def drop_from_view(cluster, name):
+    """As when a node is unwell for a moment. The client's next view has it again."""
+    view = cluster.controller.view
+    others = tuple(node for node in view.decode_nodes if node.name != name)
+    cluster.client.on_view(structs.replace(view, decode_nodes=others), cluster.now)
+
+
+@pytest.mark.parametrize("last_mail_is_lost", [False, True])
+def test_a_node_that_returns_to_the_view_drops_what_went_elsewhere(last_mail_is_lost, monkeypatch):
+    cluster, streams = cluster_in_a_move(running=False, delay=0)
+    if last_mail_is_lost:  # a client closes its channel to such a node, with whatever is still in it
+        deliver = cluster.client._deliver
+        monkeypatch.setattr(cluster.client, "_deliver", lambda node, batch: node.name == "d0" or deliver(node, batch))
+        cluster.run_until(lambda: "busy" in causes(streams), within=1)
+        monkeypatch.undo()
+    assert queue(cluster, "d0", "moving")
+    drop_from_view(cluster, "d0")
+    finish_exactly(cluster, *streams)
+    succeed(cluster, cluster.pause("drain", drain_timeout=5), cluster.resume())
+    cluster.check_ending()
+
+
+def test_a_node_that_returns_to_the_view_gets_its_share_of_a_queue_again():
+    cluster = Cluster(Setup(prefill=0, decode=2, max_sequences=2))
+    finish_exactly(cluster, *submit_many(cluster, range(2), 4))
+    drop_from_view(cluster, "d1")
+    streams = cluster.client.submit(group(3, 4, 100, size=16))
+    finish_exactly(cluster, *streams)
+    assert sum(stream.route[-1][0] == "d1" for stream in streams) >= 6

@@ -24,8 +24,8 @@ from pdray.protocol.aborts import AT_A_STOP_STRING, BY_A_PAUSE, CUT_BY_AN_UPDATE
 from pdray.protocol.cluster import ClusterState, Counters, PauseMode
 from pdray.protocol.events import Event, Fenced, MatcherFailed, MatcherReady, Step, StepEnded
 from pdray.protocol.handoff import Settled, Stalled
-from pdray.protocol.moves import Reinstate, Release
-from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, Submit, Unsent
+from pdray.protocol.moves import MOVED, Reinstate, Release
+from pdray.protocol.requests import Abort, AbortMatching, FinishReason, Refused, RequestKey, StartAfresh, Submit, Unsent
 
 
 class DecodeRole(NodeRole):
@@ -61,6 +61,10 @@ class DecodeRole(NodeRole):
             case Reinstate(client, number, sample) if self._is_new(client, number):
                 if (generation := live.get(RequestKey(client, sample))) and generation.stage is Stage.MOVING:
                     self._stages.move(generation, Stage.WAITING)
+            case StartAfresh(client, number) if self._is_new(client, number):
+                self._load_reporter.forget(client)
+                for generation in [generation for key, generation in live.items() if key.client == client]:
+                    self._abort(generation, MOVED)
             case Unsent(client, number) if self._is_new(client, number):
                 self._unsent.add(event, self._context.now)
             case Abort(key, message) if key in live:

@@ -1,5 +1,6 @@
 """How soon a batch of groups ends: the busiest node's steps, over the fewest that any schedule could take."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
@@ -73,16 +74,21 @@ def simulated() -> Figures:
 
 
 def real(model: str = SMOL) -> Figures:
-    """Two nodes of 16 slots, over 5 seeds. Each sample is a request of its own."""
+    """Two nodes of 16 slots, over 5 seeds. Each sample is a request of its own.
+
+    The seeds ask for 34,000 tokens in all, which takes SmolLM2 some minutes on a CPU.
+    """
     ratios = []
     with pdray.launch(model, prefill=0, decode=2, max_running_requests=16, kv_tokens=8192) as engine:
         run_workload(engine, "groups", warm_ups=0, repeats=1, prompt_tokens=PROMPT_TOKENS, new_tokens=2)
-        for lengths in map(heavy_tailed_lengths, range(5)):
+        for seed, lengths in enumerate(map(heavy_tailed_lengths, range(5))):
+            print(f"Seed {seed}, {sum(map(sum, lengths)):,} tokens: ", end="", file=sys.stderr, flush=True)
             before = {node["name"]: node["steps"] for node in engine.nodes()}
             groups = zip(prompts(len(lengths), PROMPT_TOKENS), lengths, strict=True)
             batch = [(list(prompt), sampled(length)) for prompt, group in groups for length in group]
             engine.generate([prompt for prompt, _ in batch], [params for _, params in batch])
             ratios.append(max(node["steps"] - before[node["name"]] for node in engine.nodes()) / bound(lengths, 32))
+            print(f"{ratios[-1]:.2f}", file=sys.stderr)
     return {"median": at_most(TARGET, median(ratios)), "by_seed": ratios}
 
 

@@ -10,7 +10,7 @@ from pdray.client.arguments import Version, broadcast_for, commit_for, folder_pa
 from pdray.client.handle import Connection, Handle
 from pdray.client.own_update import OwnUpdate
 from pdray.client.threads import in_thread
-from pdray.protocol.adapter import ADAPTER_FILE
+from pdray.protocol.adapter import holds_adapter
 from pdray.protocol.cluster import PauseMode
 from pdray.protocol.errors import InvalidRequestError
 from pdray.protocol.updates import BROADCAST_OWNER, Bucket, Commit
@@ -149,8 +149,7 @@ class WeightCalls:
             self._update.end()
             folder = folder_path(source)
             # A full update may replace a silent node that alone holds the weights, but an adapter needs them.
-            is_adapter = await in_thread(lambda: os.path.isfile(os.path.join(folder, ADAPTER_FILE)))
-            bucket = replace(bucket, is_partial=is_adapter)
+            bucket = replace(bucket, is_partial=await in_thread(holds_adapter, folder))
             await connection.controller.call(ControllerApi.read_checkpoint, bucket, folder)
             self._update.is_alone = not commit
             return

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pdray.model.adapter import Adapter, place
-from pdray.model.checkpoint import has_model
+from pdray.model.checkpoint import has_model, refuse_adapter
 from pdray.model.config_file import read_json
 from pdray.model.safetensors_file import StoredTensor, open_safetensors
 from pdray.protocol.adapter import ADAPTER_FILE, FACTORS, MERGE_IT, AdapterKey, require_supported
@@ -39,11 +39,9 @@ class _Config(msgspec.Struct):
     peft_version: str | None = None
 
 
-def is_adapter(folder: Path) -> bool:
-    return os.path.isfile(folder / ADAPTER_FILE) and not has_model(folder)
-
-
 def read_adapter(folder: Path, layout: WeightLayout) -> tuple[Adapter, RankDigest]:
+    if has_model(folder):
+        refuse_adapter(folder)
     config, tensors, scales = _read_config(folder, layout), dict[AdapterKey, Tensor](), dict[str, float]()
     if not os.path.isfile(folder / _WEIGHTS_FILE):
         raise WeightUpdateError(f"{folder} has no {_WEIGHTS_FILE}; adapters are read only from safetensors files")

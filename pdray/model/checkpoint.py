@@ -17,7 +17,7 @@ from pdray.model.fp8 import FP8
 from pdray.model.hub import download
 from pdray.model.quantizing import quantized_patches
 from pdray.model.safetensors_file import SafetensorsFile, StoredTensor, open_safetensors
-from pdray.protocol.adapter import ADAPTER_FILE
+from pdray.protocol.adapter import ADAPTER_FILE, holds_adapter
 from pdray.protocol.arrival import place_arrival
 from pdray.protocol.digest import RankDigest
 from pdray.protocol.errors import WeightUpdateError, quote
@@ -121,7 +121,7 @@ def open_checkpoint(folder: Path, layout: WeightLayout) -> Iterator[Checkpoint]:
 
 
 def refuse_adapter(folder: Path) -> None:
-    if os.path.isfile(folder / ADAPTER_FILE):
+    if holds_adapter(folder):
         raise WeightUpdateError(
             f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), where a model alone is needed. Launch its base, and send "
             "the adapter in a folder of its own with update_weights_from_disk; or save what merge_and_unload() returns"

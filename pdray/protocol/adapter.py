@@ -1,5 +1,6 @@
 """The terms in which a LoRA adapter reaches the nodes, and the options of PEFT's that it may have."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -56,6 +57,10 @@ class AdapterShare(NamedTuple):
 
     call: str  # the shares of one call make an adapter
     reference: Any
+
+
+def holds_adapter(folder: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(os.path.join(folder, ADAPTER_FILE))
 
 
 def require_supported(config: Mapping[str, Any], spec: ModelSpec) -> None:

@@ -257,6 +257,13 @@ def test_a_bad_folder_is_refused(problem, base, tmp_path):
         Node(base).merge(folder)
 
 
+def test_a_folder_that_also_holds_a_model_is_refused(base, tmp_path):
+    folder = saved(with_adapter(base), tmp_path)
+    save_file({"lm_head.weight": torch.ones(1)}, folder / "model.safetensors")
+    with pytest.raises(WeightUpdateError, match="a folder of its own"):
+        Node(base).merge(folder)
+
+
 def test_a_host_without_room_for_the_base_refuses(base):
     node = Node(base)
     short = mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))

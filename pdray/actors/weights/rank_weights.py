@@ -12,13 +12,13 @@ from ray.exceptions import RayError
 from torch import Tensor
 
 from pdray.model.adapter import Adapter, assemble
-from pdray.model.adapter_folder import is_adapter, read_adapter
+from pdray.model.adapter_folder import read_adapter
 from pdray.model.base_weights import BaseWeights
 from pdray.model.checkpoint import download_weights, is_complete
 from pdray.model.hub import HUB_KEY, HubSource
 from pdray.model.staging import Staging
 from pdray.model.weights import Weights
-from pdray.protocol.adapter import AdapterShare, BaseSums
+from pdray.protocol.adapter import AdapterShare, BaseSums, holds_adapter
 from pdray.protocol.cluster import Endpoint
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.digest import RankDigest
@@ -109,7 +109,7 @@ class RankWeights(WeightStore):
 
     def read_checkpoint(self, update_id: str, folder: str) -> CheckpointContent:
         staging = self._buffer_of(update_id)
-        if is_adapter(Path(folder)):
+        if holds_adapter(folder):
             self._adapter, digest = read_adapter(Path(folder), self._weights.layout)
             return CheckpointContent([], digest, is_adapter=True)
         digest = staging.read_checkpoint(folder)

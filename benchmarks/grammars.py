@@ -118,9 +118,8 @@ def host_time() -> Figures:
     began = time.process_time()
     tokenizer = grammar_tokenizer(tokenizer_json, vocab_size, [eos])
     figures: Figures = {"tokenizer_seconds": time.process_time() - began}
-    grammar = GrammarChecker(Vocabulary(tokenizer_json), Limits(vocab_size, 4096, 4096, (eos,))).check(
-        Grammar("json_schema", json.dumps(_ENDLESS))
-    )
+    checker = GrammarChecker(Vocabulary(tokenizer_json), Limits(vocab_size, 4096, 4096, (eos,)))
+    grammar = Grammar("json_schema", checker.judge(Grammar("json_schema", json.dumps(_ENDLESS))).lark)
     start, sampling = (
         compile_grammar(tokenizer, grammar.text),
         Sampling(stop_token_ids=frozenset([eos]), grammar=grammar),

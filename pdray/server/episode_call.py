@@ -40,12 +40,12 @@ class EpisodeCall:
 
         def new_tokens() -> tuple[PastReply | None, list[int]]:
             reader.check_text(text)
-            self._prompt_text = len(text), text_digest(text)
+            self._prompt_text, vocabulary = (len(text), text_digest(text)), reader.require_vocabulary()
             if (found := self.history.continuation(text)) is None:
-                return None, reader.encode(text, add_special_tokens=add_special_tokens)
+                return None, vocabulary.encode(text, add_special_tokens=add_special_tokens)
             if found.past.reply.has_end_token:  # the model's own stands for the template's
-                return found.past, reader.encode(found.rest, add_special_tokens=False)[1:]
-            return found.past, reader.require_vocabulary().encode_ending(found.rest)
+                return found.past, vocabulary.encode(found.rest, add_special_tokens=False)[1:]
+            return found.past, vocabulary.encode_ending(found.rest)
 
         past, tokens = await work_on_text(request, new_tokens, text)
         if past is None:

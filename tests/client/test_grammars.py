@@ -91,13 +91,13 @@ def checker():
 
 
 def checked(checker, **params):
-    return checker.check(Validator({}, LIMITS, stream=False).params(params).sampling.grammar)
+    return checker.judge(Validator({}, LIMITS, stream=False).params(params).sampling.grammar).lark
 
 
 def admits(checker, **params):
     """Whether the grammar takes a whole text."""
     tokenizer = byte_tokenizer()
-    start = compile_grammar(tokenizer, checked(checker, **params).text)
+    start = compile_grammar(tokenizer, checked(checker, **params))
     return lambda text: (own := start.deep_copy()).consume_tokens(tokenizer.tokenize_str(text)) and own.is_accepting()
 
 
@@ -129,7 +129,7 @@ def test_a_schema_may_be_nested_as_deeply_as_real_ones_are(checker):
     schema = {"type": "integer"}
     for _ in range(30):
         schema = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
-    assert "%json" in checked(checker, json_schema=schema).text
+    assert "%json" in checked(checker, json_schema=schema)
 
 
 @pytest.mark.parametrize("kind", ["number", "integer"])
@@ -141,7 +141,7 @@ def test_bounds_admit_exactly_what_jsonschema_does(checker, kind):
     ):
         schema = {"properties": {"const": {"type": [kind, "null"], lower: low, upper: high}}}
         start, judge = (
-            compile_grammar(tokenizer, checked(checker, json_schema=schema).text),
+            compile_grammar(tokenizer, checked(checker, json_schema=schema)),
             jsonschema.Draft202012Validator(schema),
         )
         for value in ({"const": point} for point in points):
@@ -203,7 +203,7 @@ def test_a_grammar_that_would_take_minutes_is_cut_off_and_the_next_is_served(mon
     checker = new_checker()
     with pytest.raises(InvalidRequestError, match=r"takes over 0\.2 s to compile"):
         checked(checker, regex="a?" * 100_000)
-    assert checked(checker, regex="a?").text.startswith("start: /a?/")
+    assert checked(checker, regex="a?").startswith("start: /a?/")
 
 
 def test_a_remote_reference_is_never_fetched(checker):

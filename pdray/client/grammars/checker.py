@@ -16,8 +16,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from pdray.client.grammars.lark import to_lark
 from pdray.client.text.vocabulary import Vocabulary
 from pdray.protocol.errors import EngineUnavailableError, InvalidRequestError
@@ -80,10 +78,6 @@ class GrammarChecker:
         self._lock, self._turns = threading.Lock(), threading.Semaphore(MAX_TRIALS)
         self._idle: list[_Trials] = []
         self._verdicts: OrderedDict[tuple[str, str], Future[dict[str, Any]]] = OrderedDict()
-
-    def check(self, grammar: Grammar) -> Grammar:
-        """The grammar as a node takes it."""
-        return replace(grammar, text=self.judge(grammar).lark)
 
     def recall(self, grammar: Grammar) -> Checked | None:
         """Like `judge`, unless that would have to wait."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from pdray.client.tools.formats import ToolFormat
@@ -121,9 +122,8 @@ class ReplyParser:
 
     def _find_closer(self) -> int | None:
         """Goes on from where it left off, so a long call is scanned once."""
-        closer, (begin, end, escape) = self._format.closer, self._format.quoting
-        outside = re.compile(f"{re.escape(closer)}|{re.escape(begin)}")
-        inside = re.compile(re.escape(end) + (f"|{escape}" if escape else ""), re.DOTALL)
+        closer, (begin, end, _) = self._format.closer, self._format.quoting
+        outside, inside = _marks_of(self._format)
         while match := (inside if self._is_quoted else outside).search(self._text, self._scanned):
             self._scanned = match.end()
             if match[0] == closer:
@@ -155,6 +155,14 @@ class ReplyParser:
     def _format(self) -> ToolFormat:
         assert self._rules.format is not None
         return self._rules.format
+
+
+@cache
+def _marks_of(form: ToolFormat) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """What matters in a call outside its quoted values, and inside them."""
+    begin, end, escape = form.quoting
+    outside = re.compile(f"{re.escape(form.closer)}|{re.escape(begin)}")
+    return outside, re.compile(re.escape(end) + (f"|{escape}" if escape else ""), re.DOTALL)
 
 
 def _before_partial(text: str, tag: str) -> str:

@@ -61,7 +61,7 @@ def checker(has_tags):
 def matcher_for(rules, has_tags, answer=None):
     vocabulary, tokenizer = tokenizers(has_tags)
     grammar = Grammar("ebnf", reply_grammar(rules, answer, vocabulary.added_ids.get))
-    matcher = LLMatcher(tokenizer, checker(has_tags).check(grammar).text, log_level=0)
+    matcher = LLMatcher(tokenizer, checker(has_tags).judge(grammar).lark, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 

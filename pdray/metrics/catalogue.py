@@ -106,6 +106,13 @@ STEP_TIME = _add(
     step=("decode", "prefill"),
 )
 CADENCE_HOLDS = _add("cadence_holds_total", "counter", "Steps in which the cadence held a prompt back.", _DECODE)
+DRAFTS = _add(
+    "draft_tokens_total",
+    "counter",
+    "Tokens that speculation guessed and a step verified.",
+    _DECODE,
+    outcome=("accepted", "rejected"),
+)
 PREEMPTIONS = _add("preemptions_total", "counter", "Samples that gave up their pages to others.", _DECODE)
 REFUSALS = _add("refusals_total", "counter", "Samples turned away because the node's queue was full.", _DECODE)
 HANDOFF_RETRIES = _add("handoff_retries_total", "counter", "Handoffs that failed, and were begun again.", _DECODE)

@@ -62,7 +62,7 @@ class NodeRecorder:
                 prefills = any(RowKind.PREFILL in plan.kinds for plan in plans)
                 self._steps.start("" if not counts else "prefill" if prefills else "decode")
                 if counts:  # or it only copies pages
-                    self._observe(catalogue.BATCH_SEQUENCES, len(counts))
+                    self._observe(catalogue.BATCH_SEQUENCES, sum(len(set(plan.slots)) for plan in plans))
                     self._observe(catalogue.BATCH_TOKENS, sum(counts))
             case Connect(endpoint):
                 self._links[endpoint.agent] = _Stopwatch()
@@ -107,6 +107,8 @@ class NodeRecorder:
             tally.merge(self._tally.readings)
         for metric, label, value in (
             (catalogue.CADENCE_HOLDS, "", counters.cadence_holds),
+            (catalogue.DRAFTS, "accepted", counters.drafts_accepted),
+            (catalogue.DRAFTS, "rejected", counters.drafts_rejected),
             (catalogue.PREEMPTIONS, "", counters.preemptions),
             (catalogue.REFUSALS, "", counters.refusals),
             (catalogue.HANDOFF_RETRIES, "", counters.failed_handoffs),

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from pdray.protocol.geometry import Device, DType
+from pdray.protocol.layers import DeltaNet
 from pdray.protocol.model_spec import ModelSpec
+from pdray.protocol.plan import DraftLimits
 from pdray.protocol.shard import Shard
 
 
@@ -26,8 +28,18 @@ class RunnerConfig:
     host_memory_bytes: int = 0  # beside a GPU, this rank's share of the host's memory
     shares_device: bool = False  # with a trainer, so the pool gives up no room for staging
     deterministic: bool = False
+    speculation: bool = False
     keeps_base: bool = False  # of an adapter, in host memory; it may be as large as the weights
     shard: Shard = field(default_factory=Shard)
+
+    @property
+    def draft_limits(self) -> DraftLimits:
+        is_recurrent = bool(self.spec.layers(DeltaNet))
+        return DraftLimits.of(self.max_sequences, is_recurrent=is_recurrent) if self.speculation else DraftLimits(0, 0)
+
+    @property
+    def max_sampled_rows(self) -> int:
+        return max(self.max_sequences, self.draft_limits.rows)
 
     @property
     def has_float32_head(self) -> bool:

@@ -82,6 +82,14 @@ class Decoder:
             self._cache.store_routes(placement.pages, placement.offsets, torch.stack(step.routes, 1))
         return kernels.add_rms_norm(hidden, residual, self._final_norm, eps, offset)[0]
 
+    def advance_states(self, batch: Batch, rows: Tensor) -> None:
+        """Takes those rows of the last forward pass into the batch's states again. Only for a step with drafts."""
+        assert self._cache.states is not None
+        delta_rule = self._kernels.plan_delta_rule(batch, self._delta_nets[0], self._cache.states)
+        for (_, mixer), _ in self._blocks:
+            if isinstance(mixer, DeltaNetLayer):
+                mixer.advance_states(delta_rule, rows)
+
     def logits(self, hidden: Tensor) -> Tensor:
         if self._has_float32_head:
             logits = self._kernels.linear_to_float32(hidden, self._head).to(self._logits_dtype)
@@ -102,7 +110,7 @@ class Decoder:
                 case Attention():
                     return AttentionLayer(context, block, spec, *next(kv_layers))
                 case DeltaNet():
-                    return DeltaNetLayer(context, block, next(delta_layers))
+                    return DeltaNetLayer(context, block, spec, next(delta_layers))
                 case Mlp():
                     return MlpLayer(context, block, spec)
                 case Experts():

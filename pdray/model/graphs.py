@@ -54,9 +54,9 @@ def _no_collections() -> Iterator[None]:
 
 def forward_sizes(config: RunnerConfig) -> list[int]:
     """In tokens: close together as far as decodes alone can reach, and then wider apart."""
-    most = max(config.max_sequences, min(config.max_step_tokens, _MOST_TOKENS))
-    beyond = (size for size in range(64, most, 64) if size > config.max_sequences)
-    return sorted({*_ladder(config.max_sequences), *beyond, most})
+    decodes = config.max_sampled_rows
+    most = max(decodes, min(config.max_step_tokens, _MOST_TOKENS))
+    return sorted({*_ladder(decodes), *(size for size in range(64, most, 64) if size > decodes), most})
 
 
 def head_sizes(max_rows: int) -> list[int]:

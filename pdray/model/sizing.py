@@ -13,6 +13,7 @@ from pdray.model.kv_cache import page_shape
 from pdray.model.linear import can_pack
 from pdray.protocol.errors import LaunchError
 from pdray.protocol.geometry import DTYPE_BYTES, PAGE_TOKENS, PoolGeometry, pages_for
+from pdray.protocol.layers import DeltaNet
 from pdray.protocol.sleep import Tags
 from pdray.protocol.weight_layout import WeightLayout
 
@@ -143,8 +144,9 @@ def _working_bytes(config: RunnerConfig) -> int:
 
 
 def eager_bytes(config: RunnerConfig) -> int:
-    logits = config.max_sequences * config.spec.vocab_size if config.decodes else 0
-    step_bytes = config.max_step_tokens * _token_bytes(config) + _expanded_bytes(config)
+    logits = config.max_sampled_rows * config.spec.vocab_size if config.decodes else 0
+    tokens = max(config.max_step_tokens, config.max_sampled_rows)
+    step_bytes = tokens * _token_bytes(config) + _expanded_bytes(config) + _rewind_bytes(config)
     return step_bytes + logits * _SAMPLER_BYTES_PER_LOGIT[config.device]
 
 
@@ -152,8 +154,16 @@ def graph_bytes(config: RunnerConfig) -> int:
     """Graphs keep their working memory, so eager steps cannot borrow it."""
     if config.device == "cpu" or not config.decodes:
         return 0
-    logits = config.max_sequences * config.spec.vocab_size
+    logits = config.max_sampled_rows * config.spec.vocab_size
     return forward_sizes(config)[-1] * _token_bytes(config) + logits * _GRAPH_BYTES_PER_LOGIT
+
+
+def _rewind_bytes(config: RunnerConfig) -> int:
+    """What a recurrent model keeps in order to take rejected drafts back."""
+    limits, ranks = config.draft_limits, config.shard.tensor_ranks
+    inputs = sum(sum(layer.input_sizes) // ranks for layer in config.spec.layers(DeltaNet))
+    state = math.prod(config.spec.state_shape(config.shard))
+    return limits.rows * inputs * DTYPE_BYTES[config.dtype] + limits.samples * state * DTYPE_BYTES["float32"]
 
 
 def _expanded_bytes(config: RunnerConfig) -> int:

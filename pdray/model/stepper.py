@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from pdray.model.head import Head, Picks
 from pdray.model.host_tier import HostTier
 from pdray.model.kv_cache import KVCache
 from pdray.model.ranks import RankGroup
+from pdray.model.rewind import prepare_rewind
 from pdray.model.scoring import Scores, score_prompt
 from pdray.model.upload import upload
 from pdray.model.weight_buffer import WeightTensors
@@ -110,6 +110,9 @@ class Stepper:
 
     def _compute(self, plan: StepPlan, most_tokens: int, step: _LaunchedStep) -> None:
         table = token_table(plan) if plan.slots else self._cache.padding_token
+        rewind = None
+        if plan.states and RowKind.DRAFT in plan.kinds:
+            rewind = prepare_rewind(plan, self._cache, self._decoder)
         graphs = self._graphs if self._graphs and self._graphs.covers(most_tokens) else None
         if graphs:
             hidden = graphs.run(self._with_grants(table, plan.grants), most_tokens)
@@ -120,10 +123,17 @@ class Stepper:
             hidden = self._decoder.forward(self._resolved(batch), most_tokens, lambda: self._mark(step))
         arithmetic = arithmetic_for(self._config)
         step.prompt_scores = [score_prompt(run, hidden, self._decoder.logits, arithmetic) for run in plan.score_runs]
+
+        def sample(masks: Mapping[int, bytes]) -> Picks:
+            picks = self._head.sample(plan, hidden, masks, replayed=graphs is not None)
+            if rewind:
+                rewind(picks.on_device[:, 0].long())
+            return picks
+
         if plan.matchers:
-            step.sample = partial(self._head.sample, plan, hidden, replayed=graphs is not None)
+            step.sample = sample
         elif plan.sampled_rows:
-            step.picks = self._head.sample(plan, hidden, {}, replayed=graphs is not None)
+            step.picks = sample({})
 
     def _with_grants(self, table: Integers, grants: list[PageGrant]) -> Integers:
         """Each token carries one page to the page table. A step with more pages than that sends them ahead."""

@@ -85,6 +85,7 @@ Effect = (
 
 class StepEnded(Struct, frozen=True):
     results: list[StepResult]
+    seconds: float = 0.0  # that the loop spent on it: planning, launching and waiting
 
 
 class MatcherReady(Struct, frozen=True):

@@ -95,6 +95,11 @@ class DeltaNet(Layer, frozen=True, kw_only=True):
         return self.num_value_heads // self.num_key_heads
 
     @property
+    def input_sizes(self) -> tuple[int, int]:
+        """Of a token's Q, K, V and Z, and of its b and a, on all ranks together."""
+        return 2 * (self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim), 2 * self.num_value_heads
+
+    @property
     def state_cells(self) -> int:
         """For one key head: a matrix for each of its value heads, and then the convolution's latest inputs."""
         values = self.group_size * self.value_dim

@@ -86,13 +86,27 @@ class RouteRead(Struct, frozen=True):
 
 class RowKind(IntEnum):
     DECODE = 0  # a sequence's newest token, from which it samples the next
-    PREFILL = 1  # any other tokens that lack KV, even a single one: part of a prompt, or of a recompute
+    DRAFT = 1  # a guess at the token that the row before it samples, from which it samples the next in turn
+    PREFILL = 2  # any other tokens that lack KV, even a single one: part of a prompt, or of a recompute
+
+
+class DraftLimits(Struct, frozen=True):
+    """Of one rank's step that has drafts."""
+
+    rows: int  # drafts included
+    samples: int  # that have any
+
+    @classmethod
+    def of(cls, max_sequences: int, *, is_recurrent: bool) -> "DraftLimits":
+        """A recurrent model keeps each row's inputs, and a copy of each such sample's state, until it has sampled."""
+        rows = max_sequences + 32
+        return cls(min(rows, 64), 8) if is_recurrent else cls(rows, max_sequences)
 
 
 class StepPlan(Struct):
     """One forward pass, as plain data whose size does not grow with the length of the contexts.
 
-    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Decode rows come first.
+    Row `i` computes `counts[i]` tokens of slot `slots[i]` from position `starts[i]`. Prefill rows come last.
     `token_ids` joins the rows' tokens; only a decode row can hold `PENDING_TOKEN`.
     """
 
@@ -127,7 +141,8 @@ class StepPlan(Struct):
 
     @property
     def num_decodes(self) -> int:
-        return self.kinds.count(RowKind.DECODE)
+        """Drafts count, as the layers take them for decodes."""
+        return len(self.kinds) - self.kinds.count(RowKind.PREFILL)
 
     @property
     def uses_host_tier(self) -> bool:
@@ -135,7 +150,10 @@ class StepPlan(Struct):
 
 
 class StepResult(Struct, frozen=True):
-    """One entry for each of a plan's `sampled_rows`. The logprob is NaN if the logits were not finite."""
+    """One entry for each of a plan's `sampled_rows`. The logprob is NaN if the logits were not finite.
+
+    The entries from a sample's first wrong draft on mean nothing, and have left no mark but KV beyond its end.
+    """
 
     token_ids: list[int]
     logprobs: list[float]

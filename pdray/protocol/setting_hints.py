@@ -30,6 +30,10 @@ _EQUIVALENTS = {
     "dtype": ("torch_dtype", ""),
     "logits_dtype": ("enable_fp32_lm_head", "a type, such as float32"),
     "deterministic": ("enable_deterministic_inference batch_invariant", ""),
+    "speculation": (
+        "speculative_config speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens",
+        "true or false, and needs no draft model",
+    ),
     "overlap": ("async_scheduling disable_overlap_schedule", "true or false"),
     "node_timeout": ("watchdog_timeout", ""),
     "gateways": ("api_server_count tokenizer_worker_num", ""),
@@ -58,7 +62,6 @@ _WITHOUT_EQUIVALENT = {
     "weights are kept on the device": "cpu_offload_gb",
     "it has no pipeline parallelism; see tp": "pipeline_parallel_size pp_size pp",
     "an update can always bring one adapter": "lora_paths lora_modules max_lora_rank max_loras",
-    "it has no speculative decoding": "speculative_config speculative_algorithm speculative_draft_model_path",
     "it can always sleep": "enable_sleep_mode enable_memory_saver",
     "it parses the calls of any chat that has tools": "enable_auto_tool_choice",
 }

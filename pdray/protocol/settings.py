@@ -72,6 +72,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     deterministic: Annotated[
         bool, Meta(description="a prompt and a seed give the same bits, whatever the batch or the cache; it is slower")
     ] = False
+    speculation: Annotated[
+        bool, Meta(description="guess tokens from a sample's own text and its group's, and verify several in a step")
+    ] = False
     kv_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_TOKENS)] | None,
         Meta(description="tokens in the KV pool of each node, or data-parallel rank; by default, what memory allows"),

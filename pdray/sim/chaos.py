@@ -64,7 +64,7 @@ def random_setup(random: Random) -> Setup:
 def run_seed(seed: int, setup: Setup | None = None, num_moves: int = 30) -> Cluster:
     """Raises if a promise is broken."""
     random = Random(seed)
-    cluster = Cluster(setup or random_setup(random), seed)
+    cluster = Cluster(setup or replace(random_setup(random), speculation=seed % 2 == 1), seed)
     Chaos(cluster, random).play(num_moves)
     return cluster
 

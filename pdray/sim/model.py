@@ -6,6 +6,7 @@ from pdray.protocol.requests import Request
 
 VOCABULARY = 64
 LAUNCH_WEIGHTS = 0
+REPETITIVE_SEEDS = range(1 << 31, 1 << 32)  # seven in eight of their tokens follow a short cycle, so that drafts hold
 
 Cell = tuple[int, int]
 """One position's KV: a hash of its token and of all the KV before it, and the number of the weights that made it."""
@@ -26,7 +27,8 @@ def routes(cells: Sequence[Cell]) -> bytes:
 def sample(context: Sequence[Cell], weights: int, seed: int, sample_index: int) -> tuple[int, float]:
     """A token and its logprob, which has so many bits that it is never right by chance."""
     noise = hash((weights, seed, sample_index, *context)) >> 8
-    return noise % VOCABULARY, -(noise % 2**48) / 2**48
+    is_in_cycle = seed in REPETITIVE_SEEDS and noise >> 6 & 7
+    return (seed + len(context) % (1 + seed % 3) if is_in_cycle else noise) % VOCABULARY, -(noise % 2**48) / 2**48
 
 
 def undisturbed(request: Request, weights: int = LAUNCH_WEIGHTS) -> list[int]:

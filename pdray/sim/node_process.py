@@ -23,7 +23,7 @@ from pdray.protocol.events import (
     WeightsInstalled,
 )
 from pdray.protocol.handoff import Job
-from pdray.protocol.plan import StepPlan
+from pdray.protocol.plan import RowKind, StepPlan
 from pdray.protocol.requests import NodeReply, Version
 from pdray.protocol.sleep import MEMORY
 from pdray.protocol.weight_tasks import WeightTask
@@ -216,17 +216,18 @@ class NodeProcess(Process):
             self._matchers.check(plan)
         self.steps.append(step)
         self.steps_in_flight += 1
-        seconds = world.setup.step_seconds * world.random.uniform(0.5, 1.5)
+        num_drafts = max(plan.kinds.count(RowKind.DRAFT) for plan in step.plans)
+        seconds = (world.setup.step_seconds + num_drafts * world.setup.draft_seconds) * world.random.uniform(0.5, 1.5)
         self._device_free_at = max(self._device_free_at, world.clock.now) + seconds
         # A step touches its pages at the last moment, which is the worst for any that were freed too soon.
-        world.clock.schedule(self._device_free_at, self, partial(self._run_step, step))
+        world.clock.schedule(self._device_free_at, self, partial(self._run_step, step, seconds))
 
-    def _run_step(self, step: Step) -> None:
+    def _run_step(self, step: Step, seconds: float) -> None:
         assert self.weights is not None, "a step ran on partial weights"
         results = [runner.run(plan, self.weights) for runner, plan in zip(self.runners, step.plans, strict=True)]
         for runner, plan, result in zip(self.runners, step.plans, results, strict=True):
             self._matchers.accept(plan, result, runner.num_prompt_tokens)
-        self._results.append(StepEnded(results))
+        self._results.append(StepEnded(results, seconds))
         if self._collecting:
             self._collect()
 

@@ -5,7 +5,7 @@ from itertools import chain
 
 from pdray.protocol.geometry import PAGE_TOKENS, PoolGeometry, pages_for
 from pdray.protocol.handoff import Attempt, Job
-from pdray.protocol.plan import PENDING_TOKEN, SlotSetup, StepPlan, StepResult
+from pdray.protocol.plan import PENDING_TOKEN, RowKind, SlotSetup, StepPlan, StepResult
 from pdray.sim import model
 
 _GARBAGE: model.Cell = (1, -1)
@@ -55,17 +55,22 @@ class HashRunner:
             self._tables[grant.slot][grant.first :] = grant.pages
         for source, destination in plan.forks:
             self._write(destination, self.pages[source])
-        _check_states(plan, len(plan.slots) if self.states else 0)
+        _check_states(plan, len(set(plan.slots)) if self.states else 0)
         for source, destination in plan.state_forks:
             self._write_state(destination, self.states[source])
 
-        sampled: dict[int, tuple[int, float]] = {}
+        sampled: list[tuple[int, float]] = []
+        last_sampled: dict[int, int] = {}
+        has_held = True  # every draft of this sample so far
         tokens = iter(plan.token_ids)
         for row, (slot, start, count) in enumerate(zip(plan.slots, plan.starts, plan.counts, strict=True)):
             table, context = self._tables[slot], self._cells(slot, start)
             chained = context
-            if plan.states:
+            if is_draft := plan.kinds[row] is RowKind.DRAFT:
+                assert plan.slots[row - 1] == slot and plan.starts[row - 1] + 1 == start, f"a stray draft: {plan}"
+            elif plan.states:
                 chained = [self.states[plan.states[row]]] if start else []
+            has_held = not is_draft or (has_held and plan.token_ids[row] == sampled[-1][0])
             for position in range(start, start + count):
                 token, page = next(tokens), table[position // PAGE_TOKENS]
                 token = self._last_sampled[slot] if token == PENDING_TOKEN else token
@@ -73,12 +78,15 @@ class HashRunner:
                 chained = context
                 self.pages[page][position % PAGE_TOKENS] = context[-1]
                 self.lent_to.pop(page, None)
-            if plan.states:
+            if plan.states and has_held:
                 self._write_state(plan.states[row], context[-1])
             if row in plan.sampled_rows:
                 setup = self._setups[slot]
-                sampled[slot] = model.sample(context, weights, setup.sampling.seed, setup.sample_index)
-        self._last_sampled = {slot: token for slot, (token, _) in sampled.items()}
+                sampled.append(model.sample(context, weights, setup.sampling.seed, setup.sample_index))
+                last_sampled[slot] = sampled[-1][0]
+                if is_draft:
+                    del last_sampled[slot]  # a device would keep any one of them
+        self._last_sampled = last_sampled
         # These run beside the rows, so the worst is that they come last.
         for source, destination in plan.saves:
             self.host_pages[destination] = list(self.pages[source])
@@ -89,8 +97,7 @@ class HashRunner:
         for source, destination in plan.state_loads:
             self._write_state(destination, self.host_states[source])
         routes = [model.routes(self._cells(read.slot, read.end)[read.start :]) for read in plan.route_reads]
-        token_ids, logprobs = [token for token, _ in sampled.values()], [logprob for _, logprob in sampled.values()]
-        return StepResult(token_ids, logprobs, routes=routes)
+        return StepResult([token for token, _ in sampled], [logprob for _, logprob in sampled], routes=routes)
 
     def _cells(self, slot: int, end: int) -> list[model.Cell]:
         return list(chain.from_iterable(self.pages[page] for page in self._tables[slot][: pages_for(end)]))[:end]
@@ -104,9 +111,10 @@ class HashRunner:
         self.states_lent_to.pop(state, None)
 
 
-def _check_states(plan: StepPlan, num_rows: int) -> None:
+def _check_states(plan: StepPlan, num_samples: int) -> None:
     """A device makes a step's copies in any order."""
-    assert len(set(plan.states)) == len(plan.states) == num_rows, f"each row must own a state: {plan}"
+    owned = [state for state, kind in zip(plan.states, plan.kinds, strict=False) if kind is not RowKind.DRAFT]
+    assert len(set(plan.states)) == len(owned) == num_samples, f"each sample must own a state: {plan}"
     sources, destinations = ({pair[side] for pair in plan.state_forks} for side in (0, 1))
     assert len(destinations) == len(plan.state_forks) and sources.isdisjoint(destinations), f"copies race: {plan}"
     beside = [state for state, _ in plan.state_saves] + [state for _, state in plan.state_loads]

@@ -6,6 +6,7 @@ from typing import Literal
 from pdray.core.node.context import NodeConfig
 from pdray.policies.balancing import MovePolicy
 from pdray.policies.handoff import HandoffPolicy
+from pdray.policies.speculation import FREE_ROWS
 from pdray.protocol.cluster import NodeId, Role
 from pdray.protocol.geometry import PoolGeometry
 
@@ -34,10 +35,12 @@ class Setup:
     interval_chunked_only: bool = False
     look_up_tokens_per_turn: int = NodeConfig.look_up_tokens_per_turn
     episode_kv_versions: int = 0
+    speculation: bool = False
     start_asleep: bool = False
     load_weights: bool = True
     node_timeout: float = 4.0
     step_seconds: float = 0.02
+    draft_seconds: float = 0.0  # that each adds to its step
     longest_delay: float = 0.0  # of the one message in ten that is held up
     duplication: float = 0.0  # the share of messages that arrive twice
 
@@ -67,6 +70,8 @@ class Setup:
             prefill_decode_interval=self.prefill_decode_interval,
             interval_chunked_only=self.interval_chunked_only,
             episode_kv_versions=self.episode_kv_versions,
+            speculation=self.speculation,
+            free_rows=FREE_ROWS["cuda"],
             stall_timeout=self.node_timeout,
             look_up_tokens_per_turn=self.look_up_tokens_per_turn,
         )

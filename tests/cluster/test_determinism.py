@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from pdray.launcher.starting import _warnings
+from pdray.protocol.biases import pack_biases
 from pdray.protocol.deployment import Survey
 from pdray.protocol.plan import Sampling
 from pdray.protocol.results import join
@@ -23,6 +24,8 @@ from tests.model.schedules import Request, alone
 from tests.models import HYBRID, save_random_model
 
 SETTINGS = {"chunk_tokens": 48, "kv_tokens": 640, "host_cache_tokens": 8192, "min_handoff_tokens": 24}
+# Most tokens are then the first of these, so that drafts hold, but far from all.
+BIASES = {7: 11.0, 8: 8.0}
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.2}
 LONG = pytest.mark.long
 CASES = [
@@ -38,10 +41,10 @@ class Served:
     def __init__(self, engine, reference: Node):
         self.engine, self._reference = engine, reference
 
-    def assert_exact(self, prompts, results):
+    def assert_exact(self, prompts, results, **more):
         """Each has the seed 7."""
         for result in results:
-            sampling, length = Sampling(seed=7, **SAMPLING), len(result.token_ids)
+            sampling, length = Sampling(seed=7, **SAMPLING, **more), len(result.token_ids)
             (answer,) = alone(
                 self._reference, [Request(prompts[result.prompt_index], sampling, length, result.sample_index)]
             )
@@ -60,7 +63,7 @@ def served(request, shared_ray, tmp_path_factory):
     folder = save_random_model(tmp_path_factory.mktemp("model"), family, **experts)
     ranks = layout.get("tp", 1) * layout.get("dp_attention", 1), "dp_attention" in layout
     reference = Node(folder, *ranks, deterministic=True, dtype=dtype, device=layout.get("device", "cpu"))
-    with launch(folder, deterministic=True, dtype=dtype, **SETTINGS | layout) as engine:
+    with launch(folder, deterministic=True, speculation=True, dtype=dtype, **SETTINGS | layout) as engine:
         yield Served(engine, reference)
 
 
@@ -72,6 +75,15 @@ def test_groups_through_handoffs_preemptions_and_both_tiers_of_the_cache(served)
         served.assert_exact(prompts, results)
     assert any(result.cached_tokens > 100 for result in results[::2])
     assert total(served.engine, "failed_handoffs") == 0
+
+
+def test_drafts_that_hold_and_drafts_that_fail(served):
+    engine, prompts = served.engine, [fresh_prompt(length) for length in (5, 40, 90)]
+    before = [total(engine, counter) for counter in ("drafts_accepted", "drafts_rejected")]
+    results = engine.generate(prompts, seeded(40, n=2, logit_bias=BIASES))
+    pieces = list(engine.stream(prompts[0], seeded(80, logit_bias=BIASES)))
+    served.assert_exact(prompts, [*results, functools.reduce(join, pieces)], logit_bias=pack_biases(BIASES.items()))
+    wait_until(lambda: total(engine, "drafts_accepted") > before[0] and total(engine, "drafts_rejected") > before[1])
 
 
 def test_a_next_turn_reads_kv_that_was_decoded(served):

@@ -2,6 +2,7 @@
 
 import random
 import struct
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -57,11 +58,16 @@ def alone(node: Node, requests: list[Request]) -> list[Answer]:
     return _Schedule(node, requests, None).play()
 
 
-def shuffled(node: Node, requests: list[Request], seed: int) -> list[Answer]:
-    """With random company, chunks, kinds of row, pages, slots, ranks and threads; shared pages; and preemptions."""
+def shuffled(node: Node, requests: list[Request], seed: int, foreseen: list[Answer] | None = None) -> list[Answer]:
+    """With random company, chunks, kinds of row, pages, slots, ranks and threads; shared pages; and preemptions.
+
+    With `foreseen` answers, decode rows have drafts of those, some of which are wrong.
+    """
     threads = torch.get_num_threads()
     try:
-        return _Schedule(node, requests, random.Random(seed)).play()
+        answers = (schedule := _Schedule(node, requests, random.Random(seed), foreseen)).play()
+        assert not foreseen or len(schedule.outcomes) == 2, "drafts must both hold and fail"
+        return answers
     finally:
         torch.set_num_threads(threads)
 
@@ -85,10 +91,12 @@ class _Running:
     pages: list[int]
     computed: int
     has_grant: bool = False
+    has_sampler: bool = False
 
 
 class _Schedule:
-    def __init__(self, node: Node, requests: list[Request], rng: random.Random | None) -> None:
+    def __init__(self, node: Node, requests: list[Request], rng: random.Random | None, foreseen=None) -> None:
+        self._foreseen, self.outcomes = foreseen, Counter()
         self._node, self._requests, self._rng = node, requests, rng
         self._config, self._geometry = node.runners[0].config, node.runners[0].geometry
         self._ranks = range(len(node.runners) if node.data_parallel else 1)
@@ -132,47 +140,70 @@ class _Schedule:
         self._running.append(_Running(index, rank, slot, shared + own, len(shared) * PAGE_TOKENS))
 
     def _plan(self, chosen: list[_Running]) -> tuple[StepPlan, list[_Running]]:
-        rng, plan, rows = self._rng, StepPlan(), []
+        rng, plan, rows, owners = self._rng, StepPlan(), [], []
         for each in chosen:
             missing = len(self._tokens(each.index)) - each.computed
             is_decode = missing == 1 and not (rng and rng.random() < 0.2)
             count = min(missing, rng.choice([1, 2, 5, 17, 50, 200, 200])) if rng else missing
             rows.append((RowKind.DECODE if is_decode else RowKind.PREFILL, count, each))
         rows.sort(key=lambda row: row[0])
-        for row, (kind, count, each) in enumerate(rows):
+        spare_rows = self._config.draft_limits.rows - len(rows)
+        for kind, count, each in rows:
             request, tokens, start = self._requests[each.index], self._tokens(each.index), each.computed
             if not each.has_grant:
                 each.has_grant = True
                 plan.grants.append(PageGrant(each.slot, 0, each.pages))
             if targets := request.prompt[start + 1 : start + count + 1]:
                 plan.score_runs.append(ScoreRun(len(plan.token_ids), targets, _PROMPT_SCORES))
-            plan.slots.append(each.slot)
-            plan.kinds.append(kind)
-            plan.starts.append(start)
-            plan.counts.append(count)
-            plan.token_ids += tokens[start : start + count]
-            if start + count == len(tokens):
-                plan.sampled_rows.append(row)
-                history = tokens if request.sampling.has_penalties else []
+            samples = start + count == len(tokens)
+            if samples and not each.has_sampler:
+                each.has_sampler, history = True, tokens if request.sampling.has_penalties else []
                 setup = SlotSetup(each.slot, request.sampling, request.sample_index, len(request.prompt), history)
                 plan.setups.append(setup)
-                if self._config.spec.expert_layers:
-                    plan.route_reads.append(RouteRead(each.slot, 0, len(tokens)))
+            drafts = self._drafts(each)[: max(0, spare_rows)] if kind is RowKind.DECODE else []
+            spare_rows -= len(drafts)
+            self._add_row(plan, each, kind, start, tokens[start : start + count], samples)
+            for position, draft in enumerate(drafts, start + 1):
+                self._add_row(plan, each, RowKind.DRAFT, position, [draft], True)
+            owners += [each] * (1 + len(drafts))
         if self._geometry.num_states:
             plan.states = plan.slots
-        return plan, [each for *_, each in rows]
+        return plan, owners
+
+    def _drafts(self, each: _Running) -> list[int]:
+        if not self._foreseen:
+            return []
+        rng, made = self._rng, len(self._answers[each.index].token_ids)
+        coming = self._foreseen[each.index].token_ids[made:-1][: rng.choice([0, 1, 3, 20])]
+        return [token if rng.random() < 0.7 else rng.choice([7, token ^ 1]) for token in coming]
+
+    def _add_row(self, plan: StepPlan, each: _Running, kind: RowKind, start: int, tokens: list[int], samples: bool):
+        if samples:
+            plan.sampled_rows.append(len(plan.slots))
+            if self._config.spec.expert_layers:
+                plan.route_reads.append(RouteRead(each.slot, 0, start + len(tokens)))
+        plan.slots.append(each.slot)
+        plan.kinds.append(kind)
+        plan.starts.append(start)
+        plan.counts.append(len(tokens))
+        plan.token_ids += tokens
 
     def _record(self, plan: StepPlan, rows: list[_Running], result) -> None:
-        prompt_scores = iter(result.prompt_scores)
-        for each, count in zip(rows, plan.counts, strict=True):
-            if each.computed + 1 < len(self._requests[each.index].prompt):
-                self._answers[each.index].prompt_scores.update(enumerate(next(prompt_scores), each.computed))
-            each.computed += count
-        for entry, row in enumerate(plan.sampled_rows):
-            answer = self._answers[rows[row].index]
-            answer.token_ids.append(result.token_ids[entry])
-            answer.logprobs.append(struct.pack("d", result.logprobs[entry]))
-            answer.scores.append(result.output_scores.get(entry))
-            answer.routes = result.routes[entry] if result.routes else b""
-            if len(answer.token_ids) == self._requests[rows[row].index].new_tokens:
-                self._running.remove(rows[row])
+        prompt_scores, entries = iter(result.prompt_scores), {row: at for at, row in enumerate(plan.sampled_rows)}
+        for row, each in enumerate(rows):
+            answer, request = self._answers[each.index], self._requests[each.index]
+            if plan.kinds[row] is RowKind.DRAFT:
+                has_held = plan.starts[row] == each.computed and plan.token_ids[row] == answer.token_ids[-1]
+                self.outcomes[has_held] += 1
+                if not has_held:
+                    continue
+            if each.computed + 1 < len(request.prompt):
+                answer.prompt_scores.update(enumerate(next(prompt_scores), each.computed))
+            each.computed += plan.counts[row]
+            if (entry := entries.get(row)) is not None:
+                answer.token_ids.append(result.token_ids[entry])
+                answer.logprobs.append(struct.pack("d", result.logprobs[entry]))
+                answer.scores.append(result.output_scores.get(entry))
+                answer.routes = result.routes[entry] if result.routes else b""
+                if len(answer.token_ids) == request.new_tokens:
+                    self._running.remove(each)

@@ -1,4 +1,4 @@
-"""With `deterministic`, no schedule changes a bit of any answer."""
+"""With `deterministic`, no schedule and no draft changes a bit of any answer."""
 
 import itertools
 
@@ -20,10 +20,10 @@ REQUESTS = requests(8, stem=150)
 
 
 def assert_invariant(folder, seeds=range(2), twin=None, requests=REQUESTS, **settings):
-    node = Node(folder, deterministic=True, max_step_tokens=2048, **settings)
+    node = Node(folder, deterministic=True, speculation=True, max_step_tokens=2048, **settings)
     expected = alone(node, requests)
     for seed in seeds:
-        assert differences(shuffled(node, requests, seed), expected) == [], seed
+        assert differences(shuffled(node, requests, seed, None if seed % 2 else expected), expected) == [], seed
     right = Oracle(twin or folder).logprobs(requests[0].prompt, expected[0].token_ids)
     errors = np.abs(np.frombuffer(b"".join(expected[0].logprobs)) - right)
     # In 16 bits, a token now and then goes to another expert.
@@ -67,7 +67,7 @@ def test_nor_in_fp8(tmp_path, family, dtype, device):
 def test_nor_on_several_ranks(tmp_path, num_ranks, data_parallel):
     folder = save_random_model(tmp_path, "qwen3_moe", vocab_size=501, num_experts=12, num_experts_per_tok=4)
     assert_invariant(
-        folder, [0], requests=requests(4, stem=70, new_tokens=3), num_ranks=num_ranks, data_parallel=data_parallel
+        folder, [0], requests=requests(4, stem=70, new_tokens=5), num_ranks=num_ranks, data_parallel=data_parallel
     )
 
 

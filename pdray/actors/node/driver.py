@@ -17,6 +17,7 @@ from pdray.core.node.residency import memory_at_start
 from pdray.metrics.node_recorder import NodeRecorder
 from pdray.policies.handoff import HandoffPolicy
 from pdray.policies.health import StallDetector
+from pdray.policies.speculation import FREE_ROWS
 from pdray.protocol.cluster import ClusterState, Counters, NodeId, NodeResources, Status
 from pdray.protocol.deployment import Deployment
 from pdray.protocol.errors import LaunchError
@@ -46,7 +47,7 @@ class NodeDriver:
         self._steps_in_flight = self._num_turns = 0
         self._in_step = False
         self._memory_change: SetMemory | None = None
-        self._inspected_at = time.monotonic()
+        self._inspected_at = self._turn_began_at = time.monotonic()
         self._thread: threading.Thread | None = None
 
     def run_with(self, deployment: Deployment, resources: NodeResources, state: ClusterState) -> None:
@@ -96,7 +97,8 @@ class NodeDriver:
         self._arrived.clear()
         self._took_events = self._in_step = False
         self._num_turns += 1
-        effects = self._node.turn(self._take_events, time.monotonic())
+        self._turn_began_at = time.monotonic()
+        effects = self._node.turn(self._take_events, self._turn_began_at)
         self.recorder.on_notes(self._node.take_notes())
         # Mail leaves before the step is launched, because on a CPU launching is computing.
         self._send([effect for effect in effects if isinstance(effect, NodeReply | Send)])
@@ -130,7 +132,7 @@ class NodeDriver:
     def _perform(self, effect: Effect) -> None:
         match effect:
             case Step():
-                self.ranks.launch(effect, self._resources.threads)
+                self.ranks.launch(effect, self._resources.threads, self._turn_began_at)
                 self._steps_in_flight += 1
             case SetMemory():
                 self._memory_change = effect
@@ -165,6 +167,8 @@ class NodeDriver:
             prefill_decode_interval=settings.prefill_decode_interval,
             interval_chunked_only=settings.interval_chunked_only,
             episode_kv_versions=settings.episode_kv_versions,
+            speculation=settings.speculation,
+            free_rows=FREE_ROWS[deployment.device],
             stall_timeout=settings.node_timeout,
         )
         memory = ranks.set_memory(memory_at_start(state))

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -69,6 +70,7 @@ class Ranks:
         tokenizer = load(deployment.name, "tokenizer", TokenizerSpec) if resources.role == "decode" else None
         self._matchers = Matchers(tokenizer, deployment.spec, post)
         self._in_flight: deque[tuple[Step, int]] = deque()  # each with the threads that it may use
+        self._launch_seconds: deque[float] = deque()  # of each of those
         self._weights_in_use = threading.Lock()
         self._released = MEMORY
         geometries = self._on_all(Rank.geometry)
@@ -76,7 +78,7 @@ class Ranks:
         page_bytes = sum(geometry.page_bytes for geometry in geometries) // self.num_dp_ranks
         self.geometry = replace(min(geometries, key=lambda geometry: geometry.num_pages), page_bytes=page_bytes)
 
-    def launch(self, step: Step, threads: int) -> None:
+    def launch(self, step: Step, threads: int, planned_at: float) -> None:
         self._in_flight.append((step, threads))
         threads = min(threads, self._most_threads)
         # The others first: on a CPU launching is computing, which needs them.
@@ -85,11 +87,12 @@ class Ranks:
         self.leader.launch(step.plans[0], threads)
         if len(self._in_flight) == 1:
             self._give_masks(*self._in_flight[0])
+        self._launch_seconds.append(time.monotonic() - planned_at)
 
     def collect(self) -> None:
-        step, _ = self._in_flight.popleft()
+        (step, _), began_at = self._in_flight.popleft(), time.monotonic()
         results = self._on_all(Rank.collect)[: self.num_dp_ranks]
-        self._post(StepEnded(results))
+        self._post(StepEnded(results, self._launch_seconds.popleft() + time.monotonic() - began_at))
         for plan, result in zip(step.plans, results, strict=True):
             self._matchers.accept(plan, result)
         if self._in_flight:

@@ -26,6 +26,7 @@ def runner_config(deployment: Deployment, resources: NodeResources, shard: Shard
         host_memory_bytes=resources.host_memory_bytes,
         shares_device=settings.memory_fraction is not None,
         deterministic=settings.deterministic,
+        speculation=settings.speculation and resources.role == "decode",
         keeps_base=settings.enable_lora,
         shard=shard,
     )

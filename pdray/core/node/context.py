@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from pdray.core.node.journal import Journal
 from pdray.policies.handoff import HandoffPolicy
+from pdray.policies.speculation import FREE_ROWS
 from pdray.protocol.cluster import PAUSE_MODES, ClusterState, Endpoint, Member, NodeId, Role
 from pdray.protocol.events import Effect
 from pdray.protocol.geometry import PoolGeometry
@@ -24,6 +25,8 @@ class NodeConfig:
     prefill_decode_interval: int = 0
     interval_chunked_only: bool = False
     episode_kv_versions: int = 0
+    speculation: bool = False
+    free_rows: int = FREE_ROWS["cpu"]
     stall_timeout: float = 8.0
     look_up_tokens_per_turn: int = 1 << 19
 

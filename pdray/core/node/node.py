@@ -12,6 +12,7 @@ from pdray.core.node.decode_role import DecodeRole
 from pdray.core.node.prefill_role import PrefillRole
 from pdray.core.node.residency import Residency
 from pdray.core.node.role import NodeRole, Paused
+from pdray.core.scheduling.drafter import Drafter
 from pdray.core.scheduling.scheduler import Scheduler
 from pdray.policies.admission import LookUpBudget
 from pdray.policies.cadence import PrefillCadence
@@ -28,6 +29,8 @@ from pdray.protocol.events import (
     Staged,
     WeightsInstalled,
 )
+from pdray.protocol.geometry import PAGE_TOKENS
+from pdray.protocol.plan import DraftLimits
 from pdray.protocol.requests import Version
 from pdray.protocol.sleep import NOTHING, Tags
 
@@ -50,6 +53,7 @@ class Node:
             cadence=PrefillCadence(config.prefill_decode_interval, chunked_only),
             look_ups=LookUpBudget(config.look_up_tokens_per_turn),
             pages_per_state=max(1, geometry.state_bytes // geometry.page_bytes),
+            drafter=_drafter_for(config),
         )
         self._role: NodeRole = (DecodeRole if config.role == "decode" else PrefillRole)(self._context, self._scheduler)
         self._has_weights = self._committing = False
@@ -118,6 +122,8 @@ class Node:
             counters,
             steps=self._scheduler.num_steps,
             cadence_holds=self._scheduler.num_cadence_holds,
+            drafts_accepted=self._scheduler.num_drafts_accepted,
+            drafts_rejected=self._scheduler.num_drafts - self._scheduler.num_drafts_accepted,
             oldest_since=counters.oldest_since | self._context.journal.oldest_since,
             pages_in_use=sum(cache.pool.num_in_use for cache in self._caches),
             pages_total=sum(cache.pool.num_pages for cache in self._caches),
@@ -229,3 +235,11 @@ class Node:
             step := self._role.plan_step()
         ):
             self._context.effects.append(step)
+
+
+def _drafter_for(config: NodeConfig) -> Drafter | None:
+    if not (config.speculation and config.role == "decode"):
+        return None
+    limits = DraftLimits.of(config.max_sequences, is_recurrent=bool(config.geometry.num_states))
+    pool_tokens = config.geometry.num_pages * PAGE_TOKENS
+    return Drafter(limits, free_rows=config.free_rows, num_ranks=config.num_dp_ranks, pool_tokens=pool_tokens)

@@ -35,7 +35,9 @@ class OutputBatcher:
         """Takes a step's token. With `finish` it is the last, and a call of `finish` follows."""
         generation = progress.sequence
         assert progress.sampled is not None
-        if generation.request.stream and generation.is_kv_reported and not finish:
+        is_streamed = generation.request.stream and not progress.has_more
+        # The columns leave after the step's outputs, so they take only a token that is the step's one for its stream.
+        if is_streamed and generation.is_kv_reported and not finish and generation not in self._unsent:
             client, number = generation.key
             if (columns := self._streamed.get(client)) is None:
                 columns = self._streamed[client] = StepTokens(client, progress.version)
@@ -56,7 +58,7 @@ class OutputBatcher:
         if not generation.is_kv_reported:
             unsent.kv_spans, generation.is_kv_reported = clip_spans(generation.spans, progress.num_written), True
         is_full = len(unsent.token_ids) >= _TOKENS_PER_OUTPUT or len(progress.score) > _LARGE_SCORE
-        if not finish and (generation.request.stream or is_full):
+        if not finish and (is_streamed or is_full):
             self._send(generation)
 
     def end_step(self) -> None:

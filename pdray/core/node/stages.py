@@ -41,6 +41,8 @@ class Stages:
     def add(self, generation: Generation) -> None:
         self.live[generation.key] = generation
         self._by_rid.setdefault(generation.request.rid, {})[generation] = None
+        if drafter := self._scheduler.drafter:
+            drafter.add(generation)
         self._enter(generation)
 
     def move(self, generation: Generation, stage: Stage) -> None:
@@ -75,6 +77,8 @@ class Stages:
             del self.live[generation.key], self._by_rid[rid][generation]
             if not self._by_rid[rid]:
                 del self._by_rid[rid]
+            if drafter := self._scheduler.drafter:
+                drafter.remove(generation)
         else:
             self.queues[stage].add(generation)
             if stage not in (Stage.TRANSFER, Stage.MOVING):

@@ -22,29 +22,36 @@ from pdray.protocol.requests import Request, Version, extend_spans
 
 
 class Progress(NamedTuple, Generic[S]):
-    """What a finished step did for one sequence."""
+    """What a finished step did for one sequence. One that kept drafts has one of these for each token."""
 
     sequence: S
     num_written: int
     version: Version
     restored: bool  # the KV came from the host tier
-    sampled: tuple[int, float] | None  # the token, already appended, and its logprob
-    score: bytes
-    routes: bytes
+    sampled: tuple[int, float] | None = None  # the token, already appended, and its logprob
+    score: bytes = b""
+    routes: bytes = b""
+    has_more: bool = False  # the step made its next token too
 
 
 class RankStep(Generic[S]):
     def __init__(self, cache: KVCacheManager) -> None:
         self.plan = StepPlan()
+        self.num_drafts = self.num_drafts_accepted = 0  # once it has finished
         self._cache, self._version = cache, cache.version
         self._rows: dict[S, tuple[int, int | None]] = {}  # its end, and its place in the result
+        self._drafts: dict[S, list[int]] = {}  # their entries follow that place
         self._scored: list[S] = []  # one for each of the plan's score runs
-        self._routed: list[S] = []  # one for each of its route reads
+        self._routed: dict[int, int] = {}  # the route read that goes with an entry of the result
         self._held: list[Holdings] = []  # what it copies, and what belonged to sequences that left
 
     @property
     def is_empty(self) -> bool:
         return not (self.plan.slots or self.plan.forks or self.plan.state_forks or self.plan.uses_host_tier)
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self._drafts)
 
     def add_load(self, sequence: S) -> None:
         """The sequence computes nothing until the load has ended, so the two never touch one page."""
@@ -79,25 +86,29 @@ class RankStep(Generic[S]):
             self.hold(Holdings(states=[state for state, _ in saves], host_states=[state for _, state in saves]))
 
     def add_row(self, sequence: S, kind: RowKind, count: int) -> None:
-        plan, slot, start, request = self.plan, sequence.slot, sequence.num_computed, sequence.request
-        assert slot is not None
-        if sequence.num_granted < len(sequence.pages):
-            plan.grants.append(PageGrant(slot, sequence.num_granted, sequence.pages[sequence.num_granted :]))
-            sequence.num_granted = len(sequence.pages)
+        start, request = sequence.num_computed, sequence.request
         if sequence.scoring:
             self._add_score_run(sequence, sequence.scoring, count)
-        plan.kinds.append(kind)
-        plan.slots.append(slot)
-        if sequence.state is not None:
-            plan.states.append(sequence.state)
-        plan.starts.append(start)
-        plan.counts.append(count)
-        plan.token_ids += sequence.tokens(start, start + count) or [PENDING_TOKEN]
+        self._write_row(sequence, kind, sequence.tokens(start, start + count) or [PENDING_TOKEN])
         if request is None or start + count < sequence.num_known:
             self._advance(sequence, count, place=None)
         else:
-            self._advance(sequence, count, place=len(plan.sampled_rows))
-            self._add_sampling(sequence, slot, request)
+            self._advance(sequence, count, place=len(self.plan.sampled_rows))
+            self._add_sampling(sequence, request)
+
+    def add_drafts(self, sequence: S, tokens: list[int]) -> None:
+        """Follows the sequence's decode row. Drafts take a page that is to be had, and never another sample's."""
+        assert sequence.request is not None
+        pool = self._cache.pool
+        for token in tokens:
+            if not sequence.has_pages:
+                if not pool.num_available:
+                    break
+                sequence.pages += pool.allocate(1, after=sequence.pages[-1])
+            self._write_row(sequence, RowKind.DRAFT, [token])
+            self._drafts.setdefault(sequence, []).append(token)
+            sequence.num_computed += 1
+            self._add_sampling(sequence, sequence.request)
 
     def hold(self, held: Holdings) -> None:
         """Takes these references over until the step has ended."""
@@ -113,17 +124,47 @@ class RankStep(Generic[S]):
         for sequence, scores in zip(self._scored, result.prompt_scores, strict=True):
             if sequence in self._rows:
                 sequence.scores += scores
-        routes = dict(zip(self._routed, result.routes, strict=True))
         for sequence, (num_written, place) in self._rows.items():
-            sampled, score = None, b""
-            if place is not None:
-                sampled = result.token_ids[place], result.logprobs[place]
-                score = result.output_scores.get(place, b"")
-                sequence.output.append(sampled[0])
-                sequence.num_pending -= 1
             restored, sequence.restoring = bool(sequence.restoring), None
-            self._cache.publish(sequence, num_written)
-            yield Progress(sequence, num_written, self._version, restored, sampled, score, routes.get(sequence, b""))
+            if place is None:
+                self._cache.publish(sequence, num_written)
+                yield Progress(sequence, num_written, self._version, restored)
+                continue
+            last = place + (self._verify(sequence, result, place) if sequence in self._drafts else 0)
+            for entry in range(place, last + 1):
+                sequence.output.append(result.token_ids[entry])
+                sequence.num_pending -= 1
+                self._cache.publish(sequence, end := num_written + entry - place)
+                sampled, score = (result.token_ids[entry], result.logprobs[entry]), result.output_scores.get(entry, b"")
+                routes = result.routes[self._routed[entry]] if entry in self._routed else b""
+                yield Progress(sequence, end, self._version, restored, sampled, score, routes, entry < last)
+                if sequence.slot is None:  # that token ended it
+                    break
+
+    def _verify(self, sequence: S, result: StepResult, place: int) -> int:
+        """Returns how many of its drafts were drawn. The KV of the rest lies beyond its end, and is written over."""
+        drafts = self._drafts[sequence]
+        kept = next((n for n, draft in enumerate(drafts) if draft != result.token_ids[place + n]), len(drafts))
+        sequence.num_computed -= len(drafts) - kept
+        sequence.num_pending -= len(drafts) - kept
+        extend_spans(sequence.spans, self._version, sequence.num_computed)
+        self.num_drafts += len(drafts)
+        self.num_drafts_accepted += kept
+        return kept
+
+    def _write_row(self, sequence: S, kind: RowKind, token_ids: list[int]) -> None:
+        plan, slot = self.plan, sequence.slot
+        assert slot is not None
+        if sequence.num_granted < len(sequence.pages):
+            plan.grants.append(PageGrant(slot, sequence.num_granted, sequence.pages[sequence.num_granted :]))
+            sequence.num_granted = len(sequence.pages)
+        plan.kinds.append(kind)
+        plan.slots.append(slot)
+        if sequence.state is not None:
+            plan.states.append(sequence.state)
+        plan.starts.append(sequence.num_computed)
+        plan.counts.append(len(token_ids))
+        plan.token_ids += token_ids
 
     def _add_copies(self, sequence: S, copies: Copies) -> None:
         self.plan.forks += copies.forks
@@ -146,8 +187,8 @@ class RankStep(Generic[S]):
             self.plan.score_runs.append(ScoreRun(offset, targets, scoring.logprob_spec))
             self._scored.append(sequence)
 
-    def _add_sampling(self, sequence: S, slot: int, request: Request) -> None:
-        plan, end = self.plan, sequence.num_computed
+    def _add_sampling(self, sequence: S, request: Request) -> None:
+        plan, slot, end = self.plan, self.plan.slots[-1], sequence.num_computed
         if not sequence.has_sampler:
             history = sequence.tokens(0, end) if request.sampling.has_penalties else []
             plan.setups.append(SlotSetup(slot, request.sampling, request.sample_index, len(request.prompt), history))
@@ -160,5 +201,5 @@ class RankStep(Generic[S]):
             # Each position is read once, so a recompute never alters what has been reported.
             start = request.routes_from if end == len(request.prompt) else max(request.routes_from, end - 1)
             if start < end:
+                self._routed[len(plan.sampled_rows) - 1] = len(plan.route_reads)
                 plan.route_reads.append(RouteRead(slot, start, end))
-                self._routed.append(sequence)

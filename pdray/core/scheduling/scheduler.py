@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple
 
 from pdray.core.cache.kv_cache_manager import KVCacheManager, Match
+from pdray.core.scheduling.drafter import Drafter
 from pdray.core.scheduling.rank_state import RankState
 from pdray.core.scheduling.rank_step import Progress, RankStep
 from pdray.core.scheduling.request_queue import S
@@ -44,10 +45,11 @@ class Scheduler(Generic[S]):
         cadence: PrefillCadence,
         look_ups: LookUpBudget,
         pages_per_state: int = 1,
+        drafter: Drafter | None = None,
     ) -> None:
         self.ranks = [RankState[S](cache, max_sequences) for cache in caches]
-        self.look_ups = look_ups
-        self.num_steps = self.num_cadence_holds = 0
+        self.look_ups, self.drafter = look_ups, drafter
+        self.num_steps = self.num_cadence_holds = self.num_drafts = self.num_drafts_accepted = 0
         self.num_slots = max_sequences * len(caches)
         self._chunk_tokens, self._cadence = chunk_tokens, cadence
         self._most_copies = _CHUNKS_COPIED * pages_for(chunk_tokens)
@@ -106,6 +108,8 @@ class Scheduler(Generic[S]):
 
     def plan_step(self, preempt: Callable[[S], None] | None = None) -> Step | None:
         """Only sequences that sample ever grow, so only their owner needs `preempt`."""
+        if any(rank.steps and rank.steps[-1].has_drafts for rank in self.ranks):
+            return None  # until it ends, nobody knows where its samples stand
         if preempt and not all(self._grow(rank, preempt) for rank in self.ranks):
             return None
 
@@ -115,10 +119,15 @@ class Scheduler(Generic[S]):
         has_decodes, has_prefills = any(decodes for decodes, _ in wanted), any(prefills for _, prefills in wanted)
         prefilling = has_prefills and self._cadence.allows_prefill(has_decodes=has_decodes)
         self._num_prefill_steps += prefilling
+        drafts = {}
+        if self.drafter and has_decodes and not prefilling:
+            drafts = self.drafter.draft([sequence for decodes, _ in wanted for sequence in decodes])
         unfinished = False
         for step, (decodes, prefills) in zip(steps, wanted, strict=True):
             for sequence in decodes:
                 step.add_row(sequence, RowKind.DECODE, 1)
+                if sequence in drafts:
+                    step.add_drafts(sequence, drafts[sequence])
             if prefilling:
                 unfinished |= self._add_chunks(step, prefills)
         if all(step.is_empty for step in steps):
@@ -135,8 +144,13 @@ class Scheduler(Generic[S]):
         return Step([step.plan for step in steps])
 
     def finish_step(self, ended: StepEnded) -> Iterator[Progress[S]]:
+        if self.drafter:
+            self.drafter.note_step([rank.steps[0].plan for rank in self.ranks], ended.seconds)
         for rank, result in zip(self.ranks, ended.results, strict=True):
-            yield from rank.steps.popleft().finish(result)
+            step = rank.steps.popleft()
+            yield from step.finish(result)
+            self.num_drafts += step.num_drafts
+            self.num_drafts_accepted += step.num_drafts_accepted
 
     def _grow(self, rank: RankState[S], preempt: Callable[[S], None]) -> bool:
         """Finds a page for each sequence that has filled its last. The least urgent, then the newest, gives way."""

@@ -32,7 +32,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     scores: list[bytes] = field(default_factory=list)
-    num_computed: int = 0  # counts steps in flight
+    num_computed: int = 0  # counts steps in flight, as if all of their drafts will hold
     num_pending: int = 0  # tokens that steps in flight are sampling
     num_granted: int = 0  # pages that the runner knows of
     num_indexed: int = 0

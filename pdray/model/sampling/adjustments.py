@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdray.model.batch import Integers
+from pdray.model.sampling.drafts import Drafts
 from pdray.model.upload import upload
 from pdray.protocol.biases import unpack_biases
 from pdray.protocol.plan import SlotSetup
@@ -70,7 +71,7 @@ class Adjustments:
         """Whether `apply` would do anything."""
         return bool((self._biased[slots] | self._penalised[slots] | (positions < self._banned_until[slots])).any())
 
-    def apply(self, scores: Tensor, slots: Integers, positions: Integers) -> None:
+    def apply(self, scores: Tensor, slots: Integers, positions: Integers, drafts: Drafts) -> None:
         """Adjusts, in place, each row's scores for the token at its position."""
         if (biased := self._biased[slots]).any():
             rows, owners = self._select(biased, slots)
@@ -80,6 +81,9 @@ class Adjustments:
             penalties = upload(self._penalties[slots[penalised]], self._device)
             repetition, frequency, presence = penalties[:, :, None].unbind(1)
             chosen, counts = scores[rows], self._output_counts[owners]
+            if own := drafts.select(np.flatnonzero(penalised)):
+                assuming, tokens = upload(own.assumed(), self._device)
+                counts.index_put_((assuming, tokens), counts.new_ones(()), accumulate=True)
             in_output = counts > 0
             repeated = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
             repeated.clamp_(-_LARGEST_SCORE, _LARGEST_SCORE)
@@ -89,11 +93,16 @@ class Adjustments:
             rows, owners = self._select(banned, slots)
             scores[rows] = scores[rows].masked_fill_(self._bans[owners], -torch.inf)
 
-    def record(self, tokens: Tensor, slots: Integers) -> None:
+    def record(self, tokens: Tensor, slots: Integers, drafts: Drafts) -> None:
         """Counts the tokens just sampled, which the host has not seen yet."""
         if (penalised := self._penalised[slots]).any():
             rows, owners = self._select(penalised, slots)
-            self._output_counts[owners, tokens[rows]] += 1
+            if drafts:
+                self._output_counts.index_put_(
+                    (owners, tokens[rows]), drafts.kept(tokens)[rows].float(), accumulate=True
+                )
+            else:
+                self._output_counts[owners, tokens[rows]] += 1
 
     def _select(self, wanted: NDArray[np.bool_], slots: Integers) -> tuple[Tensor, ...]:
         """The wanted rows, and their slots."""

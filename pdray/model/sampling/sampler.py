@@ -10,6 +10,7 @@ from pdray.model.arithmetic import FASTEST, Arithmetic
 from pdray.model.batch import Integers
 from pdray.model.sampling.adjustments import Adjustments
 from pdray.model.sampling.allowed import AllowedTokens
+from pdray.model.sampling.drafts import Drafts
 from pdray.model.sampling.pick import Picked, PickMode, kept_tokens, pick, reported_logits, settings_column
 from pdray.model.scoring import Scores, score
 from pdray.model.upload import upload
@@ -54,33 +55,39 @@ class Sampler:
         return {int(row): wanted[row] for row in np.flatnonzero(wanted)}
 
     def sample(
-        self, logits: Tensor, slots: Integers, positions: Integers, places: Integers | None = None
+        self,
+        logits: Tensor,
+        slots: Integers,
+        positions: Integers,
+        places: Integers | None = None,
+        drafts: Drafts | None = None,
     ) -> tuple[Picked, Scores | None]:
         """Each row's token for its position, and the scores of the rows that have `logprob_specs`.
 
         `places` are those of the rows' masks in `allowed`.
         """
         places = np.zeros_like(slots) if places is None else places
-        adjust = partial(self._adjust, slots, positions, places)
+        drafts = drafts or Drafts.none(len(slots))
+        adjust = partial(self._adjust, slots, positions, places, drafts)
         table = upload(self.table(slots, positions), self._device)
         picked = pick(logits, table, self.mode(slots), self._arithmetic, adjust)
-        scores = self._score(logits, picked, slots, positions, places)
-        self._adjustments.record(picked.tokens, slots)  # only now, as this moves the penalties on
+        scores = self._score(logits, picked, slots, positions, places, drafts)
+        self._adjustments.record(picked.tokens, slots, drafts)  # only now, as this moves the penalties on
         return picked, scores
 
-    def _adjust(self, slots: Integers, positions: Integers, places: Integers, scores: Tensor) -> None:
-        self._adjustments.apply(scores, slots, positions)
+    def _adjust(self, slots: Integers, positions: Integers, places: Integers, drafts: Drafts, scores: Tensor) -> None:
+        self._adjustments.apply(scores, slots, positions, drafts)
         self.allowed.apply_where_needed(scores, places)
 
     def _score(
-        self, logits: Tensor, picked: Picked, slots: Integers, positions: Integers, places: Integers
+        self, logits: Tensor, picked: Picked, slots: Integers, positions: Integers, places: Integers, drafts: Drafts
     ) -> Scores | None:
         if not (specs := self.logprob_specs(slots)):
             return None
         wanted = np.array(list(specs))
         rows, slots, positions = upload(wanted, self._device), slots[wanted], positions[wanted]
         table, tokens = upload(self.table(slots, positions), self._device), picked.tokens[rows]
-        adjust = partial(self._adjust, slots, positions, places[wanted])
+        adjust = partial(self._adjust, slots, positions, places[wanted], drafts.select(wanted))
         reported, kept = reported_logits(logits[rows], table, adjust), None
         if any(spec.truncated or spec.with_mask for spec in specs.values()):
             kept = kept_tokens(reported, table, tokens, None if picked.cutoffs is None else picked.cutoffs[rows])

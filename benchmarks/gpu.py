@@ -130,6 +130,25 @@ def deterministic() -> Iterator[Figure]:
             yield with_goal(figure, "at most 20%", on <= 1.2 * off)
 
 
+def speculation() -> Iterator[Figure]:
+    """Qwen3-8B: the gain of `speculation=True`. Random weights copy no prompt, so a bias makes one stream repeat."""
+    repeating = pdray.SamplingParams(max_new_tokens=scaled(512, least=64), temperature=0, logit_bias={7: 100})
+    goals = {"a stream that repeats": 1.5, "a batch of 64": 0.9, "2 groups of 8": 0.9}
+
+    def times(folder: str, **settings: bool) -> list[float]:
+        with launch(folder, prefill=0, **settings) as engine:
+            return [
+                median_after_warm_up(lambda: seconds(lambda: engine.generate(prompts(1, scaled(128)), repeating))),
+                time_of(engine, scaled(64), scaled(1024), scaled(128)),
+                time_of(engine, 2, scaled(2048), scaled(256), n=8),
+            ]
+
+    with checkpoint(LARGE) as folder:
+        for (name, goal), off, on in zip(goals.items(), times(folder), times(folder, speculation=True), strict=True):
+            figure = Figure(f"Qwen3-8B, {name}: the speed with speculation", off / on, "times")
+            yield with_goal(figure, f"at least {goal:g} times", off >= goal * on)
+
+
 def update() -> Iterator[Figure]:
     """Qwen3-8B: token gaps during a staged `in_place` update from a trainer on the same GPU."""
     step_floor = LARGE.bytes_per_step / copy_bytes_per_second()
@@ -174,4 +193,4 @@ def sleep() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    main(__doc__, large, small, groups, deterministic, update, sleep)
+    main(__doc__, large, small, groups, deterministic, speculation, update, sleep)

@@ -210,6 +210,13 @@ SERVING = {
             "Steps that left a prompt waiting, by prefill_decode_interval. They buy even gaps with later first tokens.",
             {"{{node}}": rate(nodes("pdray_cadence_holds_total"), "node")},
         ),
+        panel(
+            "Draft tokens",
+            "ops",
+            "With speculation. Each accepted one spares its sample a step. Few are tried while the batch is full.",
+            {"{{outcome}}": rate(nodes("pdray_draft_tokens_total"), "outcome")},
+            stacked=True,
+        ),
         setbacks(),
     ],
     "KV": [

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -21,6 +22,7 @@ def download(tensor: Tensor) -> Tensor:
 
 
 def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
+    # Kernels take a table's rows by address, and picking its columns leaves it in another order.
+    tensor = torch.from_numpy(np.asarray(array, order="C"))
     # torch does not reuse a pinned block until the copies that read it have run.
     return tensor if device.type == "cpu" else tensor.pin_memory()

@@ -9,6 +9,7 @@ from pdray.model.backend import Backend, torch_kernels, triton_kernels
 from pdray.model.kernels.interface import HeadNorm, TokenPlacement
 from pdray.model.kernels.triton_truncation import search_lowest_kept
 from pdray.protocol.layers import DeltaNet
+from pdray.protocol.plan import PageGrant, RowKind, Sampling, SlotSetup, StepPlan
 from tests.model.delta import against_twin
 from tests.model.driver import (
     assert_matches_transformers,
@@ -76,6 +77,31 @@ def test_whole_gpu_path_matches_transformers(tmp_path, family, monkeypatch):
     backend = Backend(triton_kernels(), capture=lambda run: run) if INTERPRETED else None
     runner = load_runner(folder, backend, device=DEVICE, max_sequences=4, max_step_tokens=16)
     assert_matches_transformers(generate(runner, random_prompts(1, 14, 19), new_tokens=4, chunk=12), folder)
+
+
+def test_rejected_drafts_leave_no_mark_on_a_recurrent_state(tmp_path):
+    folder = save_random_model(tmp_path, "qwen3_5_text", num_hidden_layers=2, linear_num_key_heads=1)
+    plain = load_runner(folder)
+    backend = Backend(triton_kernels(), capture=None) if INTERPRETED else None
+    drafting = load_runner(folder, backend, device=DEVICE, speculation=True, max_sequences=1, max_step_tokens=4)
+
+    def step(runner, start, token, *drafts):
+        rows = range(1 + len(drafts))
+        plan = StepPlan(slots=[0] * len(rows), states=[0] * len(rows), counts=[1] * len(rows), sampled_rows=[*rows])
+        plan.kinds, plan.token_ids = [RowKind.DECODE] + [RowKind.DRAFT] * len(drafts), [token, *drafts]
+        plan.starts = [start + row for row in rows]
+        if not start:
+            plan.grants, plan.setups = [PageGrant(0, 0, [0])], [SlotSetup(0, Sampling(), 0, 1, [])]
+        runner.launch(plan)
+        return runner.collect()
+
+    tokens, logprobs = [5], []
+    for start in range(3):
+        result = step(plain, start, tokens[-1])
+        tokens, logprobs = tokens + result.token_ids, logprobs + result.logprobs
+    first, second = step(drafting, 0, *tokens[:2], tokens[2] ^ 1, 7), step(drafting, 2, tokens[2])
+    assert first.token_ids[:2] + second.token_ids == tokens[1:]
+    assert first.logprobs[:2] + second.logprobs == pytest.approx(logprobs, abs=2e-4)
 
 
 @pytest.mark.parametrize("size", [300, pytest.param(20_000, marks=SLOW_IF_INTERPRETED)])

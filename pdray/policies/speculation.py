@@ -11,6 +11,7 @@ _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.03  # in tokens a second, over a plain step
 _FIRST_WEIGHT, _FULL_WEIGHT = 3, 64  # of a hit rate, in guesses
 _STALE_AFTER = 200  # steps, as contexts grow and the machine's load changes
+_LEAST_TIMINGS = 2  # of plain steps: if the only one was held up, drafts would seem to pay until it went stale
 _LOOK_UP_SECONDS = 1e-5  # for one sample
 _IDLE_LOOK_UP_SHARE = 0.01  # of the steps' time
 
@@ -65,11 +66,14 @@ class StepCosts:
             pace = paces[_size_class(rows)] = _Pace(seen)
         pace.weight, pace.rows, pace.noted_at = min(pace.weight + 1, 4), rows, self._num_steps
         # Whatever else holds a step up can only lengthen it.
+        if pace.weight <= _LEAST_TIMINGS:
+            pace.seconds_per_unit = seen = min(seen, pace.seconds_per_unit)
         pace.seconds_per_unit += (min(seen, 1.5 * pace.seconds_per_unit) - pace.seconds_per_unit) / pace.weight
 
     def knows(self, samples: int) -> bool:
-        """Whether a plain step of this size has been timed lately. Drafts are judged against that."""
-        return (pace := self._plain.get(_size_class(samples))) is not None and self._is_recent(pace)
+        """Whether plain steps of this size have been timed lately. Drafts are judged against those."""
+        pace = self._plain.get(_size_class(samples))
+        return pace is not None and pace.weight >= _LEAST_TIMINGS and self._is_recent(pace)
 
     def best_count(self, samples: int, chances: list[float]) -> int:
         """How many of these drafts, which are in descending order, give the most tokens a second."""

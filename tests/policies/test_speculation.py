@@ -38,9 +38,22 @@ def test_one_step_that_was_held_up_changes_no_choice():
 
 
 def test_plain_steps_are_timed_again_however_well_drafts_do():
-    assert costs_after((1, False, 1.0), *[(8, True, 1.1)] * 100).knows(1)
-    assert not costs_after((1, False, 1.0), *[(8, True, 1.1)] * 200).knows(1)
-    assert not costs_after((1, False, 1.0)).knows(4)
+    plain = [(1, False, 1.0)] * 2
+    assert costs_after(*plain, *[(8, True, 1.1)] * 100).knows(1)
+    assert not costs_after(*plain, *[(8, True, 1.1)] * 200).knows(1)
+    assert not costs_after(*plain).knows(4)
+
+
+@pytest.mark.parametrize("held_up", [0, 1])
+@pytest.mark.parametrize("delay", [1.0, 60.0])
+def test_a_plain_step_that_was_held_up_does_not_make_drafts_seem_to_pay(held_up, delay):
+    """Each row costs as much as the first, so none does."""
+    costs, num_drafts = StepCosts(8), 0
+    for step in range(150):
+        count = costs.best_count(4, [0.5] * 12) if costs.knows(4) else 0
+        costs.note(rows=4 + count, has_drafts=count > 0, seconds=1 + count / 4 + delay * (step == held_up))
+        num_drafts += count
+    assert 0 < num_drafts < 30
 
 
 def test_searches_in_vain_are_spaced_out_where_steps_are_quick():

@@ -1,5 +1,6 @@
 """The index finds what a search of every text would, and keeps nothing of a group that has ended."""
 
+import tracemalloc
 from random import Random
 
 from pdray.core.scheduling.prompt import Prompt
@@ -34,6 +35,26 @@ def test_a_long_prompt_is_indexed_over_several_steps():
     index, prompt = SuffixIndex(1 << 16), Prompt(list(range(10_000)))
     sequence = sample_of(index, prompt, [9_000, 9_001])
     assert [guess(index, sequence, 1) for _ in range(3)] == [None, None, [9_002]]
+
+
+def test_so_is_the_output_of_a_sample_that_arrives_with_much_or_ends_unsearched():
+    index, output = SuffixIndex(1 << 16), list(range(1, 10_000))
+    moved = sample_of(index, Prompt([0]), [*output, 9_000, 9_001])
+    assert [guess(index, moved, 1) for _ in range(3)] == [None, None, [9_002]]
+    sibling = sample_of(index, prompt := Prompt([0]), [9_000, 9_001])
+    index.remove(sample_of(index, prompt, output))
+    assert [guess(index, sibling, 1) for _ in range(3)] == [None, None, [9_002]]
+
+
+def test_ended_samples_cost_a_few_bytes_for_each_token():
+    index, prompt = SuffixIndex(8), Prompt([0])
+    sample_of(index, prompt)
+    tracemalloc.start()
+    for _ in range(4):
+        index.remove(sample_of(index, prompt, range(1_000, 11_000)))
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 6 * 40_000
 
 
 def test_a_crowded_table_gives_only_true_matches_from_the_samples_own_group():

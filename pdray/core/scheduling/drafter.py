@@ -80,7 +80,7 @@ class Drafter:
             self._rates_of(sequence).note(matched, is_hit=guessed == token)
             if guessed != token:
                 break
-        has_held = text.tokens[offset : offset + len(made)] == made
+        has_held = text.tokens[offset : offset + len(made)].tolist() == made
         return Source(text, offset + len(made), length + len(made)) if has_held else None
 
     def _within_limits(

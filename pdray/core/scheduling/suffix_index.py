@@ -11,7 +11,8 @@ from pdray.core.scheduling.sequence import Sequence
 from pdray.policies.speculation import LONGEST_MATCH
 
 _ORDERS = 5, 2  # the lengths of the runs of tokens that are indexed
-_PROMPT_TOKENS_AT_ONCE = 4096  # a millisecond or two
+_TOKENS_AT_ONCE = 4096  # a millisecond or two
+_OWN_TOKENS_AT_ONCE = 64  # for each sample besides, so that its latest never wait for another's prompt
 _ENDED_KEPT = 16  # texts of a group's ended samples
 _OFFSET_BITS = 28
 
@@ -19,7 +20,7 @@ _OFFSET_BITS = 28
 @dataclass(eq=False, slots=True)
 class Text:
     number: int
-    tokens: list[int]
+    tokens: "array[int]"  # a list would keep ten times the bytes, for as long as the group's last sample runs
     num_indexed: int = 0  # the runs that precede each of these tokens are in the table
 
 
@@ -77,19 +78,17 @@ class SuffixIndex:
         self._texts.pop(sequence, None)
 
     def catch_up(self, sequences: list[Sequence]) -> None:
-        """Comes before `find`. A long prompt is indexed over several calls."""
-        budget = _PROMPT_TOKENS_AT_ONCE
+        """Comes before `find`. A long text is indexed over several calls."""
+        budget = _TOKENS_AT_ONCE
         for sequence in sequences:
             group = self._groups[sequence.prompt]
-            if count := min(budget, len(group.prompt.tokens) - group.prompt.num_indexed):
-                self._index(group, group.prompt, group.prompt.num_indexed + count)
-                budget -= count
-            if budget and group.unindexed:
-                text = group.unindexed.pop()
-                budget -= min(budget, len(text.tokens) - text.num_indexed)
-                self._index(group, text, len(text.tokens))
-            text = self._text_of(sequence)
-            self._index(group, text, len(text.tokens))
+            budget -= self._index(group, group.prompt, budget)
+            if group.unindexed:
+                budget -= self._index(group, ended := group.unindexed[-1], budget)
+                if ended.num_indexed == len(ended.tokens):
+                    group.unindexed.pop()
+            count = self._index(group, self._text_of(sequence), _OWN_TOKENS_AT_ONCE + budget)
+            budget -= max(0, count - _OWN_TOKENS_AT_ONCE)
 
     def find(self, sequence: Sequence, known: Source | None) -> Source | None:
         """The longest match that something follows. `known` is one that the caller has, which wins a tie."""
@@ -107,14 +106,14 @@ class SuffixIndex:
         return best
 
     def continuation(self, sequence: Sequence, source: Source, count: int) -> list[int]:
-        tokens = source.text.tokens[source.offset : source.offset + count]
+        tokens = source.text.tokens[source.offset : source.offset + count].tolist()
         if source.text is self._texts[sequence]:  # so what it has reached is a loop, which may go round again
             return (tokens * -(-count // len(tokens)))[:count]
         return tokens
 
     def _new_text(self, tokens: list[int], num_indexed: int = 0) -> Text:
         self._num_texts += 1
-        return Text(self._num_texts, tokens, num_indexed)
+        return Text(self._num_texts, array("I", tokens), num_indexed)
 
     def _text_of(self, sequence: Sequence) -> Text:
         """The end of its prompt, and then its output."""
@@ -122,10 +121,14 @@ class SuffixIndex:
         if (text := self._texts.get(sequence)) is None:
             text = self._texts[sequence] = self._new_text(sequence.prompt.tokens[-opening:], opening)
             self._groups[sequence.prompt].texts[text.number] = text
-        text.tokens += sequence.output[len(text.tokens) - opening :]
+        text.tokens.fromlist(sequence.output[len(text.tokens) - opening :])
         return text
 
-    def _index(self, group: _Group, text: Text, end: int) -> None:
+    def _index(self, group: _Group, text: Text, most: int) -> int:
+        """Returns how many more of its tokens that took in."""
+        if not (count := min(most, len(text.tokens) - text.num_indexed)):
+            return 0
+        end = text.num_indexed + count
         table, mask, tokens, base = self._table, self._mask, text.tokens, text.number << _OFFSET_BITS
         for order in _ORDERS:
             if (first := max(text.num_indexed, order)) < end:
@@ -133,8 +136,9 @@ class SuffixIndex:
                 for place, key in enumerate(map(hash, zip(repeat(group.prompt.number), *columns)), base + first):
                     table[key & mask] = place
         text.num_indexed = end
+        return count
 
 
-def _common_suffix(tokens: list[int], end: int, latest: list[int]) -> int:
+def _common_suffix(tokens: "array[int]", end: int, latest: "array[int]") -> int:
     most = min(end, len(latest), LONGEST_MATCH)
     return next((back for back in range(most) if tokens[end - 1 - back] != latest[-1 - back]), most)

@@ -64,7 +64,7 @@ class _Node:
     window: SendWindow = field(default_factory=SendWindow)
 
 
-class _Told(NamedTuple):
+class _BacklogReport(NamedTuple):
     """What a node last heard of the backlog."""
 
     node: NodeId | None = None
@@ -90,7 +90,7 @@ class Dispatcher(Generic[T]):
         self._balancer = Balancer(move_policy or MovePolicy())
         self._unplaced: dict[Ticket[T], None] = {}  # these go as soon as any node serves
         self._backlog = Backlog[Ticket[T]]()  # these wait for room
-        self._told = _Told()
+        self._told = _BacklogReport()
         self._absent: dict[str, NodeId] = {}  # by name: nodes that have dropped out of the view
         self._deadlines: dict[Ticket[T], float] = {}
         self._now = self._had_nodes_at = now
@@ -369,13 +369,13 @@ class Dispatcher(Generic[T]):
             return
         backlog, now = self._backlog, self._now
         if self._told.node not in alive:
-            self._told = _Told(alive[0])
+            self._told = _BacklogReport(alive[0])
         node, told, at = self._told
         assert node is not None
         if is_unsent_count_due(count=len(backlog), told=told, seconds_ago=now - at):
             sizes = len(backlog), backlog.num_tokens, backlog.longest_wait(now)
             self.mail.append((node, Unsent(self._client, next(self._numbers), *sizes)))
-            self._told = _Told(node, len(backlog), now)
+            self._told = _BacklogReport(node, len(backlog), now)
 
     def _send(
         self, ticket: Ticket[T], candidates: list[NodeId], last: tuple[list[int], NodeId] | None

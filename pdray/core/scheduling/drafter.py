@@ -5,13 +5,13 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from pdray.core.scheduling.sequence import Sequence
-from pdray.core.scheduling.suffix_index import Source, SuffixIndex
+from pdray.core.scheduling.suffix_index import Occurrence, SuffixIndex
 from pdray.policies.speculation import LONGEST_DRAFT, HitRates, StepCosts
 from pdray.protocol.plan import DraftLimits, RowKind, StepPlan
 
 
 class _Guess(NamedTuple):
-    source: Source
+    source: Occurrence
     after: int  # this many output tokens
     tokens: list[int]
 
@@ -71,7 +71,7 @@ class Drafter:
         chances = self._rates_of(sequence).chances(source.length, len(tokens))
         return list(zip(chances, tokens, strict=False))[pending:]
 
-    def _check_last_guess(self, sequence: Sequence) -> Source | None:
+    def _check_last_guess(self, sequence: Sequence) -> Occurrence | None:
         """Returns where its source has got to, if it has held so far."""
         if (guess := self._guesses.pop(sequence, None)) is None:
             return None
@@ -81,7 +81,7 @@ class Drafter:
             if guessed != token:
                 break
         has_held = text.tokens[offset : offset + len(made)].tolist() == made
-        return Source(text, offset + len(made), length + len(made)) if has_held else None
+        return Occurrence(text, offset + len(made), length + len(made)) if has_held else None
 
     def _within_limits(
         self, offers: list[tuple[float, int, Sequence]], rows: Counter[int]

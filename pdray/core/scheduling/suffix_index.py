@@ -24,7 +24,7 @@ class Text:
     num_indexed: int = 0  # the runs that precede each of these tokens are in the table
 
 
-class Source(NamedTuple):
+class Occurrence(NamedTuple):
     """The `length` tokens before `offset` are a sample's latest."""
 
     text: Text
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Group:
+class _GroupTexts:
     prompt: Text
     texts: dict[int, Text]
     ended: deque[Text] = field(default_factory=deque)
@@ -51,7 +51,7 @@ class SuffixIndex:
     def __init__(self, num_tokens: int) -> None:
         size = 1 << min(max(2 * len(_ORDERS) * num_tokens, 1).bit_length(), 22)
         self._table, self._mask = array("q", bytes(8 * size)), size - 1
-        self._groups: dict[Prompt, _Group] = {}
+        self._groups: dict[Prompt, _GroupTexts] = {}
         self._texts: dict[Sequence, Text] = {}
         self._num_texts = 0
 
@@ -61,7 +61,7 @@ class SuffixIndex:
     def add(self, sequence: Sequence) -> None:
         if (group := self._groups.get(sequence.prompt)) is None:
             prompt = self._new_text(sequence.prompt.tokens)
-            group = self._groups[sequence.prompt] = _Group(prompt, {prompt.number: prompt})
+            group = self._groups[sequence.prompt] = _GroupTexts(prompt, {prompt.number: prompt})
         group.num_members += 1
 
     def remove(self, sequence: Sequence) -> None:
@@ -90,7 +90,7 @@ class SuffixIndex:
             count = self._index(group, self._text_of(sequence), _OWN_TOKENS_AT_ONCE + budget)
             budget -= max(0, count - _OWN_TOKENS_AT_ONCE)
 
-    def find(self, sequence: Sequence, known: Source | None) -> Source | None:
+    def find(self, sequence: Sequence, known: Occurrence | None) -> Occurrence | None:
         """The longest match that something follows. `known` is one that the caller has, which wins a tie."""
         group, latest = self._groups[sequence.prompt], self._texts[sequence].tokens
         best = known if known and known.offset < len(known.text.tokens) else None
@@ -102,10 +102,10 @@ class SuffixIndex:
                 offset = place & (1 << _OFFSET_BITS) - 1
                 length = _common_suffix(text.tokens, offset, latest)
                 if length >= order and length > (best.length if best else 0):
-                    best = Source(text, offset, length)
+                    best = Occurrence(text, offset, length)
         return best
 
-    def continuation(self, sequence: Sequence, source: Source, count: int) -> list[int]:
+    def continuation(self, sequence: Sequence, source: Occurrence, count: int) -> list[int]:
         tokens = source.text.tokens[source.offset : source.offset + count].tolist()
         if source.text is self._texts[sequence]:  # so what it has reached is a loop, which may go round again
             return (tokens * -(-count // len(tokens)))[:count]
@@ -124,7 +124,7 @@ class SuffixIndex:
         text.tokens.fromlist(sequence.output[len(text.tokens) - opening :])
         return text
 
-    def _index(self, group: _Group, text: Text, most: int) -> int:
+    def _index(self, group: _GroupTexts, text: Text, most: int) -> int:
         """Returns how many more of its tokens that took in."""
         if not (count := min(most, len(text.tokens) - text.num_indexed)):
             return 0

@@ -104,6 +104,7 @@ def test_client_hashes_a_prompt_once_for_all_its_samples(calls):
     dispatcher.on_view(View(decode_nodes=(ID, NodeId("d1", 1))), now=0)
     dispatcher.submit([(index, Request(prompt, Sampling(), 2, wait_for_room=True)) for index in range(4096)], now=0)
     while dispatcher.mail:
-        _, submit = dispatcher.mail.pop()
-        dispatcher.on_replies([Output(submit.key, Version(), [7, 7], finish=FinishReason("length"))])
+        _, message = dispatcher.mail.pop()
+        if isinstance(message, Submit):
+            dispatcher.on_replies([Output(message.key, Version(), [7, 7], finish=FinishReason("length"))])
     assert (len(dispatcher.outputs), calls["_block_hashes"]) == (4096, 1)

@@ -24,6 +24,14 @@ template <long PAIRING> INLINE Floats multiply_add(Floats sum, Floats a, Floats 
     return sum;
 }
 
+// GCC would read the operand again for each product, and the loads would then take longer than the products.
+INLINE Floats in_register(Floats operands) {
+#ifdef __AVX__
+    __asm__("" : "+v"(operands));
+#endif
+    return operands;
+}
+
 // A tile's sums fill three quarters of x86's vector registers.
 #if defined(__AVX512F__)
 constexpr long TILE_ROWS = 8;
@@ -59,7 +67,7 @@ template <long PAIRING, long PANELS> __attribute__((noinline)) void multiply_til
             for (long step = start; step < min(start + run, m.steps); step++, column += m.step_stride) {
                 if constexpr (PAIRING == 2) prefetch(ahead + step * TILE_ROWS);
                 Floats x[PANELS];
-                UNROLLED for (long p = 0; p < PANELS; p++) x[p] = in[p][step];
+                UNROLLED for (long p = 0; p < PANELS; p++) x[p] = in_register(in[p][step]);
                 UNROLLED for (long r = 0; r < TILE_ROWS; r++) {
                     Floats operand = Floats(Words{} + uint32_t(column[r * m.row_stride]));
                     UNROLLED for (long p = 0; p < PANELS; p++)
@@ -88,7 +96,7 @@ template <class T> struct Rows {
     long count, size;
 };
 
-template <long VECTORS, class T>
+template <long VECTORS, bool FETCHES = true, class T>
 __attribute__((noinline)) void dot_tiles(const Rows<T>& rows, const T* const* vectors, Panels out) {
     constexpr long STEP = LANES * PER_WORD<T>;
     const long size = rows.size;
@@ -99,22 +107,24 @@ __attribute__((noinline)) void dot_tiles(const Rows<T>& rows, const T* const* ve
         UNROLLED for (long r = 0; r < 4; r++) row[r] = rows.data + min(4 * quad + r, rows.count - 1) * size;
         auto add = [&](long i, long count) __attribute__((always_inline)) {
             Floats x[VECTORS];
-            UNROLLED for (long v = 0; v < VECTORS; v++) x[v] = load_operands(vectors[v] + i, count);
-            prefetch<4 * STEP * sizeof(T)>(rows.ahead + 4 * (quad * size + i));
+            UNROLLED for (long v = 0; v < VECTORS; v++) x[v] = in_register(load_operands(vectors[v] + i, count));
+            if constexpr (FETCHES) prefetch<4 * STEP * sizeof(T)>(rows.ahead + 4 * (quad * size + i));
             UNROLLED for (long r = 0; r < 4; r++) {
-                Floats operands = load_operands(row[r] + i, count);
+                Floats operands = in_register(load_operands(row[r] + i, count));
                 UNROLLED for (long v = 0; v < VECTORS; v++)
                     sums[v][r] = multiply_add<PER_WORD<T>>(sums[v][r], operands, x[v]);
             }
         };
         for (long i = 0; i + STEP <= size; i += STEP) add(i, STEP);
         if (size % STEP) add(size - size % STEP, size % STEP);
+        // Shuffles are cheapest within four lanes, and next between whole fours.
         UNROLLED for (long v = 0; v < VECTORS; v++)
-            totals[v][quad] = add_pairs(add_pairs(sums[v][0], sums[v][1]), add_pairs(sums[v][2], sums[v][3]));
+            totals[v][quad] =
+                add_pairs<1, 4>(add_pairs<1, 4>(sums[v][0], sums[v][1]), add_pairs<1, 4>(sums[v][2], sums[v][3]));
     }
     for (long v = 0; v < VECTORS; v++) {
         UNROLLED for (long n = LANES / 8; n > 0; n /= 2)
-            UNROLLED for (long i = 0; i < n; i++) totals[v][i] = add_pairs(totals[v][2 * i], totals[v][2 * i + 1]);
+            UNROLLED for (long i = 0; i < n; i++) totals[v][i] = add_pairs<4>(totals[v][2 * i], totals[v][2 * i + 1]);
         *out[v] = totals[v][0];
     }
 }
@@ -122,7 +132,8 @@ __attribute__((noinline)) void dot_tiles(const Rows<T>& rows, const T* const* ve
 // Lane i of *out[v] is the dot product of vector v with row i, or with the last row if there are fewer.
 template <class T> void dot(const Rows<T>& rows, const T* const* vectors, long count, Panels out) {
     long v = 0;
-    for (; count - v >= 3 && count - v != 4; v += 3) dot_tiles<3>(rows, vectors + v, out.from(v));
+    for (; count - v >= 3 && count - v != 4; v += 3)
+        (v ? dot_tiles<3, false, T> : dot_tiles<3, true, T>)(rows, vectors + v, out.from(v));
     for (; count - v >= 2; v += 2) dot_tiles<2>(rows, vectors + v, out.from(v));
     if (v < count) dot_tiles<1>(rows, vectors + v, out.from(v));
 }

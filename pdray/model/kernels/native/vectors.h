@@ -50,17 +50,25 @@ template <int... I> constexpr Ints lane_numbers(std::integer_sequence<int, I...>
 constexpr auto EACH_LANE = std::make_integer_sequence<int, LANES>();
 constexpr Ints LANE = lane_numbers(EACH_LANE);
 
-// Every other lane of `a` and then of `b`.
-template <int FIRST, int... I> INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, I...>) {
+// Within each SPAN lanes, every other run of RUN lanes of `a` and then of `b`.
+template <int FIRST, int RUN, int SPAN> constexpr int alternate_lane(int lane) {
+    int taken = (lane % SPAN / RUN * 2 + FIRST) * RUN + lane % RUN;
+    return taken / SPAN * LANES + lane / SPAN * SPAN + taken % SPAN;
+}
+template <int FIRST, int RUN, int SPAN, int... I>
+INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (2 * I + FIRST)...);
+    return __builtin_shufflevector(a, b, alternate_lane<FIRST, RUN, SPAN>(I)...);
 #else
-    return __builtin_shuffle(a, b, Ints{(2 * I + FIRST)...});
+    constexpr Ints lanes{alternate_lane<FIRST, RUN, SPAN>(I)...};
+    return __builtin_shuffle(a, b, lanes);
 #endif
 }
-INLINE Floats evens(Floats a, Floats b) { return alternate<0>(a, b, EACH_LANE); }
-INLINE Floats odds(Floats a, Floats b) { return alternate<1>(a, b, EACH_LANE); }
-INLINE Floats add_pairs(Floats a, Floats b) { return evens(a, b) + odds(a, b); }
+INLINE Floats evens(Floats a, Floats b) { return alternate<0, 1, LANES>(a, b, EACH_LANE); }
+INLINE Floats odds(Floats a, Floats b) { return alternate<1, 1, LANES>(a, b, EACH_LANE); }
+template <int RUN = 1, int SPAN = LANES> INLINE Floats add_pairs(Floats a, Floats b) {
+    return alternate<0, RUN, SPAN>(a, b, EACH_LANE) + alternate<1, RUN, SPAN>(a, b, EACH_LANE);
+}
 
 INLINE float sum_of(Floats x) {
     UNROLLED for (long n = LANES; n > 1; n /= 2) x = add_pairs(x, x);

@@ -8,7 +8,7 @@ import msgspec
 from benchmarks.measuring import at_least, show
 from pdray.bench.report import BenchReport
 
-TARGETS = {"single": 1.0, "batch": 1.0, "groups": 1.25}
+TARGETS = {"single": 1.25, "batch": 1.0, "groups": 1.5}
 
 
 def main() -> None:

@@ -50,13 +50,18 @@ def sampled() -> Figures:
     return _compare({"4 groups of 8": partial(run, 4, 8), "1 group of 4": partial(run, 1, 4)}, NO_SLOWER)
 
 
+def single() -> Figures:
+    """`pdray bench`'s workload of one request. It is over in seconds, so it takes more rounds to see through noise."""
+    return _compare({"single": partial(_bench, "single")}, NO_SLOWER, rounds=15)
+
+
 def standard() -> Figures:
-    """`pdray bench`'s workloads, whose prompts are random tokens."""
+    """`pdray bench`'s `batch` and `groups`, whose prompts are random tokens too."""
+    return _compare({name: partial(_bench, name) for name in ("batch", "groups")}, NO_SLOWER)
 
-    def run(name: str, engine: pdray.Engine, number: int) -> float:
-        return run_workload(engine, name, warm_ups=0, repeats=1).tokens_per_second
 
-    return _compare({name: partial(run, name) for name in ("single", "batch", "groups")}, NO_SLOWER)
+def _bench(name: str, engine: pdray.Engine, number: int) -> float:
+    return run_workload(engine, name, warm_ups=0, repeats=1).tokens_per_second
 
 
 def _compare(workloads: dict[str, Workload], target: float, rounds: int = 3) -> Figures:
@@ -90,4 +95,4 @@ def _drafts(engine: pdray.Engine) -> tuple[int, int]:
 
 
 if __name__ == "__main__":
-    main(__doc__, {run.__name__: run for run in (repeating, sampled, standard)})
+    main(__doc__, {run.__name__: run for run in (repeating, sampled, single, standard)})

@@ -32,7 +32,7 @@ def test_ranks_with_different_work_keep_the_fixed_cadence(served):
     def record(actor):
         ranks, actor.steps = actor._driver.ranks, []
         launch = ranks.launch
-        ranks.launch = lambda step, threads: actor.steps.append(step) or launch(step, threads)
+        ranks.launch = lambda step, *rest: actor.steps.append(step) or launch(step, *rest)
 
     engine, _ = served
     inside(engine, "decode-0", record)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from starlette.types import Send
 
-from pdray.server.json_parts import PART_BYTES, json_parts
+from pdray.server.json_parts import is_time_to_give_way, json_parts
 
 KEEP_ALIVE_SECONDS = 15.0  # proxies commonly cut a connection that is silent for 60 s
 
@@ -31,7 +31,7 @@ class EventWriter:
                 data += b"data: "
                 for part in json_parts(event):
                     data += part
-                    if len(data) >= PART_BYTES:
+                    if is_time_to_give_way(data, part):
                         await self._write(bytes(data))
                         data.clear()
                         await asyncio.sleep(0)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Generic, TypeVar
 
 import msgspec
@@ -12,9 +12,14 @@ from fastapi.responses import StreamingResponse
 PART_BYTES = 1 << 17
 
 _VALUES_AT_ONCE = 4096
+_SLICES_PER_PART = 32  # an item may read a thousand values to write one, so bytes alone do not measure the work
 _GAP = b"\0"  # JSON never holds this unescaped
 
 T = TypeVar("T")
+
+
+class _EndOfPart(bytes):
+    """Empty. It follows a part's worth of work."""
 
 
 class Lazy:
@@ -33,11 +38,13 @@ class LazyArray(Lazy, Generic[T]):
 
     def parts(self) -> Iterator[bytes]:
         yield b"["
-        for start in range(0, len(self._items), self._step):
+        for count, start in enumerate(range(0, len(self._items), self._step), start=1):
             encoded, lazy = _encode_around_gaps(
                 [self._render(item) for item in self._items[start : start + self._step]]
             )
             yield from _fill_gaps((b"," if start else b"") + encoded[1:-1], lazy)
+            if count % _SLICES_PER_PART == 0:
+                yield _EndOfPart()
         yield b"]"
 
 
@@ -46,15 +53,19 @@ def json_parts(value: object) -> Iterator[bytes]:
     return _fill_gaps(encoded, lazy) if lazy else iter((encoded,))
 
 
+def is_time_to_give_way(gathered: bytearray, newest: bytes) -> bool:
+    return len(gathered) >= PART_BYTES or isinstance(newest, _EndOfPart)
+
+
 def reply_in_parts(content: object) -> Response:
     """A reply that fits in one part has a Content-Length, and any other is chunked."""
     parts = _gathered(json_parts(content))
-    first = next(parts)
-    if len(first) < PART_BYTES:
-        return Response(first, media_type="application/json")
+    first = list(islice(parts, 2))
+    if len(first) == 1:
+        return Response(first[0], media_type="application/json")
 
     async def giving_way() -> AsyncIterator[bytes]:
-        for part in chain([first], parts):
+        for part in chain(first, parts):
             yield part
             await asyncio.sleep(0)
 
@@ -65,7 +76,7 @@ def _gathered(parts: Iterator[bytes]) -> Iterator[bytes]:
     gathered = bytearray()
     for part in parts:
         gathered += part
-        if len(gathered) >= PART_BYTES:
+        if is_time_to_give_way(gathered, part):
             yield bytes(gathered)
             gathered.clear()
     yield bytes(gathered)

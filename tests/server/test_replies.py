@@ -5,6 +5,7 @@ import json
 import random
 import tracemalloc
 from functools import reduce
+from itertools import pairwise
 
 import pytest
 
@@ -12,7 +13,7 @@ from pdray.protocol.requests import FinishReason, Version
 from pdray.protocol.results import join
 from pdray.server import event_writer
 from pdray.server.event_writer import EventWriter
-from pdray.server.json_parts import PART_BYTES, LazyArray, json_parts
+from pdray.server.json_parts import PART_BYTES, LazyArray, json_parts, reply_in_parts
 from pdray.server.openai_replies import ChatChoices, CompletionChoices
 from pdray.server.openai_requests import ChatCompletion, Completion
 from tests.outputs import output, reader_for, score_row
@@ -139,6 +140,40 @@ def test_many_scores_are_written_in_small_parts_and_little_memory():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert max(sizes) < 4 * PART_BYTES < peak < sum(sizes) / 3
+
+
+@pytest.mark.parametrize("as_events", [False, True])
+def test_an_array_that_reads_much_and_writes_little_gives_way(as_events):
+    num_rendered, seen, sent = 0, [0], bytearray()
+
+    def render(item):
+        nonlocal num_rendered
+        num_rendered += 1
+        return item
+
+    async def send(message):
+        sent.extend(message.get("body", b""))
+
+    async def write():
+        array = LazyArray(range(4096), render, 1024)
+        if as_events:
+            return await EventWriter(send).write([array])
+        await reply_in_parts(array).stream_response(send)
+
+    async def watch():
+        writing = asyncio.create_task(write())
+        while not writing.done():
+            await asyncio.sleep(0)
+            seen.append(num_rendered)
+
+    asyncio.run(watch())
+    assert json.loads(sent.removeprefix(b"data: ")) == list(range(4096)) and len(sent) < PART_BYTES
+    assert max(after - before for before, after in pairwise(seen)) <= 256
+
+
+def test_a_small_reply_states_its_length():
+    reply = reply_in_parts(LazyArray(range(100), lambda count: LazyArray(range(count), int, 1), 1))
+    assert int(reply.headers["content-length"]) == len(reply.body)
 
 
 def test_lazy_arrays_nest_and_no_text_passes_for_one():

@@ -87,12 +87,15 @@ class Coordinator:
         """Runs `steps` after earlier operations, when every sound holder serves the committed weights."""
         return self._enqueue(self._between_commits(steps))
 
-    def find_targets(self, *, may_replace_last_holder: bool) -> Steps[list[NodeId]]:
+    def targets(self) -> list[NodeId]:
         """The nodes on which to stage an update: those that hold weights, or if none does, those that wait for them."""
+        return [record.id for record in self._holders.sound() or self._membership.sound()]
+
+    def find_targets(self, *, may_replace_last_holder: bool) -> Steps[list[NodeId]]:
         context, membership = self._context, self._membership
         yield from self._enqueue(self._between_commits(None)).wait()
         began_at = context.now
-        while not (records := self._holders.sound() or membership.sound()):
+        while not (nodes := self.targets()):
             is_restarting = len(ailing := self._holders.ailing()) < len(membership.records)
             if context.now > began_at + _TARGET_TIMEOUT or not (is_restarting or may_replace_last_holder):
                 raise EngineUnavailableError("no node is ready to take weights")
@@ -102,7 +105,7 @@ class Coordinator:
             yield
         if context.now > began_at:  # a holder that has come back may be in the middle of a commit
             yield from self._enqueue(self._between_commits(None)).wait()
-        return [record.id for record in records]
+        return nodes
 
     def advance(self) -> bool:
         """Returns whether any operation ended."""

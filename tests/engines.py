@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import pdray
 from tests.models import Oracle
+from tests.version_oracle import TOLERANCE, error_whichever_way_ties_fell
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOLERANCE = 2e-3
 TRANSPORTS = {"direct": {}, "tcp": {"UCX_TLS": "tcp"}}
 
 _random = random.Random(0)
@@ -57,7 +57,9 @@ def logprob_error(oracle, prompt, result, start=0, end=None):
 
 def assert_matches(oracle, prompt, result):
     assert result.finish_reason.type == "length"
-    assert logprob_error(oracle, prompt, result) < TOLERANCE
+    if (error := logprob_error(oracle, prompt, result)) >= TOLERANCE:
+        error = error_whichever_way_ties_fell(oracle.model, prompt, result)
+    assert error < TOLERANCE, f"off by {error}, for {prompt} and then {result.token_ids} with {result.logprobs}"
 
 
 def total(engine, counter):

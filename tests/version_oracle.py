@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from tests.engines import TOLERANCE
-
+TOLERANCE = 2e-3
 TIE = 5e-6  # between two experts' router logits: float32 rounding may then choose either
 
 
@@ -30,6 +29,13 @@ def check_stream(prompt, pieces, models):
         assert error < TOLERANCE, f"off by {error} under {[version for version, _ in groupby(made_by)]}"
         num_checked += end - first
     return num_checked
+
+
+def error_whichever_way_ties_fell(model, prompt, result):
+    """For a result that one version made."""
+    tokens = [*prompt, *result.token_ids]
+    reported = dict(enumerate(result.logprobs, start=len(prompt)))
+    return _least_error(tokens, [""] * (len(tokens) - 1), reported, {"": model})
 
 
 def _spelt_out(spans):

@@ -85,22 +85,25 @@ def _listed_sites(gpu_ids: str) -> list[Site]:
 
 
 def _sites_of(group: PlacementGroup) -> list[Site]:
-    """Ray tells a bundle's GPUs only to what holds them: the trainer's actors, and a task of ours for the rest.
+    """Ray tells a bundle's GPUs only to what holds them: the trainer's actors, and a probe of ours for the rest.
 
-    An actor that is starting may take a GPU that such a task waits for, so the task is then replaced.
+    An actor that is starting may take a GPU that a probe waits for, so the probe is then replaced.
     """
     if not group.wait(_TIMEOUT):
         raise LaunchError(f"Ray has not placed placement_group within {_TIMEOUT:g} s; see `ray status`")
     hosts, deadline = ray.util.placement_group_table(group)["bundles_to_node_id"], time.monotonic() + _TIMEOUT
     held: dict[int, list[int]] = {}
+    probes: dict[int, Any] = {}
     calls: dict[int, ray.ObjectRef[list[str]]] = {}
     try:
         while True:
             for index, places in _held_gpus(group).items():
                 if held.get(index) != places:
-                    if index in calls:
-                        ray.cancel(calls[index])
-                    held[index], calls[index] = places, _ask_for_gpus(group, index, hosts[index], places)
+                    if index in probes:
+                        ray.kill(probes[index])
+                    probe = probes[index] = _start_probe(group, index, hosts[index], len(places))
+                    held[index], calls[index] = places, probe.find.remote(places)
+                    probe.__ray_terminate__.remote()  # so that it holds no GPU while the others wait for theirs
             with contextlib.suppress(GetTimeoutError):
                 found = dict(zip(calls, ray.get(list(calls.values()), timeout=_POLL_SECONDS), strict=True))
                 return [Site(hosts[index], gpu) for index in sorted(hosts) for gpu in found.get(index, [None])]
@@ -110,8 +113,8 @@ def _sites_of(group: PlacementGroup) -> list[Site]:
                     "actor holds some; launch when it has ended, or give gpu_ids"
                 )
     finally:
-        for call in calls.values():
-            ray.cancel(call)
+        for probe in probes.values():
+            ray.kill(probe)
 
 
 def _held_gpus(group: PlacementGroup) -> dict[int, list[int]]:
@@ -119,20 +122,23 @@ def _held_gpus(group: PlacementGroup) -> dict[int, list[int]]:
     by_resource = defaultdict[str, set[int]](set)
     records: Any = gcs_pb2.ActorTableData  # type: ignore[attr-defined]
     for actor in map(records.FromString, ray_state._connect_and_get_accessor().get_actor_table(None, None)):
-        for resource in actor.resource_mapping if actor.state != records.DEAD else ():
+        is_trainers = actor.state != records.DEAD and actor.class_name != _GpuProbe.__name__
+        for resource in actor.resource_mapping if is_trainers else ():
             by_resource[resource.name].update(each.index for each in resource.resource_ids)
     with_gpus = (index for index, bundle in enumerate(group.bundle_specs) if bundle.get("GPU"))
     return {index: sorted(by_resource[f"GPU_group_{index}_{group.id.hex()}"]) for index in with_gpus}
 
 
-def _ask_for_gpus(group: PlacementGroup, index: int, host: str, held: list[int]) -> "ray.ObjectRef[list[str]]":
-    num_free = max(0, group.bundle_specs[index]["GPU"] - len(held))
+def _start_probe(group: PlacementGroup, index: int, host: str, num_held: int) -> Any:
+    num_free = max(0, group.bundle_specs[index]["GPU"] - num_held)
     place = PlacementGroupSchedulingStrategy(group, index) if num_free else NodeAffinitySchedulingStrategy(host, False)
-    find: Any = ray.remote(_find_gpus)
-    call: ray.ObjectRef[list[str]] = find.options(num_cpus=0, num_gpus=num_free, scheduling_strategy=place).remote(held)
-    return call
+    probe: Any = ray.remote(_GpuProbe)
+    return probe.options(num_cpus=0, num_gpus=num_free, scheduling_strategy=place).remote()
 
 
-def _find_gpus(held: list[int]) -> list[str]:
-    visible = global_worker.original_visible_accelerator_ids.get("GPU")  # to Ray, as it started on this host
-    return [*(str(visible[place] if visible else place) for place in held), *map(str, ray.get_gpu_ids())]
+class _GpuProbe:
+    """Not a task, since Ray aborts a process that cancels one just as it ends."""
+
+    def find(self, held: list[int]) -> list[str]:
+        visible = global_worker.original_visible_accelerator_ids.get("GPU")  # to Ray, as it started on this host
+        return [*(str(visible[place] if visible else place) for place in held), *map(str, ray.get_gpu_ids())]

@@ -57,6 +57,7 @@ def logprob_error(oracle, prompt, result, start=0, end=None):
 
 def assert_matches(oracle, prompt, result):
     assert result.finish_reason.type == "length"
+    assert len(result.logprobs) == len(result.token_ids)
     if (error := logprob_error(oracle, prompt, result)) >= TOLERANCE:
         error = error_whichever_way_ties_fell(oracle.model, prompt, result)
     assert error < TOLERANCE, f"off by {error}, for {prompt} and then {result.token_ids} with {result.logprobs}"

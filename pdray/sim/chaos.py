@@ -308,9 +308,9 @@ class Chaos:
             self._fault_during(call, "checkpoint")
 
     def _train(self, trainer: Trainer, story: Story[None]) -> ControlCall:
-        rivals = [call for call in self._trainers.values() if not call.done]
+        has_rival = any(other.is_at_work for other in self._trainers)
         call = self._trainers[trainer] = self._cluster.train(trainer, story)
-        if rivals:
+        if has_rival:
             self._fault_during(call, "rival")
         return call
 

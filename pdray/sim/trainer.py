@@ -36,6 +36,12 @@ class Trainer(Process):
         self.cut_off_from: set[str] = set()  # the nodes that its writes do not reach
         self._world, self._control = world, control
         self._stories: list[ControlCall] = []
+        self._calls: list[ControlCall] = []
+
+    @property
+    def is_at_work(self) -> bool:
+        """The controller goes on with a call whose trainer has died."""
+        return not all(each.done for each in (*self._stories, *self._calls))
 
     def play(self, story: Story[None]) -> ControlCall:
         def proceed() -> None:
@@ -163,6 +169,7 @@ class Trainer(Process):
         return result
 
     def _wait(self, call: ControlCall) -> Story[Any]:
+        self._calls.append(call)
         yield call
         if call.error:
             raise call.error

@@ -24,6 +24,7 @@ def test_promises_hold_under_random_faults(first):
         pytest.param(894, id="the last holder is silent as the engine wakes"),
         pytest.param(2094, id="the last holder comes back as an update begins on the nodes that would copy it"),
         pytest.param(10598, id="a group waits for a snapshot behind a later handoff"),
+        pytest.param(16972, id="a dead trainer's update from disk replaces a later one"),
     ],
 )
 def test_promises_hold_in_rare_cases(seed):

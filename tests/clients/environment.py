@@ -10,6 +10,8 @@ def variables(scratch):
     return os.environ | {
         "AREAL_CACHE_DIR": str(scratch / "areal"),
         "GLOO_SOCKET_IFNAME": "lo",
+        # guidellm signals its end before it queues the last result, which it loses if a poll times out in between.
+        "GUIDELLM__MP_POLL_INTERVAL": "5",
         "HF_DATASETS_CACHE": str(scratch / "datasets"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",

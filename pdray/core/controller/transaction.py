@@ -290,7 +290,8 @@ class Transaction:
                 nodes = yield from self._coordinator.find_targets(may_replace_last_holder=may_be_full)
                 yield from self._relay.end_inherited(nodes)
                 # If a holder has come back meanwhile, the others may be copying it into the buffers that this opens.
-                nodes = [node for node in nodes if node in self._coordinator.targets()]
+                targets = set(self._coordinator.targets())
+                nodes = [node for node in nodes if node in targets]
                 update.nodes = [*(yield from self._calls.try_each(nodes, task(WeightStore.open, update.id)))]
         return update
 

@@ -24,8 +24,8 @@ from tests.model.schedules import Request, alone
 from tests.models import HYBRID, save_random_model
 
 SETTINGS = {"chunk_tokens": 48, "kv_tokens": 640, "host_cache_tokens": 8192, "min_handoff_tokens": 24}
-# Most tokens are then the first of these, so that drafts hold, but far from all.
-BIASES = {7: 11.0, 8: 8.0}
+# Under the first, most tokens are 7, so most drafts hold. Under the second, half of them fail.
+BIASES = [{7: 11.0, 8: 8.0}, {7: 11.0, 8: 11.0}]
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.2}
 LONG = pytest.mark.long
 CASES = [
@@ -78,12 +78,17 @@ def test_groups_through_handoffs_preemptions_and_both_tiers_of_the_cache(served)
 
 
 def test_drafts_that_hold_and_drafts_that_fail(served):
-    engine, prompts = served.engine, [fresh_prompt(length) for length in (5, 40, 90)]
-    before = [total(engine, counter) for counter in ("drafts_accepted", "drafts_rejected")]
-    results = engine.generate(prompts, seeded(40, n=2, logit_bias=BIASES))
-    pieces = list(engine.stream(prompts[0], seeded(80, logit_bias=BIASES)))
-    served.assert_exact(prompts, [*results, functools.reduce(join, pieces)], logit_bias=pack_biases(BIASES.items()))
-    wait_until(lambda: total(engine, "drafts_accepted") > before[0] and total(engine, "drafts_rejected") > before[1])
+    """A node drafts when its timings say that it pays. After a slow try it waits 200 steps, which outlasts a round."""
+    engine = served.engine
+    before = {counter: total(engine, counter) for counter in ("drafts_accepted", "drafts_rejected")}
+    for biases in BIASES * 20:
+        prompts = [fresh_prompt(length) for length in (5, 40, 90)]
+        results = engine.generate(prompts, seeded(40, n=2, logit_bias=biases))
+        pieces = list(engine.stream(prompts[0], seeded(80, logit_bias=biases)))
+        served.assert_exact(prompts, [*results, functools.reduce(join, pieces)], logit_bias=pack_biases(biases.items()))
+        if not (unmoved := [counter for counter, count in before.items() if total(engine, counter) == count]):
+            break
+    assert not unmoved
 
 
 def test_a_next_turn_reads_kv_that_was_decoded(served):

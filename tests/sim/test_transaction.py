@@ -122,6 +122,26 @@ def test_incomplete_update_does_not_cost_the_last_holder_while_another_node_can_
     serves(cluster, 1)
 
 
+@pytest.mark.parametrize(("delay", "weights"), [(0.002, 2), (0.02, 1)], ids=["before buffers open", "after"])
+def test_last_holder_that_comes_back_as_an_update_begins_on_the_others_costs_no_node(delay, weights):
+    """They copy it into the buffers that the update wants. A new controller takes a round longer to open those."""
+    cluster = Cluster(Setup(decode=2))
+    succeed(cluster, cluster.update(1))
+    (holder := cluster.nodes["d0"]).stop()
+    cluster.kill("p0")
+    cluster.kill("d1")
+    cluster.run_for(20)
+    cluster.kill_controller()
+    cluster.run_for(20)
+    nodes, update = list(cluster.nodes.values()), cluster.update(2)
+    cluster.run_for(delay)
+    holder.resume()
+    cluster.finish(update)
+    assert update.error is None if weights == 2 else "given other weights" in str(update.error)
+    serves(cluster, weights)
+    assert all(node.alive for node in nodes)
+
+
 @pytest.mark.parametrize("by_owner", [True, False])
 def test_continue_answers_in_time_while_a_bucket_hangs(by_owner):
     cluster = Cluster(Setup())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pdray.model.description import describe
@@ -50,6 +51,15 @@ def logprobs_by_transformers(model, outputs) -> np.ndarray:
         logits = model(tokens, logits_to_keep=len(output.token_ids)).logits[0]
         picked.append(logits.float().log_softmax(1)[range(len(logits)), output.token_ids])
     return torch.stack(picked).numpy()
+
+
+class WideProducts(TorchFunctionMode):
+    """Adds up in float32 and rounds once, as a product in bfloat16 does, but is fast on CPUs that lack the type."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.linear:
+            return function(*args, **kwargs or {})
+        return function(*(each if each is None else each.float() for each in args)).to(args[0].dtype)
 
 
 def computing_in_float32(model):
@@ -148,7 +158,8 @@ def assert_within_the_bfloat16_bound(folder, device, prompts=None, chunk=32):
     gc.collect()
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    theirs = logprobs_by_transformers(model, outputs)
+    with WideProducts():
+        theirs = logprobs_by_transformers(model, outputs)
     exact = logprobs_by_transformers(computing_in_float32(model), outputs)
     ours = np.array([output.logprobs for output in outputs])
     our_error, their_error = (np.abs(each - exact).mean() for each in (ours, theirs))

@@ -7,10 +7,13 @@ from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest import mock
 
 import pdray
 from benchmarks.measuring import SMOL, Figures, at_most, main, prompts, run_workload, sampled
 from pdray.bench.workloads import heavy_tailed_lengths
+from pdray.core.node import queue_order
+from pdray.policies.balancing import MovePolicy
 from pdray.protocol.plan import Sampling
 from pdray.protocol.requests import Request
 from pdray.sim.cluster import Cluster
@@ -73,6 +76,21 @@ def simulated() -> Figures:
     return figures
 
 
+def unscheduled() -> Figures:
+    """The same in one call, if samples start in order and never move."""
+    figures = {}
+    with (
+        mock.patch.object(queue_order, "standing", lambda **_: (0,)),
+        mock.patch.multiple(
+            MovePolicy, count_waiting=lambda *_: 0, count_running=lambda *_: 0, longer_than=lambda *_: None
+        ),
+    ):
+        for name, shape in SHAPES.items():
+            steps = [simulate(shape, seed).steps_over_bound for seed in range(20)]
+            figures[name] = {"median": median(steps), "worst": max(steps)}
+    return figures
+
+
 def real(model: str = SMOL) -> Figures:
     """Two nodes of 16 slots, over 5 seeds. Each sample is a request of its own.
 
@@ -99,4 +117,4 @@ def tiny() -> Figures:
 
 
 if __name__ == "__main__":
-    main(__doc__, {"simulated": simulated, "real": real, "tiny": tiny})
+    main(__doc__, {"simulated": simulated, "unscheduled": unscheduled, "real": real, "tiny": tiny})

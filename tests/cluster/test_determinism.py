@@ -19,12 +19,13 @@ from pdray.protocol.settings import Settings
 from tests.engines import fresh_prompt, launch, params, total, wait_until
 from tests.faults import signal_node, slow_steps, wait_for_successor
 from tests.gpu.setup import DEVICE, MARKS
+from tests.metrics.prometheus import Scrape
 from tests.model.node import Node
 from tests.model.schedules import Request, alone
 from tests.models import HYBRID, save_random_model
 
 SETTINGS = {"chunk_tokens": 48, "kv_tokens": 640, "host_cache_tokens": 8192, "min_handoff_tokens": 24}
-# Under the first, most tokens are 7, so most drafts hold. Under the second, half of them fail.
+# Under the first, most tokens are 7, so drafts tend to hold. Under the second, 8 is as likely.
 BIASES = [{7: 11.0, 8: 8.0}, {7: 11.0, 8: 11.0}]
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.2}
 LONG = pytest.mark.long
@@ -78,17 +79,24 @@ def test_groups_through_handoffs_preemptions_and_both_tiers_of_the_cache(served)
 
 
 def test_drafts_that_hold_and_drafts_that_fail(served):
-    """A node drafts when its timings say that it pays. After a slow try it waits 200 steps, which outlasts a round."""
+    """A node drafts when its timings say that it pays. After a slow try it waits 200 steps, so it may take rounds."""
     engine = served.engine
-    before = {counter: total(engine, counter) for counter in ("drafts_accepted", "drafts_rejected")}
-    for biases in BIASES * 20:
-        prompts = [fresh_prompt(length) for length in (5, 40, 90)]
-        results = engine.generate(prompts, seeded(40, n=2, logit_bias=biases))
-        pieces = list(engine.stream(prompts[0], seeded(80, logit_bias=biases)))
-        served.assert_exact(prompts, [*results, functools.reduce(join, pieces)], logit_bias=pack_biases(biases.items()))
-        if not (unmoved := [counter for counter, count in before.items() if total(engine, counter) == count]):
+    before = {outcome: total(engine, f"drafts_{outcome}") for outcome in ("accepted", "rejected")}
+    for _ in range(20):
+        for biases in BIASES:
+            prompts = [fresh_prompt(length) for length in (5, 40, 90)]
+            results = engine.generate(prompts, seeded(40, n=2, logit_bias=biases))
+            results.append(functools.reduce(join, engine.stream(prompts[0], seeded(80, logit_bias=biases))))
+            served.assert_exact(prompts, results, logit_bias=pack_biases(biases.items()))
+        if not (unseen := [each for each, count in before.items() if total(engine, f"drafts_{each}") == count]):
             break
-    assert not unmoved
+    assert not unseen
+    wait_until(
+        lambda: all(
+            Scrape(engine.metrics()).total("draft_tokens_total", outcome=outcome) == total(engine, f"drafts_{outcome}")
+            for outcome in before
+        )
+    )
 
 
 def test_a_next_turn_reads_kv_that_was_decoded(served):

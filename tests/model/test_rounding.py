@@ -57,7 +57,7 @@ class WideProducts(TorchFunctionMode):
     """Adds up in float32 and rounds once, as a product in bfloat16 does, but is fast on CPUs that lack the type."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is not torch.nn.functional.linear:
+        if function is not torch.nn.functional.linear or kwargs:
             return function(*args, **kwargs or {})
         return function(*(each if each is None else each.float() for each in args)).to(args[0].dtype)
 

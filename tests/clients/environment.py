@@ -11,7 +11,8 @@ def variables(scratch):
         "AREAL_CACHE_DIR": str(scratch / "areal"),
         "GLOO_SOCKET_IFNAME": "lo",
         # guidellm signals its end before it queues the last result, which it loses if a poll times out in between.
-        "GUIDELLM__MP_POLL_INTERVAL": "5",
+        # A poll must also end well within the 5 s after which guidellm kills its workers.
+        "GUIDELLM__MP_POLL_INTERVAL": "1",
         "HF_DATASETS_CACHE": str(scratch / "datasets"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
